@@ -1,0 +1,1 @@
+"""The shared vocabulary: frame schemas, identities and catalogues. No I/O."""

@@ -1,0 +1,197 @@
+"""Schemas of the facts: what inputs said, before any analysis.
+
+Every fact carries its `stream`, the file or live feed that it came from. The migrations in
+`sql/migrations` give each table's natural key.
+"""
+
+from enum import StrEnum
+
+import polars as pl
+
+from flopledger.core.frames import FLAG, ID, INT, REAL, TEXT, TIME, Table
+from flopledger.core.gpu_fields import GPU_FIELDS
+
+
+class Kind(StrEnum):
+    """What one line of a trainer's log or a side file says."""
+
+    SETTING = "setting"  # `name` has `value`
+    FRAGMENT = "fragment"  # `value` may be part of a setting's line, from the task `name`
+    CLOCK = "clock"  # the trainer was alive at `time`
+    SHELL_CLOCK = "shell_clock"  # the same from the batch script, whose zone can differ
+    LAUNCH = "launch"  # a trainer process began
+    LOOP_START = "loop_start"  # set-up is over and the first step begins
+    STEP = "step"  # training reached `step` or `samples`; `duration_s` is one step's
+    SAVE_START = "save_start"
+    SAVED = "saved"  # a checkpoint that holds `step` is complete
+    LOADED = "loaded"  # a checkpoint that holds `step` was read
+    EVAL_START = "eval_start"
+    EVAL_END = "eval_end"
+    TIMER = "timer"  # the ledger entry `name` just blocked training for `duration_s`
+    END = "end"  # the attempt ended in the state `value`, for the reason `name`
+
+
+STREAMS = Table(
+    "streams",
+    {
+        "stream": ID,
+        "path": TEXT,
+        "folder": TEXT,
+        "format": TEXT,
+        "records": INT,
+        "skipped": INT,
+        "warnings": pl.List(TEXT),
+        "zone_assumed": FLAG,
+        "options": TEXT,
+        "imported": TIME,
+    },
+)
+
+LOG_FACTS = Table(
+    "log_facts",
+    {
+        "stream": ID,
+        "line": INT,
+        "kind": TEXT,
+        "name": TEXT,
+        "value": TEXT,
+        "time": TIME,
+        "step": INT,
+        "samples": INT,
+        "global_batch": INT,
+        "duration_s": REAL,
+        "loss": REAL,
+    },
+)
+
+# What an event table or a Slurm comment can say about a job.
+JOB_LABELS = {
+    "run": TEXT,
+    "user": TEXT,
+    "team": TEXT,
+    "provider": TEXT,
+    "gpu_model": TEXT,
+    "model": TEXT,
+    "precision": TEXT,
+    "seq_len": INT,
+    "global_batch": INT,
+}
+
+JOB_EVENTS = Table(
+    "job_events",
+    {
+        "stream": ID,
+        "cluster": TEXT,
+        "job": TEXT,
+        "time": TIME,
+        "event": TEXT,
+        "step": INT,
+        "hosts": TEXT,
+        "reason": TEXT,
+        "duration_s": REAL,
+        "tokens": REAL,
+        "loss": REAL,
+        "gpus": INT,
+        "state": TEXT,
+        "attempt": TEXT,
+        **JOB_LABELS,
+    },
+)
+
+ALLOCATIONS = Table(
+    "allocations",
+    {
+        "stream": ID,
+        "cluster": TEXT,
+        "job": TEXT,
+        "submit": TIME,
+        "start": TIME,
+        "end": TIME,
+        "elapsed_s": INT,
+        "time_limit_s": INT,
+        "raw_id": TEXT,
+        "name": TEXT,
+        "state": TEXT,
+        "gpus": INT,
+        "hosts": TEXT,
+        **JOB_LABELS,
+    },
+)
+
+GPU_DEVICES = Table(
+    "gpu_devices",
+    {
+        "stream": ID,
+        "gpu": TEXT,
+        "uuid": TEXT,
+        "host": TEXT,
+        "index": INT,
+        "pci": TEXT,
+        "model": TEXT,
+    },
+)
+
+GPU_SAMPLES = Table(
+    "gpu_samples",
+    {
+        "stream": ID,
+        "gpu": TEXT,
+        "time": TIME,
+        "page": ID,
+        "slice": TEXT,
+        **{field.column: REAL for field in GPU_FIELDS},
+    },
+)
+
+COLLECTIVES = Table(
+    "collectives",
+    {
+        "stream": ID,
+        "comm": TEXT,
+        "op": TEXT,
+        "seq": INT,
+        "comm_rank": INT,
+        "comm_size": INT,
+        "host": TEXT,
+        "pid": INT,
+        "time": TIME,
+        "duration_us": INT,
+        "size_bytes": INT,
+        "is_p2p": FLAG,
+        "peer": INT,
+        "gpu_timed": FLAG,
+    },
+)
+
+RECORDER_GROUPS = Table(
+    "recorder_groups",
+    {"stream": ID, "rank": INT, "group": TEXT, "description": TEXT, "members": pl.List(INT)},
+)
+
+RECORDER_ENTRIES = Table(
+    "recorder_entries",
+    {
+        "stream": ID,
+        "rank": INT,
+        "record": INT,
+        "group": TEXT,
+        "seq": INT,
+        "op": TEXT,
+        "is_p2p": FLAG,
+        "peer": INT,
+        "finished": FLAG,
+        "time": TIME,
+        "duration_us": INT,
+    },
+)
+
+FACT_TABLES = (
+    LOG_FACTS,
+    JOB_EVENTS,
+    ALLOCATIONS,
+    GPU_DEVICES,
+    GPU_SAMPLES,
+    COLLECTIVES,
+    RECORDER_GROUPS,
+    RECORDER_ENTRIES,
+)

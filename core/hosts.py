@@ -1,0 +1,48 @@
+"""Slurm host lists, and host names as different sources spell them."""
+
+import itertools
+import math
+import re
+
+from flopledger.core.errors import InputError
+
+MAX_HOSTS = 200_000
+_ITEM = re.compile(r"(?:[^,\s\[\]]|\[[^\[\]]*\])+")
+_BRACKETS = re.compile(r"\[([^\[\]]*)\]")
+_RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")
+
+
+def expand_hosts(hostlist: str) -> list[str]:
+    """`a[08-10],b` gives a08, a09, a10 and b."""
+    if _ITEM.sub("", hostlist).strip(", \t"):
+        raise InputError(f"unbalanced brackets in the host list {hostlist[:60]!r}")
+    hosts: list[str] = []
+    for item in _ITEM.findall(hostlist):
+        pieces = _BRACKETS.split(item)
+        choices = [_numbers(piece) if i % 2 else [piece] for i, piece in enumerate(pieces)]
+        _check_count(len(hosts) + math.prod(map(len, choices)))
+        hosts.extend(map("".join, itertools.product(*choices)))
+    return hosts
+
+
+def _numbers(ranges: str) -> list[str]:
+    numbers: list[str] = []
+    for text in ranges.split(","):
+        match = _RANGE.fullmatch(text.strip())
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise InputError(f"{text[:60]!r} in a host list is not a number or a rising range")
+        first, last = int(match[1]), int(match[2] or match[1])
+        _check_count(len(numbers) + last - first + 1)
+        numbers.extend(str(n).zfill(len(match[1])) for n in range(first, last + 1))
+    return numbers
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_HOSTS:
+        raise InputError(f"a host list names more than {MAX_HOSTS:,} hosts")
+
+
+def short_host(host: str) -> str:
+    """The name without its domain, to match telemetry with the scheduler. Addresses stay whole."""
+    label = host.partition(".")[0]
+    return host if label.isdigit() else label.lower()

@@ -1,0 +1,42 @@
+"""What a user supplies because the files lack it."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from typing import Self
+
+PRECISIONS = ("tf32", "bf16", "fp16", "fp8", "fp4")
+ATTENTION_RULES = ("causal", "full", "none")
+
+
+@dataclass(frozen=True)
+class Options:
+    """One field for each flag of the same name. An import stores them with each of its streams."""
+
+    job: str | None = None
+    gpu: str | None = None
+    gpus: int | None = None
+    model: str | None = None
+    model_config: str | None = None
+    """The text of the `config.json` that `--model` named, so that the file may go away."""
+    seq_len: int | None = None
+    global_batch: int | None = None
+    precision: str | None = None
+    attention: str | None = None
+    peak_tflops: float | None = None
+    price: float | None = None
+    tz: str | None = None
+    columns: str | None = None
+
+    def over(self, other: Self) -> Self:
+        """These options, with `other` filling the gaps."""
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        if self.model is not None:
+            given["model_config"] = self.model_config
+        return replace(other, **given)
+
+    def to_json(self) -> str:
+        return json.dumps({k: v for k, v in asdict(self).items() if v is not None}, sort_keys=True)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls(**json.loads(text))

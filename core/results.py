@@ -1,0 +1,165 @@
+"""Schemas of the results. Each is a public SQL view of the same name, described in its comments."""
+
+from enum import StrEnum
+
+import polars as pl
+
+from flopledger.core.frames import FLAG, INT, REAL, TEXT, TIME, Table
+
+
+class Entry(StrEnum):
+    """Every allocated GPU-second has exactly one of these."""
+
+    PRODUCTIVE = "productive"
+    STARTUP = "startup"
+    RESTORE = "restore"
+    CHECKPOINT = "checkpoint"
+    EVAL = "eval"
+    DATA_WAIT = "data_wait"
+    STRAGGLER = "straggler"
+    STALL = "stall"
+    LOST_WORK = "lost_work"
+    TEARDOWN = "teardown"
+    IDLE = "idle"
+    UNKNOWN = "unknown"
+
+
+JOBS = Table(
+    "jobs",
+    {
+        "job_id": TEXT,
+        "state": TEXT,
+        "verdict": TEXT,
+        "next_step": TEXT,
+        "cluster": TEXT,
+        "user": TEXT,
+        "team": TEXT,
+        "provider": TEXT,
+        "start": TIME,
+        "end": TIME,
+        "gpus": INT,
+        "gpu_model": TEXT,
+        "gpu_hours": REAL,
+        "cost": REAL,
+        "attempts": INT,
+        "steps": INT,
+        "repeated_steps": INT,
+        "median_step_s": REAL,
+        "tokens_per_s": REAL,
+        "model": TEXT,
+        "attention": TEXT,
+        "flops_per_token": REAL,
+        "tflops_per_gpu": REAL,
+        "peak_tflops": REAL,
+        "peak_source": TEXT,
+        "precision": TEXT,
+        "precision_assumed": FLAG,
+        "mfu": REAL,
+        "mfu_source": TEXT,
+        "effective_mfu": REAL,
+        "goodput": REAL,
+        "goodput_source": TEXT,
+        "runtime_goodput": REAL,
+        "scheduling_goodput": REAL,
+        "ettr": REAL,
+        "coverage": REAL,
+        "time_to_train_s": REAL,
+        "ranks": INT,
+        "collectives": INT,
+        "collective_coverage": REAL,
+        "slowdown": REAL,
+        "inputs": pl.List(TEXT),
+        "missing_inputs": pl.List(TEXT),
+        "notes": pl.List(TEXT),
+    },
+)
+
+ATTEMPTS = Table(
+    "attempts",
+    {
+        "job_id": TEXT,
+        "attempt": INT,
+        "state": TEXT,
+        "submit": TIME,
+        "start": TIME,
+        "end": TIME,
+        "gpus": INT,
+        "gpu_hours": REAL,
+        "hosts": pl.List(TEXT),
+        "first_step": INT,
+        "last_step": INT,
+    },
+)
+
+LEDGER = Table(
+    "ledger",
+    {"job_id": TEXT, "attempt": INT, "entry": TEXT, "gpu_seconds": REAL, "cost": REAL},
+)
+
+STEPS = Table(
+    "steps",
+    {
+        "job_id": TEXT,
+        "attempt": INT,
+        "step": INT,
+        "steps": INT,
+        "kept_steps": INT,
+        "time": TIME,
+        "step_s": REAL,
+        "tokens": REAL,
+        "loss": REAL,
+        "pace": TEXT,
+    },
+)
+
+FINDINGS = Table(
+    "findings",
+    {
+        "job_id": TEXT,
+        "kind": TEXT,
+        "ranks": pl.List(INT),
+        "hosts": pl.List(TEXT),
+        "gpus": pl.List(TEXT),
+        "start": TIME,
+        "end": TIME,
+        "confidence": REAL,
+        "cost_gpu_hours": REAL,
+        "summary": TEXT,
+        "evidence": pl.List(TEXT),
+        "action": TEXT,
+    },
+)
+
+RESULT_TABLES = (JOBS, ATTEMPTS, LEDGER, STEPS, FINDINGS)
+
+# Views over facts rather than results: they are current as soon as an import ends.
+GPUS = Table(
+    "gpus",
+    {
+        "gpu": TEXT,
+        "uuid": TEXT,
+        "host": TEXT,
+        "index": INT,
+        "model": TEXT,
+        "samples": INT,
+        "util": REAL,
+        "tensor_active": REAL,
+        "power_w": REAL,
+        "sm_clock_mhz": REAL,
+        "xids": pl.List(INT),
+    },
+)
+
+GPU_METRICS = Table(
+    "gpu_metrics",
+    {
+        "gpu": TEXT,
+        "time": TIME,
+        "util": REAL,
+        "tensor_active": REAL,
+        "sm_active": REAL,
+        "engine_active": REAL,
+        "sm_clock_mhz": REAL,
+    },
+)
+"""The columns of that view which the analysis reads."""
