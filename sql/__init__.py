@@ -1,0 +1,1 @@
+"""Migrations, views and the store: the only code that talks to ClickHouse."""

@@ -1,0 +1,198 @@
+-- Facts sit under a natural key, so a repeat collapses by itself. `received` is for expiry and is
+-- never part of a key. Where two streams state the same fact, the version column picks one
+-- whatever the order of arrival.
+
+-- Written after a stream's facts. Facts whose stream is absent here are not analysed.
+CREATE TABLE IF NOT EXISTS streams (
+    stream UInt64,
+    path String,
+    folder String,
+    format LowCardinality(String),
+    records Int64,
+    skipped Int64,
+    warnings Array(String),
+    zone_assumed Bool,
+    options String,
+    imported DateTime64(6, 'UTC')
+) ENGINE = ReplacingMergeTree(imported)
+ORDER BY stream
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+CREATE TABLE IF NOT EXISTS log_facts (
+    stream UInt64,
+    line Int64,
+    kind LowCardinality(String),
+    name LowCardinality(String),
+    value Nullable(String),
+    time Nullable(DateTime64(6, 'UTC')),
+    step Nullable(Int64),
+    samples Nullable(Int64),
+    global_batch Nullable(Int64),
+    duration_s Nullable(Float64),
+    loss Nullable(Float64),
+    received DateTime('UTC') DEFAULT now()
+) ENGINE = ReplacingMergeTree
+PARTITION BY toYYYYMM(ifNull(time, toDateTime64(0, 6, 'UTC')))
+ORDER BY (stream, line, kind, name)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+CREATE TABLE IF NOT EXISTS job_events (
+    stream UInt64,
+    cluster LowCardinality(String),
+    job String,
+    time DateTime64(6, 'UTC'),
+    event LowCardinality(String),
+    step Nullable(Int64),
+    hosts String,
+    reason String,
+    duration_s Nullable(Float64),
+    tokens Nullable(Float64),
+    loss Nullable(Float64),
+    gpus Nullable(Int64),
+    state Nullable(String),
+    attempt Nullable(String),
+    run Nullable(String),
+    user Nullable(String),
+    team Nullable(String),
+    provider Nullable(String),
+    gpu_model Nullable(String),
+    model Nullable(String),
+    precision Nullable(String),
+    seq_len Nullable(Int64),
+    global_batch Nullable(Int64),
+    received DateTime('UTC') DEFAULT now()
+) ENGINE = CoalescingMergeTree
+PARTITION BY toYYYYMM(time)
+ORDER BY (job, cluster, time, event, step, hosts, reason)
+SETTINGS allow_nullable_key = 1, fsync_after_insert = 1, fsync_part_directory = 1;
+
+-- One row for each attempt. Of two snapshots of it, the one that knows more wins.
+CREATE TABLE IF NOT EXISTS allocations (
+    stream UInt64,
+    cluster LowCardinality(String),
+    job String,
+    submit Nullable(DateTime64(6, 'UTC')),
+    start Nullable(DateTime64(6, 'UTC')),
+    end Nullable(DateTime64(6, 'UTC')),
+    elapsed_s Nullable(Int64),
+    time_limit_s Nullable(Int64),
+    raw_id Nullable(String),
+    name Nullable(String),
+    state Nullable(String),
+    gpus Nullable(Int64),
+    hosts String,
+    run Nullable(String),
+    user Nullable(String),
+    team Nullable(String),
+    provider Nullable(String),
+    gpu_model Nullable(String),
+    model Nullable(String),
+    precision Nullable(String),
+    seq_len Nullable(Int64),
+    global_batch Nullable(Int64),
+    progress UInt128 MATERIALIZED bitShiftLeft(
+        toUInt128(isNotNull(end) * 1000000000000 + ifNull(elapsed_s, 0) * 2 + isNotNull(gpus)), 64
+    ) + stream,
+    received DateTime('UTC') DEFAULT now()
+) ENGINE = ReplacingMergeTree(progress)
+PARTITION BY toYYYYMM(coalesce(submit, start, toDateTime64(0, 6, 'UTC')))
+ORDER BY (job, cluster, submit, start)
+SETTINGS allow_nullable_key = 1, fsync_after_insert = 1, fsync_part_directory = 1;
+
+CREATE TABLE IF NOT EXISTS gpu_devices (
+    stream UInt64,
+    gpu String,
+    uuid Nullable(String),
+    host Nullable(String),
+    `index` Nullable(Int64),
+    pci Nullable(String),
+    model Nullable(String),
+    received DateTime('UTC') DEFAULT now()
+) ENGINE = CoalescingMergeTree
+ORDER BY (gpu, stream)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+-- One scrape can arrive in parts, which merge. A page saved to a file has no time: its `time` is
+-- the epoch and `page`, otherwise 0, tells it from other pages. `slice` is a MIG instance.
+CREATE TABLE IF NOT EXISTS gpu_samples (
+    stream UInt64 CODEC(ZSTD),
+    gpu LowCardinality(String),
+    time DateTime64(6, 'UTC') CODEC(DoubleDelta, ZSTD),
+    page UInt64 CODEC(ZSTD),
+    slice LowCardinality(String),
+    util Nullable(Float64) CODEC(ZSTD),
+    tensor_active Nullable(Float64) CODEC(ZSTD),
+    sm_active Nullable(Float64) CODEC(ZSTD),
+    engine_active Nullable(Float64) CODEC(ZSTD),
+    dram_active Nullable(Float64) CODEC(ZSTD),
+    power_w Nullable(Float64) CODEC(ZSTD),
+    energy_j Nullable(Float64) CODEC(ZSTD),
+    sm_clock_mhz Nullable(Float64) CODEC(ZSTD),
+    memory_clock_mhz Nullable(Float64) CODEC(ZSTD),
+    gpu_temp_c Nullable(Float64) CODEC(ZSTD),
+    memory_temp_c Nullable(Float64) CODEC(ZSTD),
+    memory_used_mib Nullable(Float64) CODEC(ZSTD),
+    xid Nullable(Float64) CODEC(ZSTD),
+    clock_events Nullable(Float64) CODEC(ZSTD),
+    pcie_replays Nullable(Float64) CODEC(ZSTD),
+    ecc_double_bit_errors Nullable(Float64) CODEC(ZSTD),
+    remapped_rows_uncorrectable Nullable(Float64) CODEC(ZSTD),
+    row_remap_failed Nullable(Float64) CODEC(ZSTD),
+    received DateTime('UTC') DEFAULT now() CODEC(ZSTD)
+) ENGINE = CoalescingMergeTree
+PARTITION BY toDate(time)
+ORDER BY (gpu, time, page, slice)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+-- `time` is when the record was written, on its host's clock.
+CREATE TABLE IF NOT EXISTS collectives (
+    stream UInt64,
+    comm LowCardinality(String),
+    op LowCardinality(String),
+    seq Int64 CODEC(Delta, ZSTD),
+    comm_rank Int64 CODEC(Delta, ZSTD),
+    comm_size Int64,
+    host LowCardinality(String),
+    pid Int64,
+    time DateTime64(6, 'UTC') CODEC(Delta, ZSTD),
+    duration_us Nullable(Int64) CODEC(ZSTD),
+    size_bytes Int64,
+    is_p2p Bool,
+    peer Nullable(Int64),
+    gpu_timed Bool,
+    received DateTime('UTC') DEFAULT now()
+) ENGINE = ReplacingMergeTree(stream)
+PARTITION BY toDate(time)
+ORDER BY (comm, op, seq, comm_rank)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+-- A Flight Recorder dump is a snapshot whose group names mean nothing outside its job, so the
+-- dump itself leads the key.
+CREATE TABLE IF NOT EXISTS recorder_groups (
+    stream UInt64,
+    rank Int64,
+    `group` String,
+    description String,
+    members Array(Int64) CODEC(ZSTD),
+    received DateTime('UTC') DEFAULT now()
+) ENGINE = ReplacingMergeTree
+ORDER BY (stream, `group`)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+CREATE TABLE IF NOT EXISTS recorder_entries (
+    stream UInt64,
+    rank Int64,
+    record Int64,
+    `group` LowCardinality(String),
+    seq Int64,
+    op LowCardinality(String),
+    is_p2p Bool,
+    peer Nullable(Int64),
+    finished Bool,
+    time DateTime64(6, 'UTC'),
+    duration_us Nullable(Int64),
+    received DateTime('UTC') DEFAULT now()
+) ENGINE = ReplacingMergeTree
+PARTITION BY toYYYYMM(time)
+ORDER BY (stream, record)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;

@@ -1,0 +1,121 @@
+-- An analysis writes a job's rows under a new `run`, then moves the job's pointer to it in one
+-- insert. Readers therefore see all of one run or all of another. A pointer to a run with no
+-- rows retracts the job.
+CREATE TABLE IF NOT EXISTS result_pointers (
+    job_id String,
+    run UInt64
+) ENGINE = ReplacingMergeTree(run)
+ORDER BY job_id
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+CREATE TABLE IF NOT EXISTS result_jobs (
+    run UInt64,
+    job_id String,
+    state Nullable(String),
+    verdict String,
+    next_step String,
+    cluster Nullable(String),
+    user Nullable(String),
+    team Nullable(String),
+    provider Nullable(String),
+    start Nullable(DateTime64(6, 'UTC')),
+    end Nullable(DateTime64(6, 'UTC')),
+    gpus Nullable(Int64),
+    gpu_model Nullable(String),
+    gpu_hours Nullable(Float64),
+    cost Nullable(Float64),
+    attempts Int64,
+    steps Nullable(Int64),
+    repeated_steps Nullable(Int64),
+    median_step_s Nullable(Float64),
+    tokens_per_s Nullable(Float64),
+    model Nullable(String),
+    attention Nullable(String),
+    flops_per_token Nullable(Float64),
+    tflops_per_gpu Nullable(Float64),
+    peak_tflops Nullable(Float64),
+    peak_source Nullable(String),
+    precision Nullable(String),
+    precision_assumed Bool,
+    mfu Nullable(Float64),
+    mfu_source Nullable(String),
+    effective_mfu Nullable(Float64),
+    goodput Nullable(Float64),
+    goodput_source Nullable(String),
+    runtime_goodput Nullable(Float64),
+    scheduling_goodput Nullable(Float64),
+    ettr Nullable(Float64),
+    coverage Nullable(Float64),
+    time_to_train_s Nullable(Float64),
+    ranks Nullable(Int64),
+    collectives Nullable(Int64),
+    collective_coverage Nullable(Float64),
+    slowdown Nullable(Float64),
+    inputs Array(String),
+    missing_inputs Array(String),
+    notes Array(String)
+) ENGINE = MergeTree
+ORDER BY (job_id, run)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+CREATE TABLE IF NOT EXISTS result_attempts (
+    run UInt64,
+    job_id String,
+    attempt Int64,
+    state Nullable(String),
+    submit Nullable(DateTime64(6, 'UTC')),
+    start Nullable(DateTime64(6, 'UTC')),
+    end Nullable(DateTime64(6, 'UTC')),
+    gpus Nullable(Int64),
+    gpu_hours Nullable(Float64),
+    hosts Array(String),
+    first_step Nullable(Int64),
+    last_step Nullable(Int64)
+) ENGINE = MergeTree
+ORDER BY (job_id, run, attempt)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+CREATE TABLE IF NOT EXISTS result_ledger (
+    run UInt64,
+    job_id String,
+    attempt Int64,
+    entry String,
+    gpu_seconds Float64,
+    cost Nullable(Float64)
+) ENGINE = MergeTree
+ORDER BY (job_id, run, attempt, entry)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+CREATE TABLE IF NOT EXISTS result_steps (
+    run UInt64,
+    job_id String,
+    attempt Int64,
+    step Nullable(Int64),
+    steps Int64,
+    kept_steps Int64,
+    time Nullable(DateTime64(6, 'UTC')),
+    step_s Nullable(Float64),
+    tokens Nullable(Float64),
+    loss Nullable(Float64),
+    pace Nullable(String)
+) ENGINE = MergeTree
+ORDER BY (job_id, run, attempt)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+CREATE TABLE IF NOT EXISTS result_findings (
+    run UInt64,
+    job_id String,
+    kind String,
+    ranks Array(Int64),
+    hosts Array(String),
+    gpus Array(String),
+    start Nullable(DateTime64(6, 'UTC')),
+    end Nullable(DateTime64(6, 'UTC')),
+    confidence Float64,
+    cost_gpu_hours Nullable(Float64),
+    summary String,
+    evidence Array(String),
+    action String
+) ENGINE = MergeTree
+ORDER BY (job_id, run, kind)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
