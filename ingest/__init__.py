@@ -1,0 +1,1 @@
+"""Bytes in, facts in the store."""

@@ -1,0 +1,48 @@
+"""One module for each format: bytes in, frames out. A file's name never decides its format."""
+
+from flopledger.core.errors import InputError
+from flopledger.ingest.formats import (
+    dcgm_exporter,
+    dcgm_table,
+    event_table,
+    flight_recorder,
+    inspector,
+    job_stderr,
+    megatron,
+    mllog,
+    mlperf_scaling,
+    mlperf_system,
+    model_config,
+    nvidia_smi,
+    sacct,
+)
+from flopledger.ingest.reading import Format
+from flopledger.ingest.source import Source
+
+# The first match wins. Logs come last, because recognising one can take a pass over all of it.
+FORMATS = (
+    flight_recorder.FORMAT,
+    inspector.FORMAT,
+    mlperf_system.FORMAT,
+    mlperf_scaling.FORMAT,
+    model_config.FORMAT,
+    dcgm_exporter.FORMAT,
+    event_table.FORMAT,
+    sacct.FORMAT,
+    nvidia_smi.FORMAT,
+    dcgm_table.FORMAT,
+    mllog.FORMAT,
+    megatron.FORMAT,
+    job_stderr.FORMAT,
+)
+_BINARY_FORMATS = (flight_recorder.FORMAT,)
+
+
+def detect(source: Source) -> Format:
+    if not source.head.strip():
+        raise InputError("the file is empty")
+    for candidate in FORMATS if source.is_text else _BINARY_FORMATS:
+        if candidate.recognises(source):
+            return candidate
+    what = "text" if source.is_text else "binary data"
+    raise InputError(f"{what} in no format that flopledger reads; no step or sample was found")

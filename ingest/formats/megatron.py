@@ -1,0 +1,122 @@
+"""Megatron-LM's standard output, from 2021 to now."""
+
+import re
+from collections.abc import Iterator
+
+from flopledger.core.errors import InputError
+from flopledger.core.facts import LOG_FACTS, Kind
+from flopledger.core.frames import Frames
+from flopledger.core.models import MEGATRON_MODEL_ARGUMENTS
+from flopledger.ingest.parsing import launcher
+from flopledger.ingest.parsing.launcher import STAMP
+from flopledger.ingest.parsing.logs import Fact, fact, read_log, require_steps, setting
+from flopledger.ingest.parsing.times import TimeReader
+from flopledger.ingest.parsing.values import amount, count, real
+from flopledger.ingest.reading import Format, Reading
+from flopledger.ingest.source import Source
+
+_ARGUMENTS = MEGATRON_MODEL_ARGUMENTS | {
+    *("world_size", "seq_length", "global_batch_size", "log_interval", "train_iters"),
+    *("bf16", "fp16", "fp8", "fp8_hybrid", "fp8_e4m3", "fp4"),
+}
+_N = r"(\d{1,12})"
+_ARGUMENT = re.compile(r"(?<![\w-])([a-z]\w{2,40}) (\.{2,}) (\S.*?)\s*$")
+# What is left on a line when `srun --label` cuts an argument short, and on the line after it.
+_FRAGMENT = re.compile(
+    r"\s*(\d+): (?:(?:\[\w+\]:)?( +[a-z]\w{0,47}(?: \.* ?)?)|(\w{0,47} ?\.* ?\w{1,20}))"
+)
+_ARGUMENT_WIDTH = 48
+_STEP = re.compile(rf"(?:\[({STAMP})\] +)?iteration +{_N}/ *{_N} \|")
+_FIELD = re.compile(r"\s*([^|:]+): *([^|\s]+) *\|")
+_TIMER = re.compile(
+    r"(save-checkpoint|load-checkpoint|evaluate)(?:-non-persistent)?"
+    r"(?: \.+)?: (?:\([\d.]+, )?(\d{1,12}\.\d+)"
+)
+_TIMER_ENTRIES = {"save-checkpoint": "checkpoint", "load-checkpoint": "restore", "evaluate": "eval"}
+_MARK = re.compile(rf"\[([^\[\]]{{1,200}})\] datetime: ({STAMP})")
+_AT = rf"(?:\[({STAMP})\] +)?"
+_STEP_EVENTS = {
+    Kind.SAVE_START: re.compile(rf"{_AT}saving (?:\w+ )?checkpoint at iteration +{_N}"),
+    Kind.SAVED: re.compile(rf"{_AT}successfully saved (?:\w+ )?checkpoint \w+ iteration +{_N}"),
+    Kind.LOADED: re.compile(rf"{_AT}successfully loaded checkpoint from .* at iteration +{_N}"),
+    Kind.EVAL_END: re.compile(rf"{_AT}validation(?:-\w+)? loss at iteration +{_N}"),
+}
+_WORLD_SIZE = re.compile(rf"using world size: {_N}\b(?!$)")
+_PADDED_VOCAB = re.compile(rf"padded vocab \(size: \d+\).*\(new size: {_N}\)")
+
+
+def recognises(source: Source) -> bool:
+    return any(
+        "elapsed time per iteration (ms)" in text or "using world size: " in text
+        for _, text in source.lines()
+    )
+
+
+def read(reading: Reading) -> Frames:
+    facts = read_log(reading, parse_line)
+    require_steps(reading, facts, "'iteration 1/100 | elapsed time per iteration (ms): …'")
+    return {LOG_FACTS: facts}
+
+
+def parse_line(text: str, times: TimeReader) -> Iterator[Fact]:
+    """Patterns are searched for, not anchored, because launchers put anything in front."""
+    if "iteration" in text and (found := list(_iteration_facts(text, times))):
+        yield from found
+        # Slurm's last word can land in the middle of a step's line.
+        if not launcher.shows_an_end(text):
+            return
+    match = _ARGUMENT.search(text) if " .." in text else None
+    is_whole = match and len(match[1]) + len(match[2]) == _ARGUMENT_WIDTH
+    if len(text) < 100 and not is_whole and (piece := _FRAGMENT.fullmatch(text)):
+        yield fact(Kind.FRAGMENT, piece[1], value=piece[2] or piece[3])
+    elif match and match[1] in _ARGUMENTS:
+        yield setting(match[1], match[3])
+    elif "] datetime: " in text and (match := _MARK.search(text)):
+        yield _mark(match[1], times.epoch_us(match[2]))
+        return
+    elif match := _TIMER.search(text):
+        yield fact(Kind.TIMER, _TIMER_ENTRIES[match[1]], duration_s=float(match[2]) / 1e3)
+    elif match := _WORLD_SIZE.search(text):
+        yield fact(Kind.LAUNCH)
+        yield setting("world_size", match[1])
+    elif match := _PADDED_VOCAB.search(text):
+        yield setting("padded_vocab_size", match[1])
+    yield from launcher.parse_line(text, times)
+
+
+def _iteration_facts(text: str, times: TimeReader) -> Iterator[Fact]:
+    if match := _STEP.search(text):
+        fields = dict(_FIELD.findall(text, match.end()))
+        if (elapsed_ms := fields.get("elapsed time per iteration (ms)")) is None:
+            if launcher.shows_an_end(text):
+                return
+            raise InputError(f"the line of iteration {match[2]} is cut short before its time")
+        samples, batch = fields.get("consumed samples"), fields.get("global batch size")
+        loss = fields.get("lm loss") or fields.get("loss")
+        yield fact(
+            Kind.STEP,
+            step=int(match[2]),
+            time=times.epoch_us(match[1]) if match[1] else None,
+            duration_s=amount(elapsed_ms, "the elapsed time", 1e10) / 1e3,
+            samples=count(samples, "consumed samples") if samples else None,
+            global_batch=count(batch, "the global batch size", 2**31) if batch else None,
+            loss=real(loss, "the loss") if loss else None,
+        )
+        if match[2] == match[3]:
+            yield fact(Kind.END, "trainer", value="COMPLETED")
+        return
+    for kind, pattern in _STEP_EVENTS.items():
+        if match := pattern.search(text):
+            time = times.epoch_us(match[1]) if match[1] else None
+            yield fact(kind, step=int(match[2]), time=time)
+
+
+def _mark(label: str, time_us: int) -> Fact:
+    if label == "before the start of training step":
+        return fact(Kind.LOOP_START, time=time_us)
+    if label == "after training is done" or label.startswith("exiting program"):
+        return fact(Kind.END, "trainer", value="COMPLETED", time=time_us)
+    return fact(Kind.CLOCK, time=time_us)
+
+
+FORMAT = Format("megatron", recognises, read)

@@ -1,0 +1,21 @@
+"""A Hugging Face `config.json`, for the jobs beside it whose logs do not give their model."""
+
+import json
+
+from flopledger.core.frames import Frames
+from flopledger.ingest.parsing.side_files import settings_frames
+from flopledger.ingest.parsing.values import is_json_with, json_object
+from flopledger.ingest.reading import Format, Reading
+from flopledger.ingest.source import Source
+
+
+def recognises(source: Source) -> bool:
+    return any(is_json_with(source, "model_type", size) for size in ("hidden_size", "n_embd"))
+
+
+def read(reading: Reading) -> Frames:
+    config = json_object(reading.source.read_text())
+    return settings_frames(reading, {"model_config": json.dumps(config, sort_keys=True)})
+
+
+FORMAT = Format("model_config", recognises, read, is_side_file=True)

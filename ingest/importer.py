@@ -1,0 +1,168 @@
+"""Read files whole, then write their facts to the store."""
+
+import hashlib
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import polars as pl
+
+from flopledger.core.errors import InputError
+from flopledger.core.facts import STREAMS
+from flopledger.core.frames import ID, Table
+from flopledger.core.options import Options
+from flopledger.ingest.discovery import find_files
+from flopledger.ingest.formats import detect
+from flopledger.ingest.parsing.times import TimeReader
+from flopledger.ingest.reading import Format, Reading
+from flopledger.ingest.source import Source
+from flopledger.sql.store import Store
+
+STDIN = Path("-")
+_BATCH_ROWS = 1_000_000
+
+
+@dataclass
+class Input:
+    """What became of one file."""
+
+    path: str
+    format: str | None = None
+    records: int = 0
+    skipped: int = 0
+    warnings: list[str] = field(default_factory=list)
+    error: str | None = None
+    is_new: bool = False
+    is_side_file: bool = False
+
+
+class Progress(Protocol):
+    def begin(self, files: int) -> None: ...
+    def reading(self, name: str, lines: int) -> None: ...
+    def file_done(self) -> None: ...
+
+
+def import_paths(
+    store: Store, paths: Sequence[Path], options: Options, progress: Progress | None = None
+) -> list[Input]:
+    """A file that cannot be read leaves nothing in the store, and does not stop the others."""
+    importer = _Importer(store, options, progress)
+    files = find_files(paths)
+    if progress:
+        progress.begin(len(files))
+    for file in files:
+        importer.add(file, file.parent)
+        if progress:
+            progress.file_done()
+    importer.flush()
+    return list(importer.inputs.values())
+
+
+class _Importer:
+    def __init__(self, store: Store, options: Options, progress: Progress | None) -> None:
+        self.inputs: dict[tuple[str, str], Input] = {}
+        self._store = store
+        self._options = options
+        self._progress = progress
+        self._stored = {row["stream"]: row for row in store.read_streams().iter_rows(named=True)}
+        self._facts: dict[Table, list[pl.DataFrame]] = defaultdict(list)
+        self._streams: list[dict[str, Any]] = []
+        self._reread: list[int] = []
+        self._held_rows = 0
+
+    def add(self, file: Path, beside: Path) -> None:
+        """`beside` is the folder whose jobs the file belongs with."""
+        path, folder = _absolute(file), _absolute(beside)
+        if (path, folder) in self.inputs:
+            return
+        outcome = self.inputs[path, folder] = Input(path)
+        try:
+            with _rereadable(file) as readable:
+                source = Source(readable, path)
+                found = detect(source)
+                outcome.format, outcome.is_side_file = found.name, found.is_side_file
+                self._read(source, found, folder, outcome)
+        except InputError as error:
+            outcome.error = str(error)
+            outcome.warnings = [outcome.error]
+            return
+        for companion in found.companions(Path(path)) if readable is file else []:
+            self.add(companion, beside)
+        if self._held_rows >= _BATCH_ROWS:
+            self.flush()
+
+    def _read(self, source: Source, found: Format, folder: str, outcome: Input) -> None:
+        # A file that has grown or been overwritten is a new stream. The analysis sees through
+        # overlap, so nothing that was imported earlier has to be thrown away.
+        identity = hashlib.sha256(f"{folder}\0{source.name}\0".encode() + source.digest)
+        stream = int.from_bytes(identity.digest()[:8])
+        stored = self._stored.get(stream)
+        earlier = Options.from_json(stored["options"]) if stored else Options()
+        options = self._options.over(earlier)
+        row = stored
+        if not row or (options.tz, options.columns) != (earlier.tz, earlier.columns):
+            row = self._parse(source, found, stream, options)
+            if stored:
+                self._reread.append(stream)
+        outcome.records, outcome.skipped = row["records"], row["skipped"]
+        outcome.warnings = row["warnings"]
+        outcome.is_new = not stored or options != earlier
+        if outcome.is_new:
+            place = {"stream": stream, "path": source.name, "folder": folder, "format": found.name}
+            stamp = {"options": options.to_json(), "imported": time.time_ns() // 1000}
+            self._streams.append({**row, **place, **stamp})
+
+    def _parse(
+        self, source: Source, found: Format, stream: int, options: Options
+    ) -> dict[str, Any]:
+        if progress := self._progress:
+            source.on_read = lambda lines: progress.reading(source.name, lines)
+        columns = options.columns.split(",") if options.columns else None
+        reading = Reading(source, TimeReader(options.tz), columns)
+        for table, frame in found.read(reading).items():
+            self._facts[table].append(table.conform(frame.with_columns(stream=pl.lit(stream, ID))))
+            self._held_rows += len(frame)
+        return {
+            "records": reading.records,
+            "skipped": reading.skipped,
+            "warnings": reading.warnings(),
+            "zone_assumed": reading.times.zone_assumed,
+        }
+
+    def flush(self) -> None:
+        if self._reread:
+            self._store.forget_streams(self._reread)
+        facts = {table: pl.concat(frames) for table, frames in self._facts.items()}
+        self._store.write_facts(facts, STREAMS.from_rows(self._streams))
+        self._facts.clear()
+        self._streams, self._reread, self._held_rows = [], [], 0
+
+
+def _absolute(path: Path) -> str:
+    if path == STDIN:
+        return "stdin"
+    return os.path.abspath(path).encode(errors="replace").decode()  # noqa: PTH100 (keeps links)
+
+
+@contextmanager
+def _rereadable(file: Path) -> Iterator[Path]:
+    """Readers make several passes, so standard input and pipes go through a temporary file."""
+    try:
+        if file != STDIN and not file.is_fifo():
+            yield file
+            return
+        with tempfile.NamedTemporaryFile() as copy:
+            with sys.stdin.buffer if file == STDIN else file.open("rb") as pipe:
+                shutil.copyfileobj(pipe, copy)
+            copy.flush()
+            yield Path(copy.name)
+    except OSError as error:
+        raise InputError(error.strerror or str(error)) from None

@@ -1,0 +1,67 @@
+"""What launchers, batch scripts and Slurm add to any trainer's log."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from flopledger.core.errors import InputError
+from flopledger.core.facts import Kind
+from flopledger.ingest.parsing.logs import Fact, fact, setting
+from flopledger.ingest.parsing.times import TimeReader
+
+STAMP = r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d+)?"
+# `55: `, `[default3]:`, `[rank0]:`, `host: `, `[1,0]<stdout>:` and `kubectl logs --timestamps`.
+PREFIX = r"(?:\s*(?:[\w.-]+: |\[[\w,]+\](?:<\w+>)?:|\[pod/\S+\] |\d{4}-\S+Z )){0,3}\s*"
+
+_DATE = r"\w{3} \w{3} +\d\d? \d\d:\d\d:\d\d (?:[A-Z+\d-]+ )?\d{4}"
+# Only a date that the script printed for its own sake: `uname` and `nvcc` print build dates.
+_SHELL_DATE = re.compile(
+    rf"\[?({_DATE})(?:\]|\s*$)|(?i:(?:job )?(?:start|end|begin|finish)[a-z ]*)[:= ]+({_DATE})\s*$"
+)
+_LOGGER_STAMP = re.compile(rf"{PREFIX}\[?({STAMP})[\] ]")
+_CANCELLED = re.compile(
+    rf"\*\*\* (?:JOB|STEP) (\d+)\S* ON \S+ CANCELLED AT ({STAMP})(?: DUE TO (\w[\w ]*\w))?"
+)
+_CANCEL_STATES = {
+    "TIME LIMIT": "TIMEOUT",
+    "PREEMPTION": "PREEMPTED",
+    "NODE FAILURE": "NODE_FAIL",
+    "JOB REQUEUE": "REQUEUED",
+}
+_FAILURES = {
+    "Watchdog caught collective operation timeout": "watchdog",
+    "CUDA out of memory": "out_of_memory",
+    "Traceback (most recent call last)": "traceback",
+    "ChildFailedError": "launcher",
+    "srun: error: ": "launcher",
+    "exits with return code = ": "launcher",
+}
+_FAILURE = re.compile("|".join(map(re.escape, _FAILURES)))
+# A row of nvidia-smi's table, which batch scripts often print. It cuts long names short.
+_SMI_ROW = re.compile(r"\| +\d+ +((?:NVIDIA|Tesla) [^|]{1,40}?)(?:[ -]?\w*\.{3})? +(?:On|Off) +\|")
+_JOB_ID = re.compile(r"SLURM_JOB_?ID[=:] ?(\d+)")
+
+
+def shows_an_end(text: str) -> bool:
+    return bool(_CANCELLED.search(text) or _FAILURE.search(text))
+
+
+def parse_line(text: str, times: TimeReader) -> Iterator[Fact]:
+    # A stray date that cannot be read is not worth losing the rest of its line.
+    with suppress(InputError):
+        if match := _SHELL_DATE.match(text):
+            yield fact(Kind.SHELL_CLOCK, time=times.epoch_us(match[1] or match[2]))
+        elif match := _LOGGER_STAMP.match(text):
+            yield fact(Kind.CLOCK, time=times.epoch_us(match[1]))
+    if "CANCELLED AT" in text and (match := _CANCELLED.search(text)):
+        state = _CANCEL_STATES.get(match[3], "CANCELLED")
+        yield setting("slurm_job_id", match[1])
+        yield fact(Kind.END, "slurm", value=state, time=times.epoch_us(match[2]))
+    elif match := _FAILURE.search(text):
+        yield fact(Kind.END, _FAILURES[match[0]], value="FAILED")
+    elif "SLURM_JOB" in text and (match := _JOB_ID.search(text)):
+        yield setting("slurm_job_id", match[1])
+    elif " | " in text and (match := _SMI_ROW.search(text)):
+        is_cut_short = "..." in match[0]
+        if not is_cut_short or "SXM" in match[0]:
+            yield setting("gpu_model", match[1])

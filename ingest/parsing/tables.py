@@ -1,0 +1,71 @@
+"""Delimited tables as people save them: with a title, blank rows or a repeated header."""
+
+import csv
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from flopledger.core.errors import InputError
+from flopledger.ingest.reading import Reading
+from flopledger.ingest.source import Source
+
+DELIMITERS = ",;\t|"
+_MAX_TITLE_LINES = 30
+
+
+@dataclass(frozen=True)
+class Layout:
+    names: list[str]
+    delimiter: str
+    header_line: int
+    """0 when the table has no header."""
+
+
+def column_name(cell: str) -> str:
+    """`Power.Draw [W]` becomes `power_draw`."""
+    without_unit = re.sub(r"\s*[\[(].*[\])]\s*$", "", cell)
+    return re.sub(r"[^a-z0-9]+", "_", without_unit.lower()).strip("_")
+
+
+def split_line(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+
+
+def find_header(source: Source, is_header: Callable[[list[str]], bool]) -> Layout | None:
+    """The first line whose cells, as written, satisfy `is_header`."""
+    for number, line in enumerate(source.head_text.split("\n")[:_MAX_TITLE_LINES], 1):
+        delimiter = max(DELIMITERS, key=line.count)
+        cells = [cell.strip() for cell in split_line(line, delimiter)]
+        if cells and not line.lstrip().startswith("{") and is_header(cells):
+            return Layout([column_name(cell) for cell in cells], delimiter, number)
+    return None
+
+
+def rows(reading: Reading, layout: Layout) -> Iterator[tuple[int, list[str]]]:
+    """Each data row with its line number, and a cell for every name."""
+    lines = (text + "\n" for number, text in reading.source.lines() if number > layout.header_line)
+    reader = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True)
+    width = len(layout.names)
+    needed = max((i + 1 for i, name in enumerate(layout.names) if name), default=0)
+    previous_line = layout.header_line
+    try:
+        for raw in reader:
+            line, previous_line = previous_line + 1, layout.header_line + reader.line_num
+            cells = [cell.strip() for cell in raw]
+            if not any(cells) or cells[0].startswith("#") or _repeats_header(cells, layout):
+                continue
+            if len(cells) < needed or any(cells[width:]):
+                reading.skip(line, f"{len(cells)} fields where the header has {needed}")
+            else:
+                yield line, cells[:width] + [""] * (width - len(cells))
+    except csv.Error as error:
+        raise InputError(f"an unclosed quote or bad CSV: {error}", previous_line + 1) from None
+
+
+def _repeats_header(cells: list[str], layout: Layout) -> bool:
+    if cells[0][:1].isdigit():
+        return False
+    return all(column_name(cell) == name for cell, name in zip(cells, layout.names, strict=False))

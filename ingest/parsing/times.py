@@ -1,0 +1,89 @@
+"""Timestamps as sources write them, to epoch microseconds."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from flopledger.core.errors import InputError
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+LATEST_US = 4_102_444_800_000_000  # the year 2100
+_NUMBER = re.compile(r"\d+(\.\d*)?([eE]\+?\d{1,2})?")
+_YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)[Tt _-]+(\d\d?):(\d\d.*)")
+_YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}),? +(\d.*)")
+_TWELVE_HOUR = re.compile(r"(.*?) ?([AP])M", re.IGNORECASE)
+_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
+_MONTH = "|".join(_MONTHS)
+_MONTH_FIRST = re.compile(rf"(?i)(?:\w+,? +)?({_MONTH})\w* +(\d\d?),? +(\d{{4}}),? +(\d.*)")
+_DAY_FIRST = re.compile(rf"(?i)(?:\w+,? +)?(\d\d?)[ -]({_MONTH})\w*[ -](\d{{4}}),? +(\d.*)")
+_DATE_COMMAND = re.compile(
+    rf"(?i)\w+ +({_MONTH}) +(\d\d?) +(\S+(?: [AP]M)?) +(?:(\S+) +)?(\d{{4}})"
+)
+
+
+def checked_us(time_us: int) -> int:
+    if not 0 <= time_us < LATEST_US:
+        raise InputError("the time is outside the years 1970 to 2099")
+    return time_us
+
+
+class TimeReader:
+    """Reads local times in the zone of `--tz`, or else as UTC, and remembers having assumed so."""
+
+    def __init__(self, zone_name: str | None = None) -> None:
+        try:
+            self._zone = ZoneInfo(zone_name) if zone_name else None
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            raise InputError(f"{zone_name!r} is not a time zone such as Europe/Zurich") from None
+        self.zone_assumed = False
+
+    def epoch_us(self, text: str) -> int:
+        text = text.strip()
+        if _NUMBER.fullmatch(text):
+            return checked_us(_from_epoch(float(text[:40])))
+        try:
+            moment = _parse(text)
+        except ValueError:
+            raise InputError(
+                f"{text[:60]!r} is not a time; write RFC 3339 or epoch seconds"
+            ) from None
+        if moment.tzinfo is None:
+            self.zone_assumed |= self._zone is None
+            moment = moment.replace(tzinfo=self._zone or UTC)
+        return checked_us((moment - _EPOCH) // _MICROSECOND)
+
+
+def _from_epoch(number: float) -> int:
+    """Seconds, or the milli-, micro- or nanoseconds that no date in seconds could be."""
+    for limit, to_us in ((1e11, 1e6), (1e14, 1e3), (1e17, 1)):
+        if number < limit:
+            return round(number * to_us)
+    return round(min(number, 1e30) / 1e3)
+
+
+def _parse(text: str) -> datetime:
+    if match := _YEAR_FIRST.fullmatch(text):
+        return _assemble(match[1], int(match[2]), match[3], f"{match[4]}:{match[5]}")
+    if match := _DATE_COMMAND.fullmatch(text):
+        # A zone's abbreviation is ambiguous, and the trainer's own lines carry none.
+        return _assemble(match[5], _MONTHS.index(match[1].lower()) + 1, match[2], match[3])
+    if match := _MONTH_FIRST.fullmatch(text):
+        return _assemble(match[3], _MONTHS.index(match[1].lower()) + 1, match[2], match[4])
+    if match := _DAY_FIRST.fullmatch(text):
+        return _assemble(match[3], _MONTHS.index(match[2].lower()) + 1, match[1], match[4])
+    if match := _YEAR_LAST.fullmatch(text):
+        if match[2] != ".":
+            raise InputError(f"the date in {text!r} could be day or month first; write year first")
+        return _assemble(match[4], int(match[3]), match[1], match[5])
+    return datetime.fromisoformat(text)
+
+
+def _assemble(year: str, month: int, day: str, clock: str) -> datetime:
+    hour, _, rest = re.sub(r" ?(UTC|GMT|z)$", "Z", clock).partition(":")
+    hours = int(hour)
+    if half := _TWELVE_HOUR.fullmatch(rest):
+        rest, hours = half[1], hours % 12 + (12 if half[2].upper() == "P" else 0)
+    return datetime.fromisoformat(
+        f"{year}-{month:02}-{int(day):02}T{hours:02}:{rest.replace(' ', '')}"
+    )

@@ -1,0 +1,74 @@
+"""Numbers and JSON from untidy text."""
+
+import json
+import math
+import re
+from typing import Any
+
+import orjson
+
+from flopledger.core.errors import InputError
+from flopledger.ingest.source import Source
+
+MAX_COUNT = 2**53
+_AMBIGUOUS_COMMA = re.compile(r"[1-9]\d{0,2},\d{3}")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([, \u00a0\u202f'])\d{3}(\1\d{3})*(\.\d+)?")
+_BLANKS = frozenset(("", "-", "n/a", "na", "null", "none", "\\n", "#n/a"))
+
+
+def is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in _BLANKS)
+
+
+def real(value: object, name: str) -> float:
+    """Any float, NaN included."""
+    try:
+        if isinstance(value, str):
+            if _AMBIGUOUS_COMMA.fullmatch(value):
+                raise InputError(f"the comma in {name} {value!r} could mark thousands or decimals")
+            if grouped := _GROUPED.fullmatch(value):
+                return float(value.replace(grouped[1], ""))
+            return float(value.replace(",", "."))
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            return float(value)
+    except (ValueError, OverflowError):
+        pass
+    raise InputError(f"{name} is {str(value)[:40]!r}, not a number")
+
+
+def amount(value: object, name: str, highest: float = MAX_COUNT) -> float:
+    number = real(value, name)
+    if not (math.isfinite(number) and 0 <= number <= highest):
+        raise InputError(f"{name} is {str(value)[:40]}, outside 0 to {highest:,.0f}")
+    return number
+
+
+def count(value: object, name: str, highest: float = MAX_COUNT) -> int:
+    if isinstance(value, str) and _AMBIGUOUS_COMMA.fullmatch(value):
+        value = value.replace(",", "")  # a count has no decimals
+    number = amount(value, name, highest)
+    if not number.is_integer():
+        raise InputError(f"{name} is {value}, not a whole number")
+    return int(number)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = orjson.loads(text)
+    except orjson.JSONDecodeError:
+        try:
+            value = json.loads(text)  # Python's writer emits NaN, which orjson refuses
+            json.dumps(value, ensure_ascii=False).encode()
+        except json.JSONDecodeError as error:
+            line = error.lineno if "\n" in text else None
+            raise InputError(f"not JSON at column {error.colno}: {error.msg}", line) from None
+        except (RecursionError, ValueError):
+            raise InputError("JSON that is nested too deeply, or holds a broken value") from None
+    if not isinstance(value, dict):
+        raise InputError("not a JSON object")
+    return value
+
+
+def is_json_with(source: Source, *keys: str) -> bool:
+    head = source.head_text
+    return head.lstrip().startswith("{") and all(f'"{key}"' in head for key in keys)

@@ -1,0 +1,63 @@
+"""What every format provides, and what its reader is given."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from flopledger.core.errors import InputError
+from flopledger.core.frames import Frames
+from flopledger.ingest.parsing.times import TimeReader
+from flopledger.ingest.source import Source
+
+_MAX_LISTED_SKIPS = 5
+
+
+@dataclass
+class Reading:
+    """One pass over one file: the user's hints going in, the tally coming out."""
+
+    source: Source
+    times: TimeReader
+    columns: list[str] | None = None
+    records: int = 0
+    skipped: int = 0
+    _skips: list[str] = field(default_factory=list)
+    _warnings: Counter[str] = field(default_factory=Counter)
+
+    def skip(self, line: int, reason: object, unit: str = "line") -> None:
+        self.skipped += 1
+        if len(self._skips) < _MAX_LISTED_SKIPS:
+            self._skips.append(f"{unit} {line}: {reason}")
+
+    def warn(self, message: str) -> None:
+        self._warnings[message] += 1
+
+    def warnings(self) -> list[str]:
+        unlisted = self.skipped - len(self._skips)
+        more = [f"{unlisted:,} more records were skipped"] if unlisted else []
+        return [*(f"skipped {skip}" for skip in self._skips), *more, *self._warnings]
+
+    def require_records(self, what: str) -> None:
+        """Mostly bad records mean a misread layout, and then the rest are not to be trusted."""
+        if self.skipped > self.records:
+            total = self.skipped + self.records
+            raise InputError(f"{self._skips[0]} ({self.skipped:,} of {total:,} are unreadable)")
+        if not self.records:
+            raise InputError(f"holds no {what}")
+
+
+def _no_companions(path: Path) -> list[Path]:
+    return []
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    recognises: Callable[[Source], bool]
+    read: Callable[[Reading], Frames]
+    """Frames need not have every column, nor `stream`. Raises InputError for the whole file."""
+    is_side_file: bool = False
+    """It says something about a job, but cannot make one."""
+    companions: Callable[[Path], list[Path]] = _no_companions
+    """Side files that are read with a file of this format even when they were not named."""

@@ -1,0 +1,126 @@
+"""A file as readers see it: decompressed, decoded, and free of terminal codes."""
+
+import bz2
+import codecs
+import gzip
+import hashlib
+import io
+import lzma
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from flopledger.core.errors import InputError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+HEAD_BYTES = 2**18
+MAX_LINE_CHARS = 2**24
+MAX_DOCUMENT_BYTES = 2**30
+_CHUNK_BYTES = 2**20
+_DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\x28\xb5\x2f\xfd": zstd.open,
+    b"\xfd7zXZ\x00": lzma.open,
+    b"BZh91AY": bz2.open,
+}
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00\ufeff]")
+_NOT_TEXT = re.compile(r"[\x01-\x06\x0e-\x1a]")
+
+
+def _as_latin_1(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("latin-1"), error.end
+
+
+codecs.register_error("flopledger-latin-1", _as_latin_1)
+
+
+class Source:
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        self.path = path
+        self.name = name or str(path)
+        self.on_read: Callable[[int], None] | None = None
+        """Called with the number of lines read so far, now and then."""
+
+    @contextmanager
+    def _open(self) -> Iterator[BinaryIO]:
+        try:
+            with self.path.open("rb") as file:
+                magic = file.read(8)
+            opener = next((o for m, o in _DECOMPRESSORS.items() if magic.startswith(m)), None)
+            with opener(self.path) if opener else self.path.open("rb") as file:
+                yield file
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+            reason = getattr(error, "strerror", None)
+            raise InputError(reason or f"the compressed data is damaged: {error}") from None
+
+    @cached_property
+    def head(self) -> bytes:
+        with self._open() as file:
+            return file.read(HEAD_BYTES)
+
+    @cached_property
+    def encoding(self) -> str:
+        start = self.head[:256]
+        if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return "utf-16"
+        # With no mark, ASCII text in UTF-16 has a zero in every other byte.
+        for zeros, name in ((start[1::2], "utf-16-le"), (start[::2], "utf-16-be")):
+            if len(start) > 8 and zeros.count(0) > 0.9 * len(zeros) > start.count(0) / 2:
+                return name
+        return "utf-8"
+
+    def _decode(self, data: bytes) -> str:
+        return _TERMINAL_CODES.sub("", data.decode(self.encoding, "flopledger-latin-1"))
+
+    @cached_property
+    def head_text(self) -> str:
+        return re.sub(r"\r\n?", "\n", self._decode(self.head))
+
+    @cached_property
+    def is_text(self) -> bool:
+        start = self.head[:8192].decode(self.encoding, "flopledger-latin-1")
+        return len(_NOT_TEXT.findall(start)) + start.count("\0") / 4 <= len(start) / 50
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Of the decompressed bytes, so that a file and its gzip are the same content."""
+        content = hashlib.sha256()
+        with self._open() as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                content.update(chunk)
+        return content.digest()
+
+    def read_bytes(self) -> bytes:
+        chunks: list[bytes] = []
+        with self._open() as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                chunks.append(chunk)
+                if len(chunks) * _CHUNK_BYTES > MAX_DOCUMENT_BYTES:
+                    raise InputError(f"larger than {MAX_DOCUMENT_BYTES // 2**20} MiB")
+        return b"".join(chunks)
+
+    def read_text(self) -> str:
+        return self._decode(self.read_bytes())
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Each line without its ending, numbered from 1."""
+        with self._open() as file:
+            text = io.TextIOWrapper(file, self.encoding, "flopledger-latin-1")
+            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARS), ""), 1):
+                if len(line) >= MAX_LINE_CHARS:
+                    raise InputError(f"longer than {MAX_LINE_CHARS:,} characters", number)
+                if "\x1b" in line or "\0" in line or "\ufeff" in line:
+                    line = _TERMINAL_CODES.sub("", line)
+                if self.on_read and not number % 20_000:
+                    self.on_read(number)
+                yield number, line.rstrip("\n")
