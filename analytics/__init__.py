@@ -1,0 +1,1 @@
+"""Pure functions from fact frames to result frames, with no I/O and no clock."""

@@ -1,0 +1,88 @@
+"""When GPUs were at work, for jobs with no step records: from counters or from collectives."""
+
+import polars as pl
+
+from flopledger.core.frames import INT, TEXT, US_PER_S, Table
+from flopledger.core.results import Entry
+
+# A row is one GPU over one stretch. Time that no row covers is unknown.
+ACTIVITY = Table("activity", {"unit": TEXT, "entry": TEXT, "start_us": INT, "end_us": INT})
+
+IDLE_AFTER_US = 60 * US_PER_S
+_UNUSED_SHARE = 0.01
+_MISSED_SAMPLES = 5
+
+
+def counter_activity(metrics: pl.DataFrame) -> pl.DataFrame:
+    """A sample holds until the next, unless several are missing in between."""
+    use = pl.max_horizontal("util", "engine_active", "sm_active", "tensor_active")
+    samples = (
+        metrics.select(unit="gpu", start_us="time_us", is_busy=use > _UNUSED_SHARE)
+        .drop_nulls()
+        .sort("unit", "start_us")
+        .with_columns(end_us=pl.col("start_us").shift(-1).over("unit"))
+        .drop_nulls()
+    )
+    gap_us = pl.col("end_us") - pl.col("start_us")
+    samples = samples.filter(gap_us <= _MISSED_SAMPLES * gap_us.quantile(0.5, "lower").over("unit"))
+    runs = _runs(samples, "is_busy")
+    busy = pl.col("is_busy")
+    follows_work = busy.shift(1) & (pl.col("end_us").shift(1) == pl.col("start_us"))
+    precedes_work = busy.shift(-1) & (pl.col("start_us").shift(-1) == pl.col("end_us"))
+    entry = (
+        pl.when(~busy & (gap_us >= IDLE_AFTER_US))
+        .then(pl.lit(Entry.IDLE.value))
+        .when(busy | (follows_work & precedes_work).over("unit"))
+        .then(pl.lit(Entry.PRODUCTIVE.value))
+    )
+    return ACTIVITY.conform(runs.with_columns(entry=entry).drop_nulls("entry"))
+
+
+def collective_activity(collectives: pl.DataFrame) -> pl.DataFrame:
+    """Time between a process's records is work, unless some are missing or it fell silent."""
+    skipped = pl.col("seq").diff().over("process", "comm", "op") > 1
+    records = (
+        collectives.sort("process", "time_us", "comm", "op", "seq")
+        .with_columns(
+            unit="process",
+            end_us="time_us",
+            previous_us=pl.col("time_us").shift(1).over("process"),
+            own_us=pl.col("time_us") - pl.col("duration_us").fill_null(0),
+            is_gap=(skipped & ~pl.col("is_p2p")).fill_null(False),
+        )
+        .with_columns(
+            start_us=pl.when(
+                ~pl.col("is_gap") & (pl.col("end_us") - pl.col("previous_us") < IDLE_AFTER_US)
+            )
+            .then("previous_us")
+            .when(pl.col("duration_us") < IDLE_AFTER_US)
+            .then(pl.max_horizontal("previous_us", "own_us")),
+            entry=pl.lit(Entry.PRODUCTIVE.value),
+        )
+        .drop_nulls("start_us")
+    )
+    return ACTIVITY.conform(_runs(records, "entry"))
+
+
+def _runs(rows: pl.DataFrame, value: str) -> pl.DataFrame:
+    """Join one unit's adjacent rows that have the same value."""
+    breaks = (
+        (pl.col("unit") != pl.col("unit").shift(1))
+        | (pl.col(value) != pl.col(value).shift(1))
+        | (pl.col("start_us") != pl.col("end_us").shift(1))
+    )
+    return (
+        rows.with_columns(run=breaks.fill_null(True).cum_sum())
+        .group_by("run", maintain_order=True)
+        .agg(pl.col("unit", value, "start_us").first(), pl.col("end_us").last())
+    )
+
+
+def within(activity: pl.DataFrame, start_us: int, end_us: int) -> pl.DataFrame:
+    clipped = activity.with_columns(pl.col("start_us", "end_us").clip(start_us, end_us))
+    return clipped.filter(pl.col("end_us") > pl.col("start_us"))
+
+
+def total_us(activity: pl.DataFrame, entry: Entry) -> int:
+    rows = activity.filter(pl.col("entry") == entry.value)
+    return int((rows["end_us"] - rows["start_us"]).sum())

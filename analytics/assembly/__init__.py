@@ -1,0 +1,1 @@
+"""Facts to attempts, and attempts to jobs."""

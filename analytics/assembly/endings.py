@@ -1,0 +1,80 @@
+"""How and when a logged attempt began and ended."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from flopledger.analytics.assembly.model import Attempt
+from flopledger.core.facts import Kind
+from flopledger.core.frames import S_PER_HOUR, US_PER_S
+
+Fact = dict[str, Any]
+
+# A date further than this from a run is about something else, such as a build.
+_REACH_US = 12 * S_PER_HOUR * US_PER_S
+_CLOCK_SLACK_US = 60 * US_PER_S
+_CLOCKS_DIFFER = (
+    "The batch script's clock disagrees with the trainer's, probably in its time zone, so only "
+    "the trainer's timestamps were used."
+)
+
+
+def of_kind(facts: Sequence[Fact], *kinds: Kind) -> list[Fact]:
+    return [fact for fact in facts if fact["kind"] in kinds]
+
+
+def settings_of(facts: Sequence[Fact]) -> dict[str, str]:
+    stated = of_kind(facts, Kind.SETTING)
+    # Interleaved output can print a `None` after the value that replaced it.
+    return {f["name"]: f["value"] for f in sorted(stated, key=lambda f: f["value"] != "None")}
+
+
+def end_state(facts_after_last_step: Sequence[Fact]) -> str | None:
+    ends = of_kind(facts_after_last_step, Kind.END)
+    if by_slurm := [fact for fact in ends if fact["name"] == "slurm"]:
+        return str(by_slurm[0]["value"])
+    saves = of_kind(facts_after_last_step, Kind.SAVE_START, Kind.SAVED)
+    died_saving = bool(saves) and saves[-1]["kind"] == Kind.SAVE_START
+    by_trainer = [fact for fact in ends if fact["name"] == "trainer"]
+    failed = len(by_trainer) < len(ends)
+    # Exit handlers print tracebacks after many a finished run.
+    if by_trainer and not (failed and died_saving):
+        return str(by_trainer[0]["value"])
+    return "FAILED" if failed else None
+
+
+def widen_to_evidence(attempt: Attempt, facts: Sequence[Fact]) -> None:
+    """Stretch an attempt from its steps to its first and last timestamp."""
+    if attempt.start_us is None or attempt.end_us is None or not attempt.is_dated:
+        return
+    first_us, last_us = attempt.start_us, attempt.end_us
+    near = [f for f in facts if first_us - _REACH_US < (f["time_us"] or 0) < last_us + _REACH_US]
+    shell = [f for f in near if f["kind"] == Kind.SHELL_CLOCK or f["name"] == "slurm"]
+    shell_lines = {fact["line"] for fact in shell}
+    times_us = [first_us, last_us, *(f["time_us"] for f in near if f["line"] not in shell_lines)]
+    step_lines = [fact["line"] for fact in of_kind(facts, Kind.STEP)]
+    # A container often keeps UTC while the batch script around it prints local time.
+    if any(
+        (fact["line"] < min(step_lines) and fact["time_us"] > first_us + _CLOCK_SLACK_US)
+        or (fact["line"] > max(step_lines) and fact["time_us"] < last_us - _CLOCK_SLACK_US)
+        for fact in shell
+    ):
+        attempt.notes.append(_CLOCKS_DIFFER)
+    else:
+        times_us += [fact["time_us"] for fact in shell]
+    attempt.start_us, attempt.end_us = min(times_us), max(times_us)
+
+
+def apply_stderr(attempts: Sequence[Attempt], facts: Sequence[Fact]) -> None:
+    """Its lines have no order among the steps, so a bare traceback proves nothing."""
+    for fact in of_kind(facts, Kind.END):
+        time_us = fact["time_us"]
+        if time_us is None:
+            if fact["name"] != "traceback" and attempts[-1].state is None:
+                attempts[-1].state = fact["value"]
+            continue
+        begun = [a for a in attempts if not a.is_dated or (a.start_us or 0) <= time_us]
+        if not begun or (attempt := begun[-1]).state not in (None, "FAILED"):
+            continue
+        attempt.state = fact["value"]
+        if attempt.is_dated and attempt.end_us and 0 < time_us - attempt.end_us < _REACH_US:
+            attempt.end_us = time_us

@@ -1,0 +1,157 @@
+"""Which facts make one job. `docs/report.md` gives the rules in their order."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import PurePosixPath
+
+from flopledger.analytics.assembly import events, logs, scheduler, telemetry
+from flopledger.analytics.assembly.endings import Fact, settings_of
+from flopledger.analytics.assembly.matching import Directory, overlaps
+from flopledger.analytics.assembly.model import Job, Stream
+from flopledger.core.facts import ALLOCATIONS, JOB_EVENTS, LOG_FACTS
+from flopledger.core.frames import Frames
+
+_SIDE_FORMATS = ("mlperf_system", "mlperf_scaling", "model_config")
+
+
+def assemble_jobs(facts: Frames, streams: Mapping[int, Stream]) -> list[Job]:
+    log_facts = logs.facts_by_stream(facts[LOG_FACTS])
+    scheduled = _scheduled_jobs(scheduler.jobs(facts[ALLOCATIONS]), events.jobs(facts[JOB_EVENTS]))
+    jobs = _with_logs(scheduled, logs.jobs(log_facts, streams), streams)
+
+    def forced_name(job: Job) -> str | None:
+        latest = sorted((streams[stream] for stream in job.streams), key=lambda s: -s.order)
+        return next((stream.options.job for stream in latest if stream.options.job), None)
+
+    jobs = _merged_by(jobs, forced_name)
+    for job in jobs:
+        job.attempts = scheduler.reconcile(job.attempts)
+    jobs += telemetry.bind(jobs, facts, streams)
+    _apply_side_files(jobs, log_facts, streams)
+    _make_ids_unique(jobs, streams)
+    return sorted(jobs, key=lambda job: job.job_id)
+
+
+def _merged_by(jobs: list[Job], name_of: Callable[[Job], str | None]) -> list[Job]:
+    """Jobs with the same name become one job of that name."""
+    named: dict[str, Job] = {}
+    rest = []
+    for job in jobs:
+        if (name := name_of(job)) is None:
+            rest.append(job)
+        elif name in named:
+            named[name].absorb(job)
+        else:
+            job.job_id = name
+            named[name] = job
+    return [*named.values(), *rest]
+
+
+def _scheduled_jobs(allocated: list[Job], from_events: list[Job]) -> list[Job]:
+    jobs = list(allocated)
+    directory = Directory(allocated if from_events else [])
+    for job in from_events:
+        cluster = job.settings.get("cluster")
+        same = [
+            other
+            for other in directory.with_id(job.job_id)
+            if not cluster or other.settings.get("cluster") in (None, cluster)
+        ]
+        if same:
+            same[0].absorb(job)
+        else:
+            jobs.append(job)
+    return _merged_by(jobs, lambda job: job.settings.get("run"))
+
+
+def _with_logs(scheduled: list[Job], logged: list[Job], streams: Mapping[int, Stream]) -> list[Job]:
+    """A chain of logs joins the allocations that held it, and so joins those to one another."""
+    directory = Directory(scheduled if logged else [])
+    absorbed_by: dict[int, Job] = {}
+    unscheduled = []
+    for job in logged:
+        holders = [holder for alias in sorted(job.aliases) for holder in directory.with_id(alias)]
+        for path in sorted(streams[stream].path for stream in job.streams):
+            holders += directory.named_in(path)
+        holders = holders or _holders_by_time(job, scheduled, streams)
+        roots: list[Job] = []
+        for holder in holders:
+            while id(holder) in absorbed_by:
+                holder = absorbed_by[id(holder)]
+            if all(holder is not root for root in roots):
+                roots.append(holder)
+        if not roots:
+            unscheduled.append(job)
+            continue
+        first = min(
+            roots, key=lambda root: min((a.start_us or 0 for a in root.attempts), default=0)
+        )
+        for other in (*roots, job):
+            if other is not first:
+                first.absorb(other)
+                absorbed_by[id(other)] = first
+    return [*(job for job in scheduled if id(job) not in absorbed_by), *unscheduled]
+
+
+def _holders_by_time(job: Job, scheduled: list[Job], streams: Mapping[int, Stream]) -> list[Job]:
+    """Logs seldom name their hosts, so a lone allocation of the same size and time will do."""
+    folders = {PurePosixPath(streams[stream].folder) for stream in job.streams}
+    near = {str(place) for folder in folders for place in (folder, folder.parent)}
+    candidates = [h for h in scheduled if any(streams[s].folder in near for s in h.streams)]
+    holders = []
+    for attempt in job.attempts:
+        gpus = attempt.settings.get("gpus")
+        fitting = [
+            holder
+            for holder in candidates
+            if attempt.is_dated
+            and overlaps(holder, attempt.start_us, attempt.end_us)
+            and any(
+                held.overlap_us(attempt.start_us, attempt.end_us)
+                >= 0.9 * (attempt.duration_us or 0)
+                and (None in (gpus, held.allocated_gpus) or gpus == str(held.allocated_gpus))
+                for held in holder.attempts
+            )
+        ]
+        holders += fitting if len(fitting) == 1 else []
+    return holders
+
+
+def _apply_side_files(
+    jobs: list[Job], log_facts: Mapping[int, list[Fact]], streams: Mapping[int, Stream]
+) -> None:
+    # A file that was edited and imported again replaces its earlier self.
+    latest = {(s.folder, s.path): s for s in sorted(streams.values(), key=lambda s: s.order)}
+    beside: dict[str, list[Stream]] = defaultdict(list)
+    for stream in latest.values():
+        if stream.format in _SIDE_FORMATS:
+            beside[stream.folder].append(stream)
+    for job in jobs if beside else ():
+        trained = any(not attempt.steps.is_empty() for attempt in job.attempts)
+        folders = sorted({streams[stream].folder for stream in job.streams}) if trained else []
+        sides = [side for folder in folders for side in beside[folder]]
+        for kind in _SIDE_FORMATS:
+            of_kind = [side for side in sides if side.format == kind]
+            stated = [settings_of(log_facts.get(side.stream, [])) for side in of_kind]
+            if any(settings != stated[0] for settings in stated):
+                job.notes.append(f"The {kind} files beside this job disagree, so none was used.")
+            elif stated:
+                job.settings = stated[0] | job.settings
+                job.streams |= {side.stream for side in of_kind}
+
+
+def _make_ids_unique(jobs: list[Job], streams: Mapping[int, Stream]) -> None:
+    """A clash is settled by the cluster or the folder, and failing that by a number."""
+    counts = Counter(job.job_id for job in jobs)
+    taken = set()
+    for job in jobs:
+        if counts[job.job_id] > 1:
+            places = PurePosixPath(min(streams[stream].folder for stream in job.streams)).parts
+            folder = next((part for part in reversed(places) if part not in job.job_id), None)
+            if scope := job.settings.get("cluster") if job.is_scheduled else folder:
+                job.job_id = f"{scope}/{job.job_id}"
+        name, number = job.job_id, 1
+        while job.job_id in taken or (job.job_id != name and job.job_id in counts):
+            number += 1
+            job.job_id = f"{name}#{number}"
+        taken.add(job.job_id)

@@ -1,0 +1,165 @@
+"""Trainer logs to jobs: which attempts continue one another."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+import polars as pl
+
+from flopledger.analytics.assembly import megatron, mllog
+from flopledger.analytics.assembly.endings import Fact, apply_stderr, settings_of
+from flopledger.analytics.assembly.model import Attempt, Job, Stream
+from flopledger.core.frames import US_PER_S
+from flopledger.core.models import MEGATRON_MODEL_ARGUMENTS
+
+ASSEMBLERS: dict[str, Callable[[Sequence[Fact]], list[Attempt]]] = {
+    "megatron": megatron.attempts,
+    "mllog": mllog.attempts,
+}
+_ONE_JOB_FOR_EACH_RUN = ("mllog",)
+_ENDINGS = re.compile(r"(\.(out|err|log|txt|stdout|stderr|gz|zst|xz|bz2))+$")
+_CLOCK_SLACK_US = 60 * US_PER_S
+
+
+class _Logged(NamedTuple):
+    attempt: Attempt
+    stream: Stream
+    streams: set[int]
+    """Also its copies, and its error stream."""
+
+
+def facts_by_stream(log_facts: pl.DataFrame) -> dict[int, list[Fact]]:
+    groups = log_facts.sort("line", "kind", "name").partition_by("stream", as_dict=True)
+    return {key[0]: frame.to_dicts() for key, frame in groups.items()}
+
+
+def stem(path: str) -> str:
+    return _ENDINGS.sub("", PurePosixPath(path).name) or PurePosixPath(path).name
+
+
+def jobs(facts: Mapping[int, list[Fact]], streams: Mapping[int, Stream]) -> list[Job]:
+    chains: list[list[_Logged]] = []
+    for logged in _in_order(_without_copies(_logged_attempts(facts, streams))):
+        candidates = [chain for chain in reversed(chains) if _follows(logged, chain)]
+        same_file = [chain for chain in candidates if chain[-1].stream is logged.stream]
+        if candidates:
+            (same_file or candidates)[0].append(logged)
+        else:
+            chains.append([logged])
+    return [_job(chain) for chain in chains]
+
+
+def _logged_attempts(
+    facts: Mapping[int, list[Fact]], streams: Mapping[int, Stream]
+) -> list[_Logged]:
+    errors = [stream for stream in streams.values() if stream.format == "job_stderr"]
+    found = []
+    for stream in sorted(streams.values(), key=lambda stream: (stream.path, stream.stream)):
+        if stream.format not in ASSEMBLERS or stream.stream not in facts:
+            continue
+        attempts = ASSEMBLERS[stream.format](facts[stream.stream])
+        own = {stream.stream}
+        for error in errors:
+            error_facts = facts.get(error.stream, [])
+            if attempts and _is_stderr_of(stream, error):
+                apply_stderr(attempts, error_facts)
+                own.add(error.stream)
+                for attempt in attempts:
+                    attempt.settings = settings_of(error_facts) | attempt.settings
+        found += [_Logged(attempt, stream, set(own)) for attempt in attempts]
+    return found
+
+
+def _is_stderr_of(log: Stream, error: Stream) -> bool:
+    """`x.out` with `x.err`, `x.o12` with `x.e12`, `stdout.log` with `stderr.log`."""
+
+    def neutral(stream: Stream) -> str:
+        return re.sub(r"(std)?(output|error|out|err)|\.[oe](?=\d)", "", stem(stream.path))
+
+    return log.folder == error.folder and neutral(log) == neutral(error)
+
+
+def _without_copies(attempts: list[_Logged]) -> list[_Logged]:
+    """A log that was copied, or imported again after it grew, opens with the same first step."""
+    longest: dict[object, _Logged] = {}
+    for logged in attempts:
+        attempt = logged.attempt
+        opening = repr(attempt.steps.head(1).rows() or attempt.start_us)
+        key = (opening, attempt.settings.get("gpus"), logged.stream.options.job)
+        rival = longest.setdefault(key, logged)
+        if _extent(attempt) > _extent(rival.attempt):
+            longest[key] = logged
+        longest[key].streams.update(rival.streams, logged.streams)
+    return list(longest.values())
+
+
+def _extent(attempt: Attempt) -> tuple[int, int, bool]:
+    return len(attempt.steps), attempt.duration_us or 0, attempt.state is not None
+
+
+def _in_order(attempts: list[_Logged]) -> list[_Logged]:
+    """By time. Logs with no dates keep their own order, and go by the step that they start at."""
+    opening: dict[int, int] = {}
+    for attempt, stream, _ in attempts:
+        opening.setdefault(stream.stream, attempt.first_step or 0)
+    return sorted(
+        attempts,
+        key=lambda one: (
+            (0, one.attempt.start_us or 0)
+            if one.attempt.is_dated
+            else (1, opening[one.stream.stream])
+        ),
+    )
+
+
+def _follows(later: _Logged, chain: list[_Logged]) -> bool:
+    previous, attempt = chain[-1], later.attempt
+    same_file = previous.stream is later.stream
+    if {previous.stream.format, later.stream.format} & {*_ONE_JOB_FOR_EACH_RUN}:
+        return False
+    if previous.stream.options.job != later.stream.options.job:
+        return False
+    trained = [one.attempt for one in chain if not one.attempt.steps.is_empty()]
+    if attempt.first_step is None or not trained:
+        return same_file
+    earlier = trained[-1]
+    if _model(earlier) != _model(attempt):
+        return False
+    if attempt.is_dated and earlier.is_dated and not same_file:  # noqa: SIM102
+        if (attempt.start_us or 0) < (earlier.end_us or 0) - _CLOCK_SLACK_US:
+            return False
+    if attempt.first_step <= 1:
+        # Starting afresh repeats a run only if that one died with nothing to resume from.
+        nothing_saved = not any(one.saved_steps or one.first_step != 1 for one in trained)
+        if same_file:
+            return earlier.state != "COMPLETED"
+        return earlier.has_failed and nothing_saved and _setup(earlier) == _setup(attempt)
+    reach = (earlier.last_step or 0) + int(earlier.steps["count"][-1])
+    return same_file or (trained[0].first_step or 0) <= attempt.first_step <= reach
+
+
+def _model(attempt: Attempt) -> dict[str, str]:
+    """Only what is switched on, since newer versions print more arguments."""
+    return {
+        name: value
+        for name, value in attempt.settings.items()
+        if name in (*MEGATRON_MODEL_ARGUMENTS, "model") and value not in ("None", "False")
+    }
+
+
+def _setup(attempt: Attempt) -> dict[str, str]:
+    return {name: value for name, value in attempt.settings.items() if name != "slurm_job_id"}
+
+
+def _job(chain: list[_Logged]) -> Job:
+    first = chain[0].stream
+    name = stem(first.path)
+    if first.format in _ONE_JOB_FOR_EACH_RUN and (folder := PurePosixPath(first.path).parent.name):
+        name = f"{folder}/{name}"
+    job = Job(name, attempts=[one.attempt for one in chain])
+    for one in chain:
+        job.streams |= one.streams
+        if slurm_id := one.attempt.settings.get("slurm_job_id"):
+            job.aliases.add(slurm_id)
+    return job

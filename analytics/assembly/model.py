@@ -1,0 +1,133 @@
+"""What the assembly hands to the analysis. Times are epoch microseconds."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+import polars as pl
+
+from flopledger.core.frames import INT, REAL, Table
+from flopledger.core.options import Options
+from flopledger.core.results import Entry
+
+# A row is a logged step and the `count - 1` unlogged ones before it. It spans from the end of the
+# row before, so any checkpoint or evaluation between them lies inside it.
+STEP_ROWS = Table(
+    "step_rows",
+    {
+        "step": INT,
+        "count": INT,
+        "start_us": INT,
+        "end_us": INT,
+        "reported_s": REAL,
+        "samples": INT,
+        "tokens": REAL,
+        "loss": REAL,
+    },
+)
+_NO_STEPS = STEP_ROWS.empty()
+
+# ABORTED is an MLPerf run that stopped in good order without reaching its target.
+ORDERLY_STATES = ("COMPLETED", "SUCCEEDED", "SUCCESS", "ABORTED")
+OPEN_STATES = (None, "RUNNING", "PENDING", "SUSPENDED", "COMPLETING", "CONFIGURING")
+
+
+class Phase(NamedTuple):
+    entry: Entry
+    start_us: int
+    end_us: int
+
+
+class Authority(IntEnum):
+    """Who vouches for an attempt's start and end."""
+
+    EVIDENCE = 0
+    EVENTS = 1
+    SCHEDULER = 2
+
+
+@dataclass
+class Attempt:
+    start_us: int | None
+    end_us: int | None
+    authority: Authority = Authority.EVIDENCE
+    is_dated: bool = True
+    """False when times are only durations, counted from an arbitrary zero."""
+    submit_us: int | None = None
+    state: str | None = None
+    has_ended: bool = False
+    """An end is recorded, perhaps with no state."""
+    allocated_gpus: int | None = None
+    hosts: list[str] = field(default_factory=list)
+    steps: pl.DataFrame = field(default_factory=lambda: _NO_STEPS)
+    phases: list[Phase] = field(default_factory=list)
+    saved_steps: list[int] = field(default_factory=list)
+    is_watched: bool = False
+    """Its source records steps, so time before and after them is known to be without any."""
+    time_to_train_s: float | None = None
+    settings: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def duration_us(self) -> int | None:
+        if self.start_us is None or self.end_us is None:
+            return None
+        return self.end_us - self.start_us
+
+    @property
+    def has_failed(self) -> bool:
+        return self.state not in (*ORDERLY_STATES, *OPEN_STATES)
+
+    @property
+    def first_step(self) -> int | None:
+        if self.steps.is_empty():
+            return None
+        return int(self.steps["step"][0] - self.steps["count"][0] + 1)
+
+    @property
+    def last_step(self) -> int | None:
+        return None if self.steps.is_empty() else int(self.steps["step"][-1])
+
+    def overlap_us(self, start_us: int | None, end_us: int | None) -> int:
+        """Negative when they are apart, or when either has no date."""
+        if start_us is None or end_us is None or not self.is_dated:
+            return -1
+        if self.start_us is None or self.end_us is None:
+            return -1
+        return min(self.end_us, end_us) - max(self.start_us, start_us)
+
+
+@dataclass
+class Job:
+    job_id: str
+    attempts: list[Attempt] = field(default_factory=list)
+    streams: set[int] = field(default_factory=set)
+    aliases: set[str] = field(default_factory=set)
+    """Ids under which a scheduler or an event table knows it."""
+    is_scheduled: bool = False
+    settings: dict[str, str] = field(default_factory=dict)
+    """Those that no one attempt states. An attempt's own come first."""
+    gpus: set[str] = field(default_factory=set)
+    """GPUs whose series belong to it."""
+    notes: list[str] = field(default_factory=list)
+
+    def absorb(self, other: "Job") -> None:
+        self.attempts += other.attempts
+        self.streams |= other.streams
+        self.aliases |= other.aliases
+        self.is_scheduled |= other.is_scheduled
+        self.settings = other.settings | self.settings
+        self.gpus |= other.gpus
+        self.notes += other.notes
+
+
+@dataclass(frozen=True)
+class Stream:
+    stream: int
+    path: str
+    folder: str
+    format: str
+    zone_assumed: bool
+    options: Options
+    order: int
+    """Its place in the order of import: a later flag replaces an earlier one."""

@@ -1,0 +1,149 @@
+"""Allocations to jobs, and other sources' attempts into the allocations that held them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import polars as pl
+
+from flopledger.analytics.assembly.model import Attempt, Authority, Job, Phase
+from flopledger.core.facts import JOB_LABELS
+from flopledger.core.frames import US_PER_S
+from flopledger.core.hosts import expand_hosts
+
+_NOT_PLACED = (
+    "A log's times lie outside its job's allocations, so the time around its steps is unknown. "
+    "If the inputs use different time zones, pass --tz."
+)
+
+
+def labels_of(row: Mapping[str, Any]) -> dict[str, str]:
+    return {name: str(row[name]) for name in (*JOB_LABELS, "cluster") if row[name]}
+
+
+def jobs(allocations: pl.DataFrame) -> list[Job]:
+    rows = allocations.sort("job", "cluster", "submit_us", "start_us").iter_rows(named=True)
+    return [_job(list(own)) for _, own in groupby(rows, lambda row: (row["job"], row["cluster"]))]
+
+
+def _job(rows: list[dict[str, Any]]) -> Job:
+    job = Job(rows[0]["job"], is_scheduled=True)
+    for row in rows:
+        job.streams.add(row["stream"])
+        job.aliases |= {row["job"], row["raw_id"] or row["job"]}
+        job.settings |= labels_of(row) | {"state": row["state"] or ""}
+        if row["start_us"] is None and not row["elapsed_s"]:
+            if row["elapsed_s"] is None and row["state"] not in ("PENDING", "CANCELLED"):
+                job.attempts.append(Attempt(None, None, Authority.SCHEDULER, state=row["state"]))
+            continue
+        # Elapsed is what Slurm bills. End less Start differs from it across a clock change.
+        start_us, elapsed_s = row["start_us"] or 0, row["elapsed_s"]
+        job.attempts.append(
+            Attempt(
+                start_us=start_us,
+                end_us=None if elapsed_s is None else start_us + elapsed_s * US_PER_S,
+                authority=Authority.SCHEDULER,
+                is_dated=row["start_us"] is not None,
+                submit_us=row["submit_us"],
+                state=row["state"],
+                has_ended=row["end_us"] is not None,
+                allocated_gpus=row["gpus"],
+                hosts=expand_hosts(row["hosts"]),
+            )
+        )
+    return job
+
+
+def reconcile(attempts: list[Attempt]) -> list[Attempt]:
+    """One attempt for each stretch of time, however many sources describe it, in order."""
+    if len(attempts) < 2:
+        return attempts
+    merged: list[Attempt] = []
+    for authority in reversed(Authority):
+        merged = _move_in(merged, [a for a in attempts if a.authority is authority])
+    if all(attempt.is_dated and attempt.start_us is not None for attempt in merged):
+        merged.sort(key=lambda attempt: attempt.start_us or 0)
+    return merged
+
+
+def _move_in(holders: list[Attempt], guests: list[Attempt]) -> list[Attempt]:
+    inside: list[list[Attempt]] = [[] for _ in holders]
+    strays = []
+    for holder in holders:
+        # A job that is still running has outlasted the scheduler's snapshot of it.
+        later_us = [g.end_us or 0 for g in guests if _is_under_way(holder, g)]
+        if later_us and not holder.has_ended and not holder.has_failed:
+            holder.end_us = max([holder.end_us or 0, *later_us])
+    for guest in guests:
+        overlaps = [holder.overlap_us(guest.start_us, guest.end_us) for holder in holders]
+        if guest.is_dated and max(overlaps, default=-1) >= (guest.duration_us or 0) * 0.9:
+            inside[overlaps.index(max(overlaps))].append(guest)
+        else:
+            strays.append(guest)
+    homeless = []
+    for guest in strays:
+        roomy = (
+            at
+            for at, holder in enumerate(holders)
+            if not inside[at] and (holder.duration_us or 0) >= (guest.duration_us or 1) * 0.99
+        )
+        if (at := next(roomy, None)) is None or guest.start_us is None:
+            homeless.append(guest)
+        else:
+            inside[at].append(_moved_to(guest, holders[at]))
+    pairs = zip(holders, inside, strict=True)
+    return [*(part for holder, held in pairs for part in _share(holder, held)), *homeless]
+
+
+def _is_under_way(holder: Attempt, guest: Attempt) -> bool:
+    if not (holder.is_dated and guest.is_dated) or None in (holder.start_us, guest.start_us):
+        return False
+    latest_us = (holder.end_us or 0) if holder.duration_us else (holder.start_us or 0) + 3600e6
+    return (holder.start_us or 0) <= (guest.start_us or 0) <= latest_us
+
+
+def _moved_to(guest: Attempt, holder: Attempt) -> Attempt:
+    """The job id says that it ran here, but not when: only its steps and phases are certain."""
+    shift_us = (holder.start_us or 0) - (guest.start_us or 0)
+    return replace(
+        guest,
+        start_us=holder.start_us,
+        steps=guest.steps.with_columns(pl.col("start_us", "end_us") + shift_us),
+        phases=[Phase(p.entry, p.start_us + shift_us, p.end_us + shift_us) for p in guest.phases],
+        is_watched=False,
+        notes=[*guest.notes, _NOT_PLACED] if guest.is_dated and holder.is_dated else guest.notes,
+    )
+
+
+def _share(holder: Attempt, guests: list[Attempt]) -> list[Attempt]:
+    """Restarts inside an allocation divide it: each lasts until the next begins."""
+    if not guests or not holder.steps.is_empty():
+        for guest in guests:
+            holder.settings = guest.settings | holder.settings
+        return [holder]
+    guests = sorted(guests, key=lambda guest: guest.start_us or 0)
+    first_us, last_us = holder.start_us or 0, holder.end_us or 0
+    cuts = [first_us, *(min(max(g.start_us or 0, first_us), last_us) for g in guests[1:]), last_us]
+    parts = [
+        replace(
+            guest,
+            start_us=cuts[n],
+            end_us=cuts[n + 1],
+            authority=holder.authority,
+            is_dated=holder.is_dated,
+            submit_us=holder.submit_us or guest.submit_us,
+            allocated_gpus=holder.allocated_gpus or guest.allocated_gpus,
+            hosts=holder.hosts or guest.hosts,
+            phases=[*guest.phases, *holder.phases],
+            saved_steps=[*guest.saved_steps, *holder.saved_steps],
+            settings=holder.settings | guest.settings,
+        )
+        for n, guest in enumerate(guests)
+    ]
+    last = parts[-1]
+    last.has_ended = holder.has_ended
+    # A batch script that ends with `echo` is COMPLETED to Slurm even when its trainer crashed.
+    if holder.has_failed or not last.has_failed:
+        last.state = holder.state or last.state
+    return parts

@@ -1,0 +1,33 @@
+"""A cause of loss, and the words shared by all kinds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+# Grades of evidence, not probabilities.
+DIRECT, INDIRECT, WEAK = 0.9, 0.6, 0.3
+_MAX_NAMED = 8
+
+
+@dataclass
+class Finding:
+    kind: str
+    summary: str
+    action: str
+    confidence: float
+    ranks: list[int] = field(default_factory=list)
+    hosts: list[str] = field(default_factory=list)
+    gpus: list[str] = field(default_factory=list)
+    start_us: int | None = None
+    end_us: int | None = None
+    cost_gpu_hours: float | None = None
+    evidence: list[str] = field(default_factory=list)
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """`rank 3`, or `ranks 3, 4 and 9`."""
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    if len(ranks) > _MAX_NAMED:
+        listed = ", ".join(map(str, ranks[:_MAX_NAMED]))
+        return f"ranks {listed} and {len(ranks) - _MAX_NAMED:,} more"
+    return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"

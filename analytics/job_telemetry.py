@@ -1,0 +1,118 @@
+"""What a job's traces, dumps and GPU series say, before its ledger is drawn up."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from flopledger.analytics.activity import collective_activity, counter_activity
+from flopledger.analytics.assembly.model import Attempt, Job, Stream
+from flopledger.analytics.stragglers.dump_sets import DumpSet, split_dump_sets
+from flopledger.analytics.stragglers.launches import Launch, record_coverage, split_launches
+from flopledger.core.facts import COLLECTIVES, GPU_DEVICES, RECORDER_ENTRIES, RECORDER_GROUPS
+from flopledger.core.frames import Frames, Table
+from flopledger.core.results import GPU_METRICS
+
+_WRITTEN_AT_EXIT = (
+    "The Inspector wrote its records at exit, so they do not say when anything happened. "
+    "Set NCCL_INSPECTOR_DUMP_THREAD_INTERVAL_MICROSECONDS=500."
+)
+
+
+@dataclass
+class JobTelemetry:
+    launches: list[Launch] = field(default_factory=list)
+    dump_sets: list[DumpSet] = field(default_factory=list)
+    metrics: pl.DataFrame | None = None
+    gpu_models: list[str] = field(default_factory=list)
+    ranks: int | None = None
+    collectives: int | None = None
+    collective_coverage: float | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def collective_activity(self) -> pl.DataFrame | None:
+        timed = [launch.collectives for launch in self.launches if launch.span_us]
+        return collective_activity(pl.concat(timed)) if timed else None
+
+    def counter_activity(self) -> pl.DataFrame | None:
+        return None if self.metrics is None else counter_activity(self.metrics)
+
+    def attempts(self) -> list[Attempt]:
+        """For a job known from nothing else: each lasts from its first evidence to its last."""
+        spans = [(*launch.span_us, launch.ranks) for launch in self.launches if launch.span_us]
+        if self.metrics is not None:
+            spans += _series_spans(self.metrics)
+        for dumps in self.dump_sets:
+            if not dumps.entries.is_empty():
+                times_us = dumps.entries["time_us"].sort()
+                spans.append((times_us[0], times_us[-1], dumps.ranks))
+        joined: list[tuple[int, int, int]] = []
+        for start_us, end_us, gpus in sorted(spans):
+            if joined and start_us <= joined[-1][1]:
+                first_us, last_us, others = joined.pop()
+                start_us, end_us, gpus = first_us, max(last_us, end_us), max(others, gpus)
+            joined.append((start_us, end_us, gpus))
+        attempts = [Attempt(start, end, settings={"gpus": str(n)}) for start, end, n in joined]
+        return attempts or [Attempt(None, None)]
+
+
+class TelemetryIndex:
+    """Telemetry frames, cut up once so that each job takes its own part cheaply."""
+
+    def __init__(self, facts: Frames, streams: Mapping[int, Stream]) -> None:
+        self._streams = streams
+        keys = dict.fromkeys((COLLECTIVES, RECORDER_GROUPS, RECORDER_ENTRIES), "stream")
+        self._parts = {
+            table: facts[table].partition_by(key, as_dict=True)
+            for table, key in (keys | {GPU_METRICS: "gpu", GPU_DEVICES: "gpu"}).items()
+        }
+        self._no_entries = facts[RECORDER_ENTRIES].clear()
+
+    def of(self, job: Job) -> JobTelemetry:
+        found = JobTelemetry()
+        if (devices := self._rows(GPU_DEVICES, job.gpus)) is not None:
+            found.gpu_models = sorted(set(devices["model"].drop_nulls()))
+            found.metrics = self._rows(GPU_METRICS, job.gpus)
+        if (groups := self._rows(RECORDER_GROUPS, job.streams)) is not None:
+            entries = self._rows(RECORDER_ENTRIES, job.streams)
+            entries = self._no_entries if entries is None else entries
+            found.dump_sets = split_dump_sets(groups, entries, self._streams)
+            found.ranks = max(dumps.ranks for dumps in found.dump_sets)
+            found.collectives = sum(dumps.collectives for dumps in found.dump_sets)
+        if (collectives := self._rows(COLLECTIVES, job.streams)) is not None:
+            _add_collectives(found, collectives)
+        return found
+
+    def _rows(self, table: Table, keys: set[int] | set[str]) -> pl.DataFrame | None:
+        parts = self._parts[table]
+        frames = [parts[key,] for key in sorted(keys) if (key,) in parts]
+        return pl.concat(frames, rechunk=True) if frames else None
+
+
+def _add_collectives(found: JobTelemetry, collectives: pl.DataFrame) -> None:
+    found.launches = split_launches(collectives)
+    found.ranks = max(found.ranks or 0, *(launch.ranks for launch in found.launches))
+    found.collectives, present, implied = record_coverage(collectives)
+    found.collective_coverage = present / implied if implied else None
+    if present < implied:
+        found.notes.append(
+            f"NCCL record coverage is {present / implied:.1%}: {present:,} of the {implied:,} "
+            "records that the sequence numbers imply. The Inspector drops records under load; "
+            "a gap is not read as a slow or hung rank."
+        )
+    if not all(launch.span_us for launch in found.launches):
+        found.notes.append(_WRITTEN_AT_EXIT)
+
+
+def _series_spans(metrics: pl.DataFrame) -> list[tuple[int, int, int]]:
+    """Each stretch in which some GPU was sampled, and the number of GPUs in it."""
+    time_us = pl.col("time_us")
+    series = metrics.group_by("gpu").agg(start_us=time_us.min(), end_us=time_us.max())
+    is_later = pl.col("start_us") > pl.col("end_us").cum_max().shift(1)
+    return (
+        series.sort("start_us")
+        .group_by(stretch=is_later.fill_null(True).cum_sum())
+        .agg(pl.col("start_us").min(), pl.col("end_us").max(), pl.len())
+        .drop("stretch")
+        .rows()
+    )

@@ -1,0 +1,1 @@
+"""Which rank, if any, holds the others up."""

@@ -1,0 +1,86 @@
+"""Sort a job's collectives into launches: sets of processes that ran together."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import polars as pl
+
+
+@dataclass
+class Launch:
+    collectives: pl.DataFrame
+
+    @cached_property
+    def span_us(self) -> tuple[int, int] | None:
+        """None when the records were written in one go at exit, and their times say nothing."""
+        time_us = pl.col("time_us")
+        series = self.collectives.group_by("process", "comm", "op").agg(
+            written_us=time_us.max() - time_us.min(),
+            busy_us=pl.col("duration_us").sum() - pl.col("duration_us").max(),
+        )
+        if series["written_us"].sum() < series["busy_us"].sum() / 2:
+            return None
+        began_us = time_us - pl.col("duration_us").fill_null(0)
+        start_us, end_us = self.collectives.select(began_us.min(), end=time_us.max()).row(0)
+        return start_us, end_us
+
+    @cached_property
+    def ranks(self) -> int:
+        processes, widest = self.collectives.select(
+            pl.col("process").n_unique(), pl.col("comm_size").max()
+        ).row(0)
+        return int(max(processes, widest))
+
+    def global_ranks(self) -> dict[str, int]:
+        """Each process's rank in the first communicator that spans the launch, if one does."""
+        spanning = self.collectives.filter(pl.col("comm_size") == self.ranks)
+        first = spanning.sort("time_us", "comm").unique("process", keep="first")
+        return dict(first.select("process", "comm_rank").iter_rows())
+
+
+def split_launches(collectives: pl.DataFrame) -> list[Launch]:
+    """Communicators belong together when they share a process, or ran at the same time."""
+    collectives = collectives.with_columns(process=pl.format("{} pid {}", "host", "pid"))
+    island = linked_comms(collectives)
+    spans = (
+        collectives.group_by(island=pl.col("comm").replace_strict(island))
+        .agg(start_us=pl.col("time_us").min(), end_us=pl.col("time_us").max())
+        .sort("start_us", "island")
+    )
+    is_later = pl.col("start_us") > pl.col("end_us").cum_max().shift(1)
+    launch_of = dict(spans.select("island", is_later.fill_null(True).cum_sum()).iter_rows())
+    launch = pl.col("comm").replace_strict({comm: launch_of[i] for comm, i in island.items()})
+    parts = collectives.with_columns(launch=launch).partition_by("launch", as_dict=True)
+    return [Launch(parts[key]) for key in sorted(parts)]
+
+
+def linked_comms(records: pl.DataFrame) -> dict[str, str]:
+    """For each communicator, one that stands for all those reachable through shared processes."""
+    parent: dict[Any, str] = {}
+
+    def root(comm: str) -> str:
+        while parent.setdefault(comm, comm) != comm:
+            parent[comm] = parent[parent[comm]]
+            comm = parent[comm]
+        return comm
+
+    for comms in records.group_by("process").agg(pl.col("comm").unique())["comm"].to_list():
+        roots = {root(comm) for comm in comms}
+        for other in roots:
+            parent[other] = min(roots)
+    return {comm: root(comm) for comm in parent}
+
+
+def record_coverage(collectives: pl.DataFrame) -> tuple[int, int, int]:
+    """Distinct collectives, the records of them, and the records that their numbers imply."""
+    series = (
+        collectives.filter(~pl.col("is_p2p"))
+        .group_by("comm", "op")
+        .agg(
+            distinct=pl.col("seq").n_unique().cast(pl.Int64),
+            present=pl.len().cast(pl.Int64),
+            implied=(pl.col("seq").max() - pl.col("seq").min() + 1.0) * pl.col("comm_size").max(),
+        )
+    )
+    return int(series["distinct"].sum()), int(series["present"].sum()), int(series["implied"].sum())
