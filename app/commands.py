@@ -1,0 +1,137 @@
+"""`report` and `import`: ingest, analysis and output, wired together."""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import click
+import orjson
+import polars as pl
+
+from flopledger.analytics.pipeline import analyse
+from flopledger.app.progress import ImportProgress
+from flopledger.core.errors import FlopledgerError
+from flopledger.core.frames import Frames
+from flopledger.core.options import Options
+from flopledger.core.results import FINDINGS, GPUS, JOBS, LEDGER
+from flopledger.dashboards.document import Document, report_document
+from flopledger.dashboards.terminal import render
+from flopledger.dashboards.wording import counted, printable
+from flopledger.ingest.importer import Input, import_paths
+from flopledger.sql.connection import public_name
+from flopledger.sql.store import Store, open_store
+
+_INPUT_KEYS = ("path", "format", "records", "skipped", "warnings")
+_MAX_WIDTH = 100
+_MIN_WIDTH = 60
+
+
+def report_files(
+    paths: Sequence[Path], options: Options, *, as_json: bool, every_job: bool
+) -> None:
+    with (
+        tempfile.TemporaryDirectory(prefix="flopledger-") as folder,
+        open_store(folder, create=True) as store,
+    ):
+        inputs = _import(store, paths, options)
+        results = analyse(store.read_facts())
+        gpus = store.read_view(GPUS)
+    _flag_stray_error_streams(inputs, results)
+    rows = [{key: getattr(one, key) for key in (*_INPUT_KEYS, "error")} for one in inputs]
+    document = report_document(rows, gpus, results)
+    is_usable = any(not one.error and not one.is_side_file for one in inputs)
+    if is_usable or as_json:
+        _print(document, as_json, every_job)
+    if not is_usable:
+        raise _nothing_read(inputs)
+
+
+def report_store(location: str, options: Options, *, as_json: bool, every_job: bool) -> None:
+    """Flags hold for this report only; the stored results stay as they are."""
+    overrides = replace(options, job=None)
+    with open_store(location) as store:
+        streams = store.read_streams()
+        results: Frames = {view: store.read_view(view) for view in (JOBS, LEDGER, FINDINGS)}
+        if overrides != Options():
+            results = analyse(store.read_facts(), overrides)
+        gpus = store.read_view(GPUS)
+    if streams.is_empty():
+        raise FlopledgerError(
+            f"the store {public_name(location)} is empty; `flopledger import PATH` fills it"
+        )
+    if options.job is not None:
+        results = {t: frame.filter(pl.col("job_id") == options.job) for t, frame in results.items()}
+        if results[JOBS].is_empty():
+            raise FlopledgerError(
+                f"the store has no job {options.job!r}; `report --all` lists them"
+            )
+        streams = streams.filter(pl.col("path").is_in(results[JOBS]["inputs"][0].to_list()))
+    latest = streams.unique("path", keep="last").sort("path")
+    rows = latest.select(*_INPUT_KEYS, error=None).to_dicts()
+    _print(report_document(rows, gpus, results), as_json, every_job)
+
+
+def import_files(location: str, paths: Sequence[Path], options: Options) -> None:
+    with open_store(location, create=True) as store:
+        inputs = _import(store, paths, options)
+        if all(one.error for one in inputs):
+            raise _nothing_read(inputs)
+        # Also when nothing is new: an earlier import may have been stopped before its analysis.
+        results = analyse(store.read_facts())
+        store.publish(results)
+    _flag_stray_error_streams(inputs, results)
+    new = [one for one in inputs if one.is_new]
+    unread = sum(one.error is not None for one in inputs)
+    records = counted(sum(one.records for one in new), "record")
+    parts = [f"Imported {counted(len(new), 'file')} ({records})"]
+    if known := len(inputs) - len(new) - unread:
+        parts.append(f"{known:,} already there")
+    if unread:
+        parts.append(f"{unread:,} not read")
+    holds = f"The store {public_name(location)} holds {counted(len(results[JOBS]), 'job')}."
+    click.echo(printable(f"{', '.join(parts)}. {holds}"))
+
+
+def _import(store: Store, paths: Sequence[Path], options: Options) -> list[Input]:
+    with closing(ImportProgress()) as progress:
+        inputs = import_paths(store, paths, options, progress)
+    for one in inputs:
+        for message in one.warnings:
+            _warn("not read" if one.error else "warning", one.path, message)
+    return inputs
+
+
+def _flag_stray_error_streams(inputs: Sequence[Input], results: Frames) -> None:
+    used = {path for paths in results[JOBS]["inputs"].to_list() for path in paths}
+    for one in inputs:
+        if one.format == "job_stderr" and one.path not in used:
+            message = "shows a failure but no training step, and no trainer log shares its name"
+            one.warnings = [*one.warnings, message]
+            _warn("warning", one.path, message)
+
+
+def _warn(level: str, path: str, message: str) -> None:
+    shown = Path(path).relative_to(Path.cwd()) if Path(path).is_relative_to(Path.cwd()) else path
+    click.echo(printable(f"{level}: {shown}: {message}"), err=True)
+
+
+def _nothing_read(inputs: Sequence[Input]) -> FlopledgerError:
+    if not inputs:
+        return FlopledgerError("there is no file under the paths given")
+    if all(one.error for one in inputs):
+        return FlopledgerError("no input could be read")
+    return FlopledgerError("no step, allocation, trace or GPU sample was found")
+
+
+def _print(document: Document, as_json: bool, every_job: bool) -> None:
+    if as_json:
+        click.echo(orjson.dumps(document, option=orjson.OPT_INDENT_2))
+        return
+    width = min(max(shutil.get_terminal_size((_MAX_WIDTH, 0)).columns, _MIN_WIDTH), _MAX_WIDTH)
+    text = render(document, width=width, every_job=every_job)
+    encoding = sys.stdout.encoding or "utf-8"
+    click.echo(text.encode(encoding, "replace").decode(encoding))

@@ -1,0 +1,1 @@
+"""Ways to show results. Nothing here computes a figure."""

@@ -1,0 +1,53 @@
+"""The report as plain data: what `--json` prints and the text report is drawn from."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+import polars as pl
+
+from flopledger.core.frames import Frames
+from flopledger.core.results import FINDINGS, JOBS, LEDGER, Entry
+
+Document = dict[str, Any]
+
+
+def report_document(
+    inputs: Sequence[Mapping[str, Any]], gpus: pl.DataFrame, results: Frames
+) -> Document:
+    ledgers: dict[str, dict[str, float]] = defaultdict(dict)
+    totals = (
+        results[LEDGER].group_by("job_id", "entry").agg(pl.col("gpu_seconds").sort().sum().round(6))
+    )
+    for job_id, entry, gpu_seconds in totals.iter_rows():
+        ledgers[job_id][entry] = gpu_seconds
+    findings = defaultdict(list)
+    by_cost = results[FINDINGS].sort(
+        "cost_gpu_hours", "summary", descending=[True, False], nulls_last=True
+    )
+    for finding in _rows(by_cost):
+        findings[finding.pop("job_id")].append(finding)
+    jobs = _rows(results[JOBS].sort("job_id"))
+    for job in jobs:
+        booked = ledgers[job["job_id"]]
+        is_known = job["gpu_hours"] is not None
+        job["ledger"] = {e.value: booked.get(e.value, 0.0) for e in Entry} if is_known else None
+        job["findings"] = findings[job["job_id"]]
+    return {"inputs": list(inputs), "gpus": _rows(gpus.sort("host", "index", "gpu")), "jobs": jobs}
+
+
+def _rows(frame: pl.DataFrame) -> list[dict[str, Any]]:
+    return [
+        {name: _plain(value) for name, value in row.items()} for row in frame.iter_rows(named=True)
+    ]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, datetime):
+        return value.isoformat().replace("+00:00", "Z")
+    if isinstance(value, float):
+        # The last digits of a parallel sum depend on its order; equal facts must print alike.
+        return float(f"{value:.13g}") if math.isfinite(value) else None
+    return value

@@ -1,0 +1,28 @@
+"""Numbers and users' text, as they are shown."""
+
+import re
+
+UNKNOWN = "unknown"
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """A job's name must not be able to move the cursor, or forge a line."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def number(value: float | None) -> str:
+    """Three significant figures, or the whole part with one decimal."""
+    if value is None:
+        return UNKNOWN
+    if value >= 100:
+        return f"{value:,.1f}"
+    return "<0.001" if 0 < value < 0.001 else f"{value:#.3g}".removesuffix(".") if value else "0"
+
+
+def percent(ratio: float | None) -> str:
+    return UNKNOWN if ratio is None else f"{ratio:.1%}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
