@@ -26,6 +26,6 @@ def run_read_only(client: Client, sql: str, output_format: str) -> tuple[bytes, 
             raise StoreError("the query was refused: `flopledger sql` only reads")
         if client.get_client_setting("readonly") != "1":
             client.set_client_setting("readonly", 1)
-        if clause := re.search(r" FORMAT (\w+)( SETTINGS [^()]*)?$", code):
+        if clause := re.search(r" FORMAT `?(\w+)`?( SETTINGS [^()]*)?$", statement):
             return client.raw_query(statement), clause[1]
         return client.raw_query(statement, fmt=output_format), output_format

@@ -95,8 +95,10 @@ def _attempt(facts: list[Fact], settings: dict[str, str]) -> Attempt:
     usual_us = round(median_low(step["duration_s"] for step in steps) * US_PER_S)
 
     origin_us = _origin_us(steps[0], counts[0], head)
-    cursor_us = origin_us or 0
     whole_seconds = all((step["time_us"] or 0) % US_PER_S == 0 for step in steps)
+    if origin_us and whole_seconds:
+        origin_us += _fraction_cut_off_us(origin_us, steps, counts)
+    cursor_us = origin_us or 0
     rows: list[dict[str, Any]] = []
     phases = _restore(head, cursor_us) if origin_us else []
     for n, (step, count) in enumerate(zip(steps, counts, strict=True)):
@@ -159,6 +161,15 @@ def _origin_us(first: Fact, count: int, head: list[Fact]) -> int | None:
         return int(first["time_us"] - round(first["duration_s"] * US_PER_S) * count)
     marks = of_kind(head, Kind.LOOP_START)
     return int(marks[-1]["time_us"]) if marks else None
+
+
+def _fraction_cut_off_us(origin_us: int, steps: list[Fact], counts: list[int]) -> int:
+    """Stamps in whole seconds are rounded down; the next few show by how much the first was."""
+    late_us, end_us = 0, origin_us
+    for step, count in zip(steps[:20], counts, strict=False):
+        end_us += round(step["duration_s"] * US_PER_S) * count
+        late_us = max(late_us, (step["time_us"] or 0) - end_us)
+    return min(late_us, US_PER_S - 1)
 
 
 def _samples(step: Fact, previous: Fact | None, count: int) -> int | None:

@@ -44,7 +44,7 @@ def read(reading: Reading) -> Frames:
         ]
     except KeyError as error:
         raise InputError(f"not a whole Flight Recorder dump: it has no {error}") from None
-    except (TypeError, AttributeError, IndexError, ValueError) as error:
+    except (TypeError, AttributeError, IndexError, ValueError, OverflowError) as error:
         raise InputError(f"not a Flight Recorder dump of a known layout: {error}") from None
     _finish_overtaken(entries)
     reading.records = len(entries)

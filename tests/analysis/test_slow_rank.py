@@ -1,0 +1,140 @@
+"""Planted faults must be found, and everything that only resembles one must blame nobody."""
+
+import random
+
+import pytest
+
+from flopledger.simulator.nccl_files import write_inspector
+from flopledger.simulator.ranks import Layout, Ranks
+
+from support import T0, blamed, has_note, only_job
+
+DATA_PARALLEL, TWO_AXES, THREE_AXES = Layout(1, 8), Layout(4, 4), Layout(2, 4, 3)
+
+
+def simulate(layout, work=None, steps=80, before_step=None, seed=1):
+    ranks = Ranks(layout, T0, 1.0, seed)
+    ranks.work = work or ranks.work
+    for step in range(steps):
+        if before_step:
+            before_step(ranks, step)
+        ranks.step()
+    return ranks
+
+
+@pytest.fixture
+def judge(tmp_path):
+    def job(ranks, keep=lambda op: True, **noise):
+        write_inspector(tmp_path, filter(keep, ranks.operations), **noise)
+        return only_job(tmp_path)
+
+    return job
+
+
+def slow(*culprits, by=1.1):
+    return lambda rank: by if rank in culprits else 1.0
+
+
+@pytest.mark.parametrize("layout", [Layout(1, 2), DATA_PARALLEL, TWO_AXES, THREE_AXES], ids=str)
+def test_the_slow_rank_is_blamed_and_none_of_its_victims(judge, layout):
+    job = judge(simulate(layout, slow(1)), lost_share=0.1, clock_skew_s=0.1)
+    assert blamed(job, "slow_rank") == [1]
+    assert job["findings"][0]["hosts"] == ["gpu-01"]
+
+
+def test_the_price_is_the_time_that_a_healthy_twin_saves(judge):
+    ranks, twin = simulate(TWO_AXES, slow(9, by=1.3)), simulate(TWO_AXES)
+    job = judge(ranks)
+    lost_gpu_s = (ranks.now_s - twin.now_s) * 16
+    assert job["findings"][0]["cost_gpu_hours"] * 3600 == pytest.approx(lost_gpu_s, rel=0.1)
+    assert job["ledger"]["straggler"] == pytest.approx(lost_gpu_s, rel=0.1)
+    assert job["slowdown"] == pytest.approx((ranks.now_s - T0) / (twin.now_s - T0), rel=0.03)
+
+
+def test_two_slow_ranks_share_one_delay(judge):
+    ranks, twin = simulate(DATA_PARALLEL, slow(2, 5, by=1.3)), simulate(DATA_PARALLEL)
+    job = judge(ranks)
+    assert blamed(job, "slow_rank") == [2, 5]
+    assert job["ledger"]["straggler"] == pytest.approx((ranks.now_s - twin.now_s) * 8, rel=0.1)
+
+
+def test_a_rank_that_turns_slow_is_charged_from_then_on(judge):
+    def turn(ranks, step):
+        ranks.work = slow(3, by=1.3 if step >= 50 else 1)
+
+    job = judge(simulate(DATA_PARALLEL, before_step=turn))
+    assert blamed(job, "slow_rank") == [3]
+    assert job["ledger"]["straggler"] == pytest.approx(30 * 0.3 * 8, rel=0.15)
+
+
+def test_records_written_at_exit_still_name_the_rank_but_give_no_hours(judge):
+    ranks = simulate(DATA_PARALLEL, slow(4, by=1.3))
+    end_s = ranks.now_s
+    ranks.operations = [
+        op._replace(start_s=end_s - (op.end_s - op.start_s), end_s=end_s) for op in ranks.operations
+    ]
+    job = judge(ranks)
+    assert (blamed(job, "slow_rank"), job["gpu_hours"]) == ([4], None)
+
+
+def test_with_no_spanning_communicator_the_host_is_named_but_no_rank(judge):
+    job = judge(simulate(TWO_AXES, slow(9)), keep=lambda op: len(op.members) < 16)
+    assert [(f["ranks"], f["hosts"]) for f in job["findings"]] == [([], ["gpu-02"])]
+
+
+@pytest.mark.parametrize("layout", [Layout(1, 2), DATA_PARALLEL, TWO_AXES, THREE_AXES], ids=str)
+def test_a_healthy_job_with_lost_records(judge, layout):
+    job = judge(simulate(layout), lost_share=0.3, clock_skew_s=0.1)
+    assert job["findings"] == []
+    assert has_note(job, "No rank is persistently slower")
+
+
+@pytest.mark.parametrize("layout", [Layout(1, 1, 4), Layout(1, 2, 4), THREE_AXES], ids=str)
+@pytest.mark.parametrize("with_p2p", [True, False])
+def test_an_overloaded_stage(judge, layout, with_p2p):
+    ranks = simulate(layout, lambda rank: 1.4 if layout.stage_of(rank) == 2 else 1)
+    assert judge(ranks, keep=lambda op: with_p2p or op.op != "Recv")["findings"] == []
+
+
+@pytest.mark.parametrize("layout", [Layout(1, 2), TWO_AXES], ids=str)
+def test_replicas_with_uneven_data(judge, layout):
+    chance = random.Random(4)
+
+    def deal(ranks, step):
+        loads = [chance.uniform(0.7, 1.5) for _ in range(layout.replicas)]
+        ranks.work = lambda rank: loads[layout.replica_of(rank)]
+
+    assert judge(simulate(layout, before_step=deal))["findings"] == []
+
+
+def test_a_rank_that_writes_the_checkpoints(judge):
+    def save(ranks, step):
+        ranks.pause(5 if step % 20 == 19 else 0, [0])
+
+    assert judge(simulate(DATA_PARALLEL, steps=600, before_step=save))["findings"] == []
+
+
+def test_a_slow_link(judge):
+    def choke(ranks, step):
+        ranks.link = lambda members: 4 if 5 in members else 1
+
+    assert judge(simulate(TWO_AXES, before_step=choke))["findings"] == []
+
+
+def test_the_slow_ranks_own_file_is_missing(judge):
+    assert (
+        judge(simulate(Layout(2, 8), slow(4, by=1.3)), keep=lambda op: op.rank != 4)["findings"]
+        == []
+    )
+
+
+def test_pipeline_neighbours_when_their_waits_are_not_recorded(judge):
+    job = judge(simulate(Layout(1, 4, 3), slow(5, by=1.3)), keep=lambda op: op.op != "Recv")
+    assert job["findings"] == []
+    assert has_note(job, "cannot be told")
+
+
+def test_too_few_records_are_said_to_be_too_few(judge):
+    job = judge(simulate(DATA_PARALLEL, slow(1, by=2), steps=3))
+    assert job["findings"] == []
+    assert has_note(job, "too few")

@@ -1,0 +1,95 @@
+import csv
+
+import pytest
+
+from flopledger.analytics.flops import flops_per_token
+from flopledger.core.gpus import find_gpu
+from flopledger.core.models import find_preset, from_hugging_face
+
+from support import DATA, expected, has_note, needs_data, only_job, per_gpu, report
+
+pytestmark = needs_data
+TRAINING = DATA / "training"
+
+
+def facts_of(name):
+    known = expected("training")
+    return next(
+        part[name] for part in (known, *known.values()) if isinstance(part, dict) and name in part
+    )
+
+
+def named(*patterns):
+    return sorted(str(path.relative_to(TRAINING)) for p in patterns for path in TRAINING.glob(p))
+
+
+def test_coreweaves_405b_on_2496_gpus():
+    result = TRAINING / "mlperf/v5.0_coreweave_405b_2496xGB200/result_0.txt.gz"
+    job = only_job(result, "--precision", "fp8")
+    assert (job["gpus"], round(job["time_to_train_s"], 1)) == (2496, 1615.6)
+    assert round(job["median_step_s"], 3) == 5.822
+    assert job["tflops_per_gpu"] == pytest.approx(1776, rel=0.02)
+    assert round(job["mfu"], 2) == 0.35
+    assert round(per_gpu(job)["eval"]) == 92
+    assert 520 <= per_gpu(job)["startup"] <= 530
+
+
+def test_each_result_in_a_folder_is_a_job():
+    jobs = report(TRAINING / "mlperf/v5.0_coreweave_405b_2496xGB200")["jobs"]
+    assert [round(job["time_to_train_s"] / 60, 2) for job in jobs] == [26.93, 27.02, 26.99]
+    assert all(has_note(job, "against the BF16 peak") for job in jobs)
+
+
+def test_megatron_has_no_mfu_until_the_gpu_is_named():
+    log = TRAINING / "megatron/llama1b_56gpu_resumed_2340717.out.gz"
+    job = only_job(log)
+    assert (job["gpus"], job["mfu"]) == (56, None)
+    assert job["tflops_per_gpu"] == pytest.approx(332, rel=0.02)
+    assert has_note(job, "--gpu")
+    assert only_job(log, "--gpu", "GH200")["mfu"] == pytest.approx(332 / 989, rel=0.02)
+
+
+@pytest.mark.parametrize("name", named("mlperf/*/result_0*", "mlperf/reference/*"))
+def test_mlperf_logs(name):
+    job, facts = only_job(TRAINING / name), facts_of(name)
+    assert (job["steps"], job["gpus"]) == (facts["steps"], facts.get("gpus"))
+    assert job["time_to_train_s"] == pytest.approx(facts.get("run_s"))
+    assert job["flops_per_token"] == facts.get("flops_per_token_causal")
+    step_s = facts.get("median_step_s") or facts.get("mean_step_s_excluding_eval")
+    assert job["median_step_s"] == (step_s and pytest.approx(step_s, rel=0.03))
+    if job["gpus"]:
+        assert per_gpu(job)["eval"] == pytest.approx(facts["eval_s"], abs=0.01)
+
+
+@pytest.mark.parametrize("name", named("megatron/*.out.gz", "megatron_deepspeed/*"))
+def test_megatron_logs(name):
+    job, facts = only_job(TRAINING / name), facts_of(name)
+    assert (job["gpus"], job["attempts"], job["coverage"]) == (facts["gpus"], 1, 1)
+    assert job["steps"] == facts["iteration_lines"] * facts["log_interval"]
+    assert job["median_step_s"] == pytest.approx(facts["median_step_s"], rel=0.03)
+    at_median = job["flops_per_token"] * facts["tokens_per_s_at_median"] / job["gpus"] / 1e12
+    assert at_median == pytest.approx(
+        facts["recomputed_tflops_half_attention_no_recompute"], rel=0.002
+    )
+
+
+def test_a_folder_of_unrelated_logs_stays_apart():
+    jobs = report(TRAINING / "megatron", TRAINING / "megatron_deepspeed")["jobs"]
+    assert [job["attempts"] for job in jobs] == [1] * 7
+
+
+@pytest.mark.parametrize("size", ["8B", "70B", "405B"])
+def test_presets_match_the_published_configs(size):
+    model = from_hugging_face((TRAINING / f"configs/Meta-Llama-3.1-{size}.json").read_text())
+    assert flops_per_token(model, 8192) == flops_per_token(find_preset(f"llama-3.1-{size}"), 8192)
+
+
+def test_peaks_match_the_surveyed_table():
+    compared = 0
+    with (TRAINING / "gpu_peaks.csv").open() as file:
+        for row in csv.DictReader(file):
+            for gpu in filter(None, map(find_gpu, row["reported_names"].split("|"))):
+                for precision, peak in gpu.peaks_tflops.items():
+                    assert peak == pytest.approx(float(row[f"{precision}_dense_tflops"]), rel=0.01)
+                    compared += 1
+    assert compared > 80

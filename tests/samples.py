@@ -1,0 +1,107 @@
+"""A small file in each format, made here."""
+
+import json
+import pickle
+
+from flopledger.simulator.megatron_log import MegatronLog
+from flopledger.simulator.nccl_files import recorder_entry
+
+from support import T0
+
+
+def exporter_line(name, value, gpu=0, **labels):
+    labels = {"gpu": gpu, "UUID": f"GPU-aa{gpu}", "modelName": "NVIDIA H200"} | labels
+    pairs = ",".join(f'{key}="{text}"' for key, text in labels.items())
+    return f"DCGM_FI_{name}{{{pairs}}} {value}\n"
+
+
+def inspector_line(rank, seq, duration_us=900, **changes):
+    record = {
+        "header": {"id": "0xab", "rank": rank, "n_ranks": 2, "nnodes": 1},
+        "metadata": {"dump_timestamp_us": (T0 + seq) * 10**6, "hostname": "n1", "pid": 70 + rank},
+        "coll_perf": {
+            "coll": "AllReduce",
+            "coll_sn": seq,
+            "coll_msg_size_bytes": 2**20,
+            "coll_exec_time_us": duration_us,
+        },
+    }
+    return json.dumps({k: v for k, v in (record | changes).items() if v}) + "\n"
+
+
+def mllog_line(key, at_s, value=None, **metadata):
+    record = {"time_ms": round((T0 + at_s) * 1e3), "key": key, "value": value, "metadata": metadata}
+    return f":::MLLOG {json.dumps(record)}\n"
+
+
+def mllog(status="success", from_s=0):
+    lines = [
+        mllog_line("init_start", from_s),
+        mllog_line("submission_benchmark", from_s + 1, "llama31_8b"),
+        mllog_line("global_batch_size", from_s + 1, 32),
+        mllog_line("max_sequence_length", from_s + 1, 8192),
+        mllog_line("run_start", from_s + 50),
+    ]
+    for n in range(1, 11):
+        stats = {"train_step_time": 2.0, "reduced_train_loss": 5.0}
+        lines.append(mllog_line("tracked_stats", from_s + 50 + 2 * n, stats, samples_count=32 * n))
+    lines.append(mllog_line("eval_start", from_s + 70, samples_count=320))
+    lines.append(mllog_line("eval_stop", from_s + 75, samples_count=320))
+    return "".join([*lines, mllog_line("run_stop", from_s + 75, status=status)])
+
+
+def megatron(first=1, last=10, from_s=0, log=None, planned=1000, **arguments):
+    """A launch that takes 60 s to start, then steps of 10 s."""
+    log = log or MegatronLog(batch=64, last_step=planned)
+    log.launch(T0 + from_s, 8, **arguments)
+    if first > 1:
+        log.load(first - 1, T0 + from_s + 50, 20)
+    log.mark("before the start of training step", T0 + from_s + 60)
+    for n in range(first, last + 1):
+        log.step(n, T0 + from_s + 60 + 10 * (n - first + 1), 10)
+    return log
+
+
+def _dump():
+    config = {"0": {"name": "0", "desc": "default_pg", "ranks": "[0, 1]"}}
+    entries = [recorder_entry("0", n, T0 + n, finished=n < 3) for n in range(4)]
+    return {"version": "2.9", "pg_config": config, "pg_status": {}, "entries": entries}
+
+
+CONFIG = {
+    "model_type": "llama",
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "intermediate_size": 128,
+    "vocab_size": 1000,
+}
+
+TEXT_SAMPLES = {
+    "dcgm_exporter": "# TYPE DCGM_FI_DEV_GPU_UTIL gauge\n"
+    + "".join(exporter_line("DEV_GPU_UTIL", 40 + gpu, gpu, Hostname="n1") for gpu in range(4)),
+    "dcgm_table": "timestamp,host,gpu,tensor_active,power_w\n"
+    + "".join(f"{T0 + n},n1,0,0.5,{600 + n}\n" for n in range(5)),
+    "event_table": "job,time,event,step,duration_s,gpus\n"
+    + "".join(f"a,{T0 + 10 * n},step,{n},10,8\n" for n in range(1, 6)),
+    "flight_recorder": json.dumps(_dump()),
+    "job_stderr": "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-05-01T10:00:00 ***\n",
+    "megatron": "\n".join(megatron().lines) + "\n",
+    "mllog": mllog(),
+    "mlperf_scaling": '{"scaling_factor": 1.25}',
+    "mlperf_system": '{"number_of_nodes": "2", "accelerators_per_node": 4, '
+    '"accelerator_model_name": "NVIDIA H100-SXM5-80GB"}',
+    "model_config": json.dumps(CONFIG, indent=1),
+    "nccl_inspector": "".join(inspector_line(0, seq) for seq in range(5)),
+    "nvidia_smi": "timestamp, index, uuid, utilization.gpu [%], power.draw [W]\n"
+    + "".join(f"2026/05/01 10:00:0{n}.000, 0, GPU-aa0, 9{n} %, 401.5 W\n" for n in range(5)),
+    "sacct": "JobID|State|Start|End|AllocTRES\n"
+    + "".join(
+        f"10{n}|COMPLETED|2026-05-01T10:00:00|2026-05-01T12:00:00|gres/gpu=4\n" for n in range(4)
+    ),
+}
+SAMPLES = [
+    *((name, text.encode()) for name, text in TEXT_SAMPLES.items()),
+    ("flight_recorder", pickle.dumps(_dump(), 2)),
+]
