@@ -52,7 +52,7 @@ def report_files(
 
 def report_store(location: str, options: Options, *, as_json: bool, every_job: bool) -> None:
     """Flags hold for this report only; the stored results stay as they are."""
-    overrides = replace(options, job=None)
+    overrides = replace(options, job=None, tz=None, columns=None)
     with open_store(location) as store:
         streams = store.read_streams()
         results: Frames = {view: store.read_view(view) for view in (JOBS, LEDGER, FINDINGS)}

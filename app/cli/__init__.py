@@ -1,0 +1,31 @@
+"""The `flopledger` command. A subcommand imports its work only when run, so --help is quick."""
+
+from typing import Any
+
+import click
+
+from flopledger.app.cli import files, sql
+from flopledger.core.errors import FlopledgerError
+from flopledger.dashboards.wording import printable
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except FlopledgerError as error:
+            raise click.ClickException("\n".join(map(printable, str(error).split("\n")))) from None
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="flopledger", prog_name="flopledger")
+def main() -> None:
+    """Where a training job's GPU-hours went, which rank lost them, and what that cost."""
+
+
+main.add_command(files.report)
+main.add_command(files.import_)
+main.add_command(sql.sql)

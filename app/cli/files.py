@@ -1,0 +1,68 @@
+"""`flopledger report` and `flopledger import`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from flopledger.app.cli.flags import job_flags, options_from, store_flag
+from flopledger.app.cli.settings import config_flag
+
+_PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
+
+
+def _was_typed(context: click.Context, name: str) -> bool:
+    return context.get_parameter_source(name) is ParameterSource.COMMANDLINE
+
+
+@click.command()
+@click.argument("paths", nargs=-1, type=_PATH)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every job and GPU.")
+@click.option("--all", "every_job", is_flag=True, help="Show every job and GPU in full.")
+@job_flags
+@store_flag
+@config_flag
+@click.pass_context
+def report(
+    context: click.Context,
+    /,
+    paths: tuple[Path, ...],
+    as_json: bool,
+    every_job: bool,
+    store: str,
+    **flags: Any,
+) -> None:
+    """Report on files, folders or - (standard input), and keep nothing.
+
+    With no PATHS, report on the store; --job then picks one of its jobs.
+    """
+    options = options_from(flags)
+    if paths and _was_typed(context, "store"):
+        click.echo(
+            "note: with PATHS, --store is not used; `flopledger import` adds to it", err=True
+        )
+    if not paths and any(_was_typed(context, name) for name in ("tz", "columns")):
+        raise click.UsageError("--tz and --columns act on files: import them again with the flag")
+    from flopledger.app import reporting
+
+    if paths:
+        reporting.report_files(paths, options, as_json=as_json, every_job=every_job)
+    else:
+        reporting.report_store(store, options, as_json=as_json, every_job=every_job)
+
+
+@click.command("import")
+@click.argument("paths", nargs=-1, required=True, type=_PATH)
+@job_flags
+@store_flag
+@config_flag
+def import_(paths: tuple[Path, ...], store: str, **flags: Any) -> None:
+    """Add files, folders or - (standard input) to the store, and analyse it.
+
+    Flags are kept with the files. Importing a file twice changes nothing.
+    """
+    options = options_from(flags)
+    from flopledger.app import reporting
+
+    reporting.import_files(store, paths, options)
