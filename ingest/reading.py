@@ -1,14 +1,18 @@
 """What every format provides, and what its reader is given."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from flopledger.core.errors import InputError
 from flopledger.core.frames import Frames
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.source import Source
+
+Fact = dict[str, Any]
+LineParser = Callable[[str, TimeReader], Iterable[Fact]]
 
 _MAX_LISTED_SKIPS = 5
 
@@ -59,5 +63,7 @@ class Format:
     """Frames need not have every column, nor `stream`. Raises InputError for the whole file."""
     is_side_file: bool = False
     """It says something about a job, but cannot make one."""
+    parse_line: LineParser | None = None
+    """For a trainer's log: one line to its facts, which is how a live stream is read."""
     companions: Callable[[Path], list[Path]] = _no_companions
     """Side files that are read with a file of this format even when they were not named."""

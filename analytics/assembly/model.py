@@ -59,6 +59,8 @@ class Attempt:
     """An end is recorded, perhaps with no state."""
     allocated_gpus: int | None = None
     hosts: list[str] = field(default_factory=list)
+    gpu_indices: dict[str, set[int]] = field(default_factory=dict)
+    """By short host name, the GPUs held there, where the scheduler says which."""
     steps: pl.DataFrame = field(default_factory=lambda: _NO_STEPS)
     phases: list[Phase] = field(default_factory=list)
     saved_steps: list[int] = field(default_factory=list)

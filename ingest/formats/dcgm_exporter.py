@@ -6,7 +6,7 @@ from collections import Counter
 from flopledger.core.errors import InputError
 from flopledger.core.frames import Frames
 from flopledger.core.gpu_fields import is_gpu_field
-from flopledger.ingest.parsing.gpu_samples import GpuSamples
+from flopledger.ingest.parsing.gpu_samples import GpuSamples, page_id
 from flopledger.ingest.parsing.values import real
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
@@ -22,7 +22,7 @@ def recognises(source: Source) -> bool:
 
 
 def read(reading: Reading) -> Frames:
-    samples = GpuSamples(reading)
+    samples = GpuSamples(reading.source.name, reading.warn)
     devices: dict[str, int] = {}
     seen: Counter[tuple[str, str]] = Counter()
     for line, text in reading.source.lines():
@@ -44,7 +44,7 @@ def read(reading: Reading) -> Frames:
             devices[label_text] = samples.device(_labels(label_text))
         # A series appears once on a page, so its n-th appearance is on the n-th page.
         seen[name, label_text] += 1
-        page = 0 if stamp else samples.page(seen[name, label_text])
+        page = 0 if stamp else page_id(reading.source.digest, seen[name, label_text])
         samples.add(devices[label_text], time_us, page, name, value, line)
     reading.require_records("samples")
     return samples.frames()

@@ -9,10 +9,10 @@ from flopledger.core.frames import Frames
 from flopledger.core.models import MEGATRON_MODEL_ARGUMENTS
 from flopledger.ingest.parsing import launcher
 from flopledger.ingest.parsing.launcher import STAMP
-from flopledger.ingest.parsing.logs import Fact, fact, read_log, require_steps, setting
+from flopledger.ingest.parsing.logs import fact, read_log, require_steps, setting
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.parsing.values import amount, count, real
-from flopledger.ingest.reading import Format, Reading
+from flopledger.ingest.reading import Fact, Format, Reading
 from flopledger.ingest.source import Source
 
 _ARGUMENTS = MEGATRON_MODEL_ARGUMENTS | {
@@ -119,4 +119,4 @@ def _mark(label: str, time_us: int) -> Fact:
     return fact(Kind.CLOCK, time=time_us)
 
 
-FORMAT = Format("megatron", recognises, read)
+FORMAT = Format("megatron", recognises, read, parse_line=parse_line)

@@ -8,10 +8,10 @@ from typing import Any
 from flopledger.core.errors import InputError
 from flopledger.core.facts import LOG_FACTS, Kind
 from flopledger.core.frames import Frames
-from flopledger.ingest.parsing.logs import Fact, fact, read_log, require_steps, setting
+from flopledger.ingest.parsing.logs import fact, read_log, require_steps, setting
 from flopledger.ingest.parsing.times import TimeReader, checked_us
 from flopledger.ingest.parsing.values import amount, count, json_object
-from flopledger.ingest.reading import Format, Reading
+from flopledger.ingest.reading import Fact, Format, Reading
 from flopledger.ingest.source import Source
 
 _MARKER = ":::MLLOG"
@@ -105,4 +105,4 @@ def _loss(value: object) -> float | None:
         raise InputError("the loss is too large to be a number") from None
 
 
-FORMAT = Format("mllog", recognises, read, companions=companions)
+FORMAT = Format("mllog", recognises, read, parse_line=parse_line, companions=companions)

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import polars as pl
@@ -18,7 +18,6 @@ from flopledger.core.gpu_fields import (
     FIELDS_BY_NAME,
     short_name,
 )
-from flopledger.ingest.reading import Reading
 
 # Each part of a GPU's identity, with its labels or columns in order of preference.
 _IDENTITY = {
@@ -36,11 +35,18 @@ _CHUNK_READINGS = 500_000
 _SCHEMA = {"device": INT, "time": INT, "page": ID, "name": TEXT, "value": REAL, "line": INT}
 
 
+def page_id(file_digest: bytes, ordinal: int) -> int:
+    """What stands in for a time, for a file's `ordinal`-th sample that has none."""
+    return int.from_bytes(hashlib.sha256(file_digest + str(ordinal).encode()).digest()[:8]) | 1
+
+
 class GpuSamples:
     """Collects readings one at a time, and gives one wide row for each GPU and time."""
 
-    def __init__(self, reading: Reading) -> None:
-        self._reading = reading
+    def __init__(self, origin: str, warn: Callable[[str], None]) -> None:
+        """`origin` names the file or feed, and stands in for a host that is not stated."""
+        self._origin = origin
+        self._warn = warn
         self._devices: list[dict[str, Any]] = []
         self._pending: list[tuple[int, int, int, str, float, int]] = []
         self._chunks: list[pl.DataFrame] = []
@@ -64,14 +70,9 @@ class GpuSamples:
             parts["gpu"] = parts["uuid"]
         else:
             # With no host, one file for each node is the only safe reading.
-            parts["gpu"] = f"{parts['host'] or self._reading.source.name}/{place}"
+            parts["gpu"] = f"{parts['host'] or self._origin}/{place}"
         self._devices.append(parts)
         return len(self._devices) - 1
-
-    def page(self, ordinal: int) -> int:
-        """What stands in for a time, for the file's `ordinal`-th sample that has none."""
-        salted = self._reading.source.digest + str(ordinal).encode()
-        return int.from_bytes(hashlib.sha256(salted).digest()[:8]) | 1
 
     def add(self, device: int, time_us: int, page: int, name: str, value: float, line: int) -> None:
         self._pending.append((device, time_us, page, name, value, line))
@@ -106,9 +107,7 @@ class GpuSamples:
         impossible = ~pl.col("value").is_between(0, pl.col("highest"))
         bad = readings.filter(impossible).group_by("name", maintain_order=True)
         for name, times, line in bad.agg(pl.len(), pl.col("line").min()).iter_rows():
-            self._reading.warn(
-                f"dropped {times:,} impossible values of {name}, the first on line {line}"
-            )
+            self._warn(f"dropped {times:,} impossible values of {name}, the first on line {line}")
         return readings.with_columns(value=pl.when(~impossible).then("value"))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from flopledger.core.errors import InputError
 from flopledger.core.frames import Frames
 from flopledger.core.gpu_fields import is_gpu_field
-from flopledger.ingest.parsing.gpu_samples import IDENTITY_NAMES, GpuSamples
+from flopledger.ingest.parsing.gpu_samples import IDENTITY_NAMES, GpuSamples, page_id
 from flopledger.ingest.parsing.values import is_blank, real
 from flopledger.ingest.reading import Reading
 
@@ -21,7 +21,7 @@ _NO_VALUE = re.compile(r"\[.*\]|<<<.*>>>|ERR!|Not Supported|Unknown Error", re.I
 def read_gpu_rows(
     reading: Reading, names: list[str], rows: Iterable[tuple[int, list[str]]]
 ) -> Frames:
-    samples = GpuSamples(reading)
+    samples = GpuSamples(reading.source.name, reading.warn)
     time_at = _position(names, TIME_NAMES)
     metric_at = _position(names, METRIC_NAMES) if "value" in names else None
     fields = [(names.index(name), name) for name in dict.fromkeys(names) if is_gpu_field(name)]
@@ -49,7 +49,7 @@ def read_gpu_rows(
             page = 0
             if time_at is None:
                 undated[device, name] += 1
-                page = samples.page(undated[device, name])
+                page = page_id(reading.source.digest, undated[device, name])
             samples.add(device, last_time[1], page, name, value, line)
     reading.require_records("GPU samples")
     return samples.frames()

@@ -6,8 +6,9 @@ from contextlib import suppress
 
 from flopledger.core.errors import InputError
 from flopledger.core.facts import Kind
-from flopledger.ingest.parsing.logs import Fact, fact, setting
+from flopledger.ingest.parsing.logs import fact, setting
 from flopledger.ingest.parsing.times import TimeReader
+from flopledger.ingest.reading import Fact
 
 STAMP = r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d+)?"
 # `55: `, `[default3]:`, `[rank0]:`, `host: `, `[1,0]<stdout>:` and `kubectl logs --timestamps`.

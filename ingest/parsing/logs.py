@@ -1,17 +1,13 @@
 """Read a log one line at a time. No line depends on another, so pieces can arrive in any order."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import polars as pl
 
 from flopledger.core.errors import InputError
 from flopledger.core.facts import LOG_FACTS, Kind
-from flopledger.ingest.parsing.times import TimeReader
-from flopledger.ingest.reading import Reading
-
-Fact = dict[str, Any]
-LineParser = Callable[[str, TimeReader], Iterable[Fact]]
+from flopledger.ingest.reading import Fact, LineParser, Reading
 
 
 def fact(kind: Kind, name: str = "", **columns: Any) -> Fact:
