@@ -38,9 +38,8 @@ def compare(name: str, command: list[str], baseline_name: str, baseline: list[st
         seconds = sorted(result[0] for result in results)
         peak_mb = max(result[1] for result in results)
         medians.append((statistics.median(seconds), peak_mb))
-        print(
-            f"{label:32}{medians[-1][0]:6.2f} s ({seconds[0]:.2f} to {seconds[-1]:.2f}){peak_mb:6.0f} MB"
-        )
+        spread = f"({seconds[0]:.2f} to {seconds[-1]:.2f})"
+        print(f"{label:32}{medians[-1][0]:6.2f} s {spread}{peak_mb:6.0f} MB")
     ours, theirs = medians
     print(f"{'ratio':32}{ours[0] / theirs[0]:6.2f}{ours[1] / theirs[1]:23.2f}\n")
 

@@ -121,6 +121,8 @@ class Source:
                     raise InputError(f"longer than {MAX_LINE_CHARS:,} characters", number)
                 if "\x1b" in line or "\0" in line or "\ufeff" in line:
                     line = _TERMINAL_CODES.sub("", line)
+                if "\xa0" in line:
+                    line = line.replace("\xa0", " ")  # a log pasted from a web page
                 if self.on_read and not number % 20_000:
                     self.on_read(number)
                 yield number, line.rstrip("\n")

@@ -168,8 +168,10 @@ def _fraction_cut_off_us(origin_us: int, steps: list[Fact], counts: list[int]) -
     late_us, end_us = 0, origin_us
     for step, count in zip(steps[:20], counts, strict=False):
         end_us += round(step["duration_s"] * US_PER_S) * count
-        late_us = max(late_us, (step["time_us"] or 0) - end_us)
-    return min(late_us, US_PER_S - 1)
+        if (behind_us := (step["time_us"] or 0) - end_us) >= US_PER_S:
+            break  # a pause, after which the timers no longer add up to the stamps
+        late_us = max(late_us, behind_us)
+    return late_us
 
 
 def _samples(step: Fact, previous: Fact | None, count: int) -> int | None:

@@ -24,9 +24,9 @@ CONTRACT = {
     "inputs": "path format records skipped warnings",
     "gpus": "uuid host index model samples util tensor_active power_w sm_clock_mhz xids",
     "jobs": "job_id state gpus gpu_model gpu_hours cost attempts steps repeated_steps "
-    "median_step_s tokens_per_s flops_per_token tflops_per_gpu peak_tflops precision mfu mfu_source "
-    "effective_mfu goodput goodput_source runtime_goodput scheduling_goodput ettr coverage ledger "
-    "time_to_train_s ranks collectives slowdown findings notes",
+    "median_step_s tokens_per_s flops_per_token tflops_per_gpu peak_tflops precision mfu "
+    "mfu_source effective_mfu goodput goodput_source runtime_goodput scheduling_goodput ettr "
+    "coverage ledger time_to_train_s ranks collectives slowdown findings notes",
     "findings": "kind ranks hosts gpus start end confidence cost_gpu_hours summary evidence action",
 }
 
