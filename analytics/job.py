@@ -8,11 +8,12 @@ import polars as pl
 
 from flopledger.analytics.assembly.model import Attempt, Job
 from flopledger.analytics.caveats import caveats
+from flopledger.analytics.counters import counter_estimate
 from flopledger.analytics.findings import Finding
 from flopledger.analytics.goodput import Booked, goodput_figures
 from flopledger.analytics.job_telemetry import JobTelemetry
 from flopledger.analytics.ledger import Delay, Telemetry, attempt_ledger
-from flopledger.analytics.mfu import TERA, Run, counter_estimate, throughput, with_tokens
+from flopledger.analytics.mfu import TERA, Run, throughput, with_tokens
 from flopledger.analytics.setup import Peak, find_peak, gpu_counts, job_settings
 from flopledger.analytics.steps import judge_steps
 from flopledger.analytics.stragglers.hangs import find_hang

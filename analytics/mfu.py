@@ -1,4 +1,4 @@
-"""Throughput and MFU: from steps and the model, or estimated from tensor activity."""
+"""Throughput and MFU, from steps and the model."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,13 +7,12 @@ from typing import NamedTuple
 import polars as pl
 
 from flopledger.analytics.flops import flops_per_token
-from flopledger.analytics.setup import Peak, find_model, whole_setting
+from flopledger.analytics.setup import find_model, whole_setting
 from flopledger.core.errors import ArchitectureError, ModelError
 from flopledger.core.frames import US_PER_S
 from flopledger.core.options import Options
 
 TERA = 1e12
-_TENSOR_ACTIVITY = 0.01
 
 
 class Run(NamedTuple):
@@ -98,24 +97,3 @@ def _flops_per_token(run: Run, options: Options, result: Throughput) -> float:
     if not seq_len and result.attention != "none":
         raise ModelError("no input gives the sequence length: pass --seq-len")
     return flops_per_token(model, seq_len or 0, result.attention)
-
-
-def counter_estimate(metrics: pl.DataFrame, peak: Peak) -> tuple[float, str] | None:
-    """Mean tensor activity from its first sign to its last, and a note on how to read it."""
-    tensor = pl.col("tensor_active")
-    samples = metrics.drop_nulls("tensor_active")
-    active_us = samples.filter(tensor > _TENSOR_ACTIVITY)["time_us"]
-    if active_us.is_empty():
-        return None
-    samples = samples.filter(pl.col("time_us").is_between(active_us.min(), active_us.max()))
-    note = (
-        "MFU is estimated from tensor activity, which also counts recomputation and padding, and "
-        "so tends to lie above the model's own"
-    )
-    full_clock_mhz = peak.gpu.tensor_clock_mhz if peak.gpu else None
-    if full_clock_mhz and samples["sm_clock_mhz"].count():
-        clock_mhz = pl.col("sm_clock_mhz").fill_null(pl.col("sm_clock_mhz").mean())
-        tensor = tensor * (clock_mhz / full_clock_mhz).clip(upper_bound=1)
-    else:
-        note += "; it is not corrected for the clock"
-    return samples.select(tensor.mean()).item(), note + "."
