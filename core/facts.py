@@ -139,7 +139,28 @@ GPU_SAMPLES = Table(
         "time": TIME,
         "page": ID,
         "slice": TEXT,
+        "slice_size": INT,
+        "holders": TEXT,
+        "activity_blank": FLAG,
         **{field.column: REAL for field in GPU_FIELDS},
+    },
+)
+
+GPU_XIDS = Table(
+    "gpu_xids",
+    {
+        "stream": ID,
+        "node": TEXT,
+        "pci": TEXT,
+        "code": INT,
+        "time": TIME,
+        "prefix": TEXT,
+        "message": TEXT,
+        "line": INT,
+        "host": TEXT,
+        "uuid": TEXT,
+        "pid": INT,
+        "process": TEXT,
     },
 )
 
@@ -191,6 +212,7 @@ FACT_TABLES = (
     ALLOCATIONS,
     GPU_DEVICES,
     GPU_SAMPLES,
+    GPU_XIDS,
     COLLECTIVES,
     RECORDER_GROUPS,
     RECORDER_ENTRIES,

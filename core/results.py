@@ -147,6 +147,7 @@ GPUS = Table(
         "power_w": REAL,
         "sm_clock_mhz": REAL,
         "xids": pl.List(INT),
+        "notes": pl.List(TEXT),
     },
 )
 
@@ -160,6 +161,8 @@ GPU_METRICS = Table(
         "sm_active": REAL,
         "engine_active": REAL,
         "sm_clock_mhz": REAL,
+        "activity_blank": FLAG,
+        "is_shared": FLAG,
     },
 )
 """The columns of that view which the analysis reads."""

@@ -87,6 +87,10 @@ TEXT_SAMPLES = {
     + "".join(f"a,{T0 + 10 * n},step,{n},10,8\n" for n in range(1, 6)),
     "flight_recorder": json.dumps(_dump()),
     "job_stderr": "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-05-01T10:00:00 ***\n",
+    "kernel_log": "".join(
+        f"2026-05-01T10:00:0{n}+00:00 n1 kernel: NVRM: Xid (PCI:0000:9b:00): 13, pid=7, Fault {n}\n"
+        for n in range(3)
+    ),
     "megatron": "\n".join(megatron().lines) + "\n",
     "mllog": mllog(),
     "mlperf_scaling": '{"scaling_factor": 1.25}',

@@ -8,6 +8,7 @@ from flopledger.ingest.formats import (
     flight_recorder,
     inspector,
     job_stderr,
+    kernel_log,
     megatron,
     mllog,
     mlperf_scaling,
@@ -33,6 +34,7 @@ FORMATS = (
     dcgm_table.FORMAT,
     mllog.FORMAT,
     megatron.FORMAT,
+    kernel_log.FORMAT,
     job_stderr.FORMAT,
 )
 _BINARY_FORMATS = (flight_recorder.FORMAT,)

@@ -8,7 +8,7 @@ from flopledger.core.errors import InputError
 from flopledger.core.frames import Frames
 from flopledger.core.gpu_fields import is_gpu_field
 from flopledger.ingest.parsing import tables
-from flopledger.ingest.parsing.gpu_samples import IDENTITY_NAMES
+from flopledger.ingest.parsing.gpu_labels import IDENTITY_NAMES
 from flopledger.ingest.parsing.gpu_tables import read_gpu_rows
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source

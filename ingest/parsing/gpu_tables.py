@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from flopledger.core.errors import InputError
 from flopledger.core.frames import Frames
 from flopledger.core.gpu_fields import is_gpu_field
-from flopledger.ingest.parsing.gpu_samples import IDENTITY_NAMES, GpuSamples, page_id
+from flopledger.ingest.parsing.gpu_labels import IDENTITY_NAMES
+from flopledger.ingest.parsing.gpu_samples import GpuSamples, page_id
 from flopledger.ingest.parsing.values import is_blank, real
 from flopledger.ingest.reading import Reading
 

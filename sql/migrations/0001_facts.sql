@@ -114,13 +114,18 @@ SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
 
 -- One scrape can arrive in parts, which merge. A page saved to a file has no time: its `time` is
 -- the epoch and `page`, otherwise 0, tells it from other pages. `slice` is a MIG instance.
+-- `holders` are the pods or Slurm jobs that the exporter named, separated by commas.
 CREATE TABLE IF NOT EXISTS gpu_samples (
     stream UInt64 CODEC(ZSTD),
     gpu LowCardinality(String),
     time DateTime64(6, 'UTC') CODEC(DoubleDelta, ZSTD),
     page UInt64 CODEC(ZSTD),
     slice LowCardinality(String),
+    slice_size Nullable(Int64) CODEC(ZSTD),
+    holders Nullable(String) CODEC(ZSTD),
+    activity_blank Nullable(Bool) CODEC(ZSTD),
     util Nullable(Float64) CODEC(ZSTD),
+    memory_util Nullable(Float64) CODEC(ZSTD),
     tensor_active Nullable(Float64) CODEC(ZSTD),
     sm_active Nullable(Float64) CODEC(ZSTD),
     engine_active Nullable(Float64) CODEC(ZSTD),
@@ -132,10 +137,16 @@ CREATE TABLE IF NOT EXISTS gpu_samples (
     gpu_temp_c Nullable(Float64) CODEC(ZSTD),
     memory_temp_c Nullable(Float64) CODEC(ZSTD),
     memory_used_mib Nullable(Float64) CODEC(ZSTD),
+    memory_free_mib Nullable(Float64) CODEC(ZSTD),
+    nvlink_bytes_per_s Nullable(Float64) CODEC(ZSTD),
     xid Nullable(Float64) CODEC(ZSTD),
+    recent_xid Nullable(Float64) CODEC(ZSTD),
     clock_events Nullable(Float64) CODEC(ZSTD),
+    power_violation_s Nullable(Float64) CODEC(ZSTD),
+    thermal_violation_s Nullable(Float64) CODEC(ZSTD),
     pcie_replays Nullable(Float64) CODEC(ZSTD),
     ecc_double_bit_errors Nullable(Float64) CODEC(ZSTD),
+    remapped_rows_correctable Nullable(Float64) CODEC(ZSTD),
     remapped_rows_uncorrectable Nullable(Float64) CODEC(ZSTD),
     row_remap_failed Nullable(Float64) CODEC(ZSTD),
     received DateTime('UTC') DEFAULT now() CODEC(ZSTD)
@@ -143,6 +154,28 @@ CREATE TABLE IF NOT EXISTS gpu_samples (
 PARTITION BY toDate(time)
 ORDER BY (gpu, time, page, slice)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+-- The driver's kernel lines. Code 0 is the line that gives the UUID at a PCI address. `node` is the
+-- short host name, or else the file. `prefix` is what stood before the message, which is the only
+-- clock of a line that has no year.
+CREATE TABLE IF NOT EXISTS gpu_xids (
+    stream UInt64,
+    node String,
+    pci LowCardinality(String),
+    code Int64,
+    time Nullable(DateTime64(6, 'UTC')),
+    prefix String,
+    message String CODEC(ZSTD),
+    line Nullable(Int64),
+    host Nullable(String),
+    uuid Nullable(String),
+    pid Nullable(Int64),
+    process Nullable(String),
+    received DateTime('UTC') DEFAULT now()
+) ENGINE = ReplacingMergeTree(stream)
+PARTITION BY toYYYYMM(ifNull(time, toDateTime64(0, 6, 'UTC')))
+ORDER BY (node, pci, code, time, prefix, message)
+SETTINGS allow_nullable_key = 1, fsync_after_insert = 1, fsync_part_directory = 1;
 
 -- `time` is when the record was written, on its host's clock.
 CREATE TABLE IF NOT EXISTS collectives (

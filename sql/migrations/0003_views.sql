@@ -111,6 +111,7 @@ CREATE OR REPLACE VIEW gpu_metrics (
     gpu String COMMENT 'The UUID, or else the host with the PCI address or index',
     time Nullable(DateTime64(6, 'UTC')) COMMENT 'When it was sampled; null for a saved page with no timestamps',
     util Nullable(Float64) COMMENT 'Share of time with a kernel running, 0 to 1',
+    memory_util Nullable(Float64) COMMENT 'Share of time with memory being read or written, 0 to 1',
     tensor_active Nullable(Float64) COMMENT 'Share of cycles with tensor cores busy, 0 to 1',
     sm_active Nullable(Float64) COMMENT 'Share of cycles with an SM busy, 0 to 1',
     engine_active Nullable(Float64) COMMENT 'Share of time with the compute engine busy, 0 to 1',
@@ -122,21 +123,31 @@ CREATE OR REPLACE VIEW gpu_metrics (
     gpu_temp_c Nullable(Float64) COMMENT 'GPU temperature in degrees Celsius',
     memory_temp_c Nullable(Float64) COMMENT 'Memory temperature in degrees Celsius',
     memory_used_mib Nullable(Float64) COMMENT 'Memory in use, in MiB',
+    memory_free_mib Nullable(Float64) COMMENT 'Free memory, in MiB',
+    nvlink_bytes_per_s Nullable(Float64) COMMENT 'NVLink traffic over all links, in bytes a second',
     xid Nullable(Int64) COMMENT 'The latest Xid code, which stands until another replaces it; 0 for none',
+    recent_xid Nullable(Int64) COMMENT 'The highest Xid code that the exporter counted in its last window',
     clock_events Nullable(Int64) COMMENT 'Bit mask of the reasons for a lowered clock',
+    power_violation_s Nullable(Float64) COMMENT 'Seconds so far with the clock lowered for power',
+    thermal_violation_s Nullable(Float64) COMMENT 'Seconds so far with the clock lowered for heat',
     pcie_replays Nullable(Int64) COMMENT 'PCIe replays so far',
     ecc_double_bit_errors Nullable(Int64) COMMENT 'Double-bit ECC errors since the driver loaded',
+    remapped_rows_correctable Nullable(Int64) COMMENT 'Memory rows remapped after correctable errors',
     remapped_rows_uncorrectable Nullable(Int64) COMMENT 'Memory rows remapped after uncorrectable errors',
-    row_remap_failed Nullable(Int64) COMMENT '1 if a row remap has failed'
-) COMMENT 'One sample of one GPU. Over MIG slices, shares are averaged, memory is summed and the rest is the largest'
+    row_remap_failed Nullable(Int64) COMMENT '1 if a row remap has failed',
+    activity_blank Bool COMMENT 'True when a reading of activity was blank or impossible',
+    holders Array(String) COMMENT 'The pods, as namespace/pod, or Slurm jobs that the exporter named',
+    is_shared Bool COMMENT 'True when several holders took turns on the GPU, or on one of its slices'
+) COMMENT 'One sample of one GPU. Over MIG slices, shares are averaged by size, memory is summed and the rest is the largest'
 AS SELECT
     s.gpu AS gpu,
     if(s.page = 0, s.time, NULL) AS time,
     avg(s.util) AS util,
-    avg(s.tensor_active) AS tensor_active,
-    avg(s.sm_active) AS sm_active,
-    avg(s.engine_active) AS engine_active,
-    avg(s.dram_active) AS dram_active,
+    avg(s.memory_util) AS memory_util,
+    sum(s.tensor_active * ifNull(s.slice_size, 1)) / sumIf(ifNull(s.slice_size, 1), s.tensor_active IS NOT NULL) AS tensor_active,
+    sum(s.sm_active * ifNull(s.slice_size, 1)) / sumIf(ifNull(s.slice_size, 1), s.sm_active IS NOT NULL) AS sm_active,
+    sum(s.engine_active * ifNull(s.slice_size, 1)) / sumIf(ifNull(s.slice_size, 1), s.engine_active IS NOT NULL) AS engine_active,
+    sum(s.dram_active * ifNull(s.slice_size, 1)) / sumIf(ifNull(s.slice_size, 1), s.dram_active IS NOT NULL) AS dram_active,
     max(s.power_w) AS power_w,
     max(s.energy_j) AS energy_j,
     max(s.sm_clock_mhz) AS sm_clock_mhz,
@@ -144,15 +155,118 @@ AS SELECT
     max(s.gpu_temp_c) AS gpu_temp_c,
     max(s.memory_temp_c) AS memory_temp_c,
     sum(s.memory_used_mib) AS memory_used_mib,
+    sum(s.memory_free_mib) AS memory_free_mib,
+    max(s.nvlink_bytes_per_s) AS nvlink_bytes_per_s,
     toInt64(max(s.xid)) AS xid,
+    toInt64(max(s.recent_xid)) AS recent_xid,
     toInt64(max(s.clock_events)) AS clock_events,
+    max(s.power_violation_s) AS power_violation_s,
+    max(s.thermal_violation_s) AS thermal_violation_s,
     toInt64(max(s.pcie_replays)) AS pcie_replays,
     toInt64(max(s.ecc_double_bit_errors)) AS ecc_double_bit_errors,
+    toInt64(max(s.remapped_rows_correctable)) AS remapped_rows_correctable,
     toInt64(max(s.remapped_rows_uncorrectable)) AS remapped_rows_uncorrectable,
-    toInt64(max(s.row_remap_failed)) AS row_remap_failed
+    toInt64(max(s.row_remap_failed)) AS row_remap_failed,
+    toBool(max(ifNull(s.activity_blank, false))) AS activity_blank,
+    arraySort(groupUniqArrayArrayIf(splitByChar(',', ifNull(s.holders, '')), s.holders IS NOT NULL)) AS holders,
+    toBool(max(position(ifNull(s.holders, ''), ',') > 0)) AS is_shared
 FROM gpu_samples AS s FINAL
 WHERE s.stream IN (SELECT stream FROM streams)
 GROUP BY s.gpu, s.time, s.page;
+
+CREATE OR REPLACE VIEW gpu_slices (
+    gpu String COMMENT 'The physical GPU, as in `gpus`',
+    slice String COMMENT 'The MIG instance, or the AMD partition',
+    time Nullable(DateTime64(6, 'UTC')) COMMENT 'When it was sampled; null for a saved page with no timestamps',
+    slice_size Nullable(Int64) COMMENT 'The compute units of a MIG instance, such as 3 for 3g.40gb',
+    tensor_active Nullable(Float64) COMMENT 'Share of its cycles with tensor cores busy, 0 to 1',
+    sm_active Nullable(Float64) COMMENT 'Share of its cycles with an SM busy, 0 to 1',
+    engine_active Nullable(Float64) COMMENT 'Share of time with its compute engine busy, 0 to 1',
+    memory_used_mib Nullable(Float64) COMMENT 'Its memory in use, in MiB',
+    holders Array(String) COMMENT 'The pods, as namespace/pod, or Slurm jobs that the exporter named'
+) COMMENT 'One sample of one slice of a GPU'
+AS SELECT
+    s.gpu AS gpu, s.slice AS slice, if(s.page = 0, s.time, NULL) AS time, s.slice_size,
+    s.tensor_active, s.sm_active, s.engine_active, s.memory_used_mib,
+    arrayFilter(holder -> holder != '', splitByChar(',', ifNull(s.holders, ''))) AS holders
+FROM gpu_samples AS s FINAL
+WHERE s.slice != '' AND s.stream IN (SELECT stream FROM streams);
+
+-- A line's GPU is the UUID that the driver last printed for its address, or else the one that
+-- telemetry puts there.
+CREATE OR REPLACE VIEW kernel_xids (
+    gpu String COMMENT 'The GPU, as in `gpus`',
+    uuid Nullable(String) COMMENT 'Its UUID, if the kernel log gives it',
+    host Nullable(String) COMMENT 'The host, if the kernel log gives it',
+    pci String COMMENT 'The PCI address, without its function',
+    time Nullable(DateTime64(6, 'UTC')) COMMENT 'When it was logged; null when the line has no year',
+    prefix String COMMENT 'What stood before the message, such as a date with no year',
+    code Int64 COMMENT 'The Xid',
+    pid Nullable(Int64) COMMENT 'The process that the driver names',
+    process Nullable(String) COMMENT 'The name of that process',
+    message String COMMENT 'What follows the code'
+) COMMENT 'One Xid line of a kernel log. One fault can print hundreds'
+AS WITH
+    lines AS (
+        SELECT *, (ifNull(toUnixTimestamp64Micro(time), 0), ifNull(line, 0)) AS at
+        FROM gpu_xids FINAL
+        WHERE stream IN (SELECT stream FROM streams)
+    ),
+    arrayLast(naming -> naming.1 <= x.at, n.namings).2 AS earlier_uuid,
+    nullIf(if(earlier_uuid != '', earlier_uuid, n.namings[1].2), '') AS named_uuid
+SELECT
+    multiIf(
+        d.gpu != '' AND (named_uuid IS NULL OR d.has_no_uuid), d.gpu,
+        ifNull(named_uuid, concat(x.node, '/', x.pci))
+    ) AS gpu,
+    named_uuid AS uuid, x.host AS host, x.pci AS pci, x.time AS time, x.prefix AS prefix,
+    x.code AS code, x.pid AS pid, x.process AS process, x.message AS message
+FROM lines AS x
+LEFT JOIN (
+    SELECT node, pci, arraySort(groupArray((at, message))) AS namings
+    FROM lines WHERE code = 0 GROUP BY node, pci
+) AS n ON x.node = n.node AND x.pci = n.pci
+LEFT JOIN (
+    SELECT
+        if(match(ifNull(host, ''), '^[0-9]+[.]'), ifNull(host, ''), lower(splitByChar('.', ifNull(host, ''))[1])) AS node,
+        extract(lower(ifNull(pci, '')), '([0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2})(?:[.][0-9])?$') AS address,
+        max(g.gpu) AS gpu,
+        max(uuid) IS NULL AS has_no_uuid
+    FROM gpu_devices AS g
+    WHERE stream IN (SELECT stream FROM streams) AND host IS NOT NULL
+    GROUP BY node, address
+    HAVING uniqExact(g.gpu) = 1
+) AS d ON x.node = d.node AND x.pci = d.address
+WHERE x.code > 0;
+
+-- The gauge keeps its code until another replaces it, so only a change is news. Newer exporters have
+-- no such series until the first error, so its appearing after a whole scrape without it is one too.
+CREATE OR REPLACE VIEW xid_events (
+    gpu String COMMENT 'The GPU, as in `gpus`',
+    time Nullable(DateTime64(6, 'UTC')) COMMENT 'When it was logged or first sampled; null when the line has no year',
+    code Int64 COMMENT 'The Xid',
+    source String COMMENT 'kernel, or gauge for a change that no kernel line of the five minutes before explains',
+    message String COMMENT 'What follows the code in a kernel line'
+) COMMENT 'One kernel Xid line, or one change of the Xid gauge'
+AS SELECT gpu, time, code, 'kernel' AS source, message FROM kernel_xids
+UNION ALL
+SELECT c.gpu AS gpu, c.time AS time, c.code AS code, 'gauge' AS source, '' AS message
+FROM (
+    SELECT
+        gpu, time, toInt64(ifNull(max(xid), -1)) AS code,
+        anyLast(toInt64(max(xid))) OVER (PARTITION BY gpu ORDER BY time ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS earlier,
+        min(time) OVER (PARTITION BY gpu, max(stream)) AS watched_from
+    FROM gpu_samples FINAL
+    WHERE page = 0 AND stream IN (SELECT stream FROM streams)
+        AND gpu IN (SELECT gpu FROM gpu_samples WHERE xid > 0)
+    GROUP BY gpu, time
+) AS c
+LEFT JOIN (
+    SELECT gpu, code, groupArray(time) AS times FROM kernel_xids GROUP BY gpu, code
+) AS k ON c.gpu = k.gpu AND c.code = k.code
+WHERE c.code > 0
+    AND ifNull(c.earlier != c.code, c.watched_from <= c.time - INTERVAL 10 SECOND)
+    AND NOT arrayExists(logged -> dateDiff('second', logged, c.time) BETWEEN -30 AND 300, k.times);
 
 CREATE OR REPLACE VIEW gpus (
     gpu String COMMENT 'The UUID, or else the host with the PCI address or index',
@@ -165,29 +279,36 @@ CREATE OR REPLACE VIEW gpus (
     tensor_active Nullable(Float64) COMMENT 'Mean share of cycles with tensor cores busy, 0 to 1',
     power_w Nullable(Float64) COMMENT 'Mean board power in watts',
     sm_clock_mhz Nullable(Float64) COMMENT 'Mean SM clock in MHz',
-    xids Array(Int64) COMMENT 'Distinct Xid codes seen'
+    xids Array(Int64) COMMENT 'Distinct Xid codes in kernel logs and gauges, however old',
+    notes Array(String) COMMENT 'What to know before trusting these figures'
 ) COMMENT 'One physical GPU, with the means of its samples'
 AS SELECT
-    d.gpu AS gpu, d.uuid, d.host, d.`index`, d.model,
-    m.samples, m.util, m.tensor_active, m.power_w, m.sm_clock_mhz, m.xids
+    p.gpu AS gpu, max(p.uuid) AS uuid, max(p.host) AS host, max(p.`index`) AS `index`,
+    max(p.model) AS model, sum(p.samples) AS samples, max(p.util) AS util,
+    max(p.tensor_active) AS tensor_active, max(p.power_w) AS power_w,
+    max(p.sm_clock_mhz) AS sm_clock_mhz,
+    arraySort(arrayFilter(code -> code > 0, groupUniqArrayArray(p.xids))) AS xids,
+    arrayFilter(note -> note != '', [
+        if(xids = [45], 'Xid 45 follows another error, which may have been missed: see the kernel log.', ''),
+        if(max(p.is_shared), 'Several pods or jobs shared this GPU; its readings are counted once.', '')
+    ]) AS notes
 FROM (
-    SELECT gpu, max(uuid) AS uuid, max(host) AS host, max(`index`) AS `index`, max(model) AS model
+    SELECT
+        gpu, uuid, host, `index`, model, toInt64(0) AS samples, NULL AS util, NULL AS tensor_active,
+        NULL AS power_w, NULL AS sm_clock_mhz, emptyArrayInt64() AS xids, false AS is_shared
     FROM gpu_devices
     WHERE stream IN (SELECT stream FROM streams)
-    GROUP BY gpu
-) AS d
-LEFT JOIN (
+    UNION ALL
     SELECT
-        gpu,
-        toInt64(count()) AS samples,
-        avg(util) AS util,
-        avg(tensor_active) AS tensor_active,
-        avg(power_w) AS power_w,
-        avg(sm_clock_mhz) AS sm_clock_mhz,
-        arraySort(groupUniqArrayIf(assumeNotNull(xid), ifNull(xid, 0) > 0)) AS xids
+        gpu, NULL, NULL, NULL, NULL, toInt64(count()), avg(util), avg(tensor_active), avg(power_w),
+        avg(sm_clock_mhz), arrayConcat(groupUniqArray(xid), groupUniqArray(recent_xid)), max(is_shared)
     FROM gpu_metrics
     GROUP BY gpu
-) AS m ON d.gpu = m.gpu;
+    UNION ALL
+    SELECT gpu, uuid, host, NULL, NULL, toInt64(0), NULL, NULL, NULL, NULL, [code], false
+    FROM kernel_xids
+) AS p
+GROUP BY p.gpu;
 
 CREATE OR REPLACE VIEW inputs (
     path String COMMENT 'Its absolute path when imported',

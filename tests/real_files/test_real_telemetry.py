@@ -13,6 +13,10 @@ PAGE_FIELDS = {
     "DCGM_FI_DEV_SM_CLOCK": ("sm_clock_mhz", 1),
     "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE": ("tensor_active", 1),
 }
+MIG_SIZES = {
+    "exporter_a100_mig_4_slices.prom": [1, 1, 1, 2],
+    "exporter_a100_mig_title_line.prom": [1],
+}
 SMI_FIELDS = {
     "utilization.gpu": "util * 100",
     "memory.used": "memory_used_mib",
@@ -44,7 +48,9 @@ def test_exporter_pages(name):
     for metric, (key, factor) in PAGE_FIELDS.items():
         values = [float(value) * factor for value in facts["values"].get(metric, [])]
         if values and facts["mig_instances"]:
-            values = [sum(values) / len(values) if key == "tensor_active" else max(values)]
+            sizes = MIG_SIZES[name]
+            weighted = sum(v * size for v, size in zip(values, sizes, strict=True)) / sum(sizes)
+            values = [weighted if key == "tensor_active" else max(values)]
         assert [gpu[key] for gpu in gpus] == pytest.approx(values or [None] * len(gpus)), metric
 
 
