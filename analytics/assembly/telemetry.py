@@ -87,7 +87,7 @@ def _pieces(facts: Frames) -> list[_Piece]:
         .join(facts[RECORDER_ENTRIES].group_by("stream").agg(*_SPAN), on="stream", how="left")
     )
     # One scrape's readings can carry different times, but never the same field twice.
-    is_series = pl.max_horizontal(pl.exclude("gpu", "time_us").count()) > 1
+    is_series = pl.max_horizontal(pl.col(pl.Float64).count()) > 1
     series = facts[GPU_METRICS].group_by("gpu").agg(*_SPAN, is_series=is_series).filter("is_series")
     series = facts[GPU_DEVICES].join(series, on="gpu")
     pieces = pl.concat([traces, dumps, series], how="diagonal").select(_Piece._fields)
