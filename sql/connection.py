@@ -1,25 +1,68 @@
 """Open the ClickHouse behind a store: embedded in a folder, or a server at a URL."""
 
-import fcntl
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import clickhouse_connect
-from clickhouse_connect.driver.binding import quote_identifier
 from clickhouse_connect.driver.client import Client
 from clickhouse_connect.driver.exceptions import ClickHouseError
+from clickhouse_connect.driver.httputil import get_pool_manager
 
 from flopledger.core.errors import StoreError
-from flopledger.sql import schema
+from flopledger.sql import engine, schema
+from flopledger.sql.folder import Service as Service
+from flopledger.sql.folder import announce_service as announce_service
+from flopledger.sql.folder import hold
+from flopledger.sql.folder import running_service as running_service
 
 DATABASE = "flopledger"
 MARKER_FILE = "flopledger-store.json"
 _ENGINE_FOLDER = "clickhouse"
-_SETTINGS = {"max_partitions_per_insert_block": 0, "max_memory_usage": 8 * 2**30}
+_SETTINGS = {"max_partitions_per_insert_block": 0}
+_SERVER_SETTINGS = {
+    **_SETTINGS,
+    "max_memory_usage": 8 * 2**30,
+    # A write is acknowledged only when the shards have it, not while it waits to be sent to them.
+    "distributed_foreground_insert": 1,
+    # Views filter one sharded table by another.
+    "distributed_product_mode": "global",
+}
+
+
+class _Clients:
+    """Those of one open store. They close with it: any one of them keeps the engine running."""
+
+    def __init__(self, make: Callable[[], Client], database: str) -> None:
+        self._make = make
+        self._database = database
+        self._made: weakref.WeakSet[Client] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    def another(self) -> Client:
+        with self._lock:
+            if self._is_closed:
+                raise StoreError("the store has been closed")
+            client = self._make()
+            self._made.add(client)
+        client.database = self._database
+        return client
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            for client in list(self._made):
+                client.close()
+
+
+_open_stores: dict[str, list[_Clients]] = {}
 
 
 def is_url(location: str) -> bool:
@@ -44,69 +87,122 @@ def clickhouse_errors(context: str) -> Iterator[None]:
 
 
 @contextmanager
-def connect(location: str, *, create: bool) -> Iterator[Client]:
-    """A client on the store's database, migrated to the current format."""
-    opener = _server(location) if is_url(location) else _embedded(Path(location), create)
+def connect(
+    location: str, *, create: bool, cluster: str | None = None, memory_mb: int | None = None
+) -> Iterator[Client]:
+    """A client on the store's database, migrated to the current format.
+
+    On a folder that `serve` holds, the client goes through its SQL port and can only read.
+    `cluster` matters when the tables are made; `memory_mb` caps the embedded engine.
+    """
     name = public_name(location)
-    with opener as (client, database):
-        try:
-            with clickhouse_errors(f"cannot open the store {name}"):
-                if not client.command(f"EXISTS DATABASE {quote_identifier(database)}"):
-                    if not create:
-                        raise _no_store(name)
-                    client.command(f"CREATE DATABASE IF NOT EXISTS {quote_identifier(database)}")
-                client.database = database
-                schema.migrate(client, name)
-            yield client
-        finally:
-            client.close()
+    if cluster and not is_url(location):
+        raise StoreError(f"a cluster needs the URL of one of its servers, and {name} is a folder")
+    with ExitStack() as stack:
+        with clickhouse_errors(f"cannot open the store {name}"):
+            database, service = DATABASE, None
+            if is_url(location):
+                make, database = _server(location)
+            elif (service := running_service(location)) and service.sql_url:
+                make = partial(_service_client, service)
+            else:
+                make = stack.enter_context(_embedded(Path(location), create, memory_mb))
+            clients = stack.enter_context(closing(_Clients(make, database)))
+            client = clients.another()
+            if not service:
+                client.database = None
+                if not schema.use_database(client, database, create=create, cluster=cluster):
+                    raise _no_store(name)
+                schema.migrate(client, name, cluster)
+        openings = _open_stores.setdefault(_key(location), [])
+        openings.append(clients)
+        stack.callback(openings.remove, clients)
+        yield client
+
+
+def another_client(location: str) -> Client:
+    """A further connection, for another thread, to a store that this process has open."""
+    openings = _open_stores.get(_key(location))
+    if not openings:
+        raise StoreError(f"the store {public_name(location)} is not open")
+    with clickhouse_errors(f"cannot reach the store {public_name(location)}"):
+        return openings[0].another()
+
+
+def _key(location: str) -> str:
+    return location if is_url(location) else str(Path(location).resolve())
 
 
 def _no_store(name: str) -> StoreError:
     return StoreError(f"there is no store at {name}; `flopledger import PATH` makes one")
 
 
-@contextmanager
-def _server(location: str) -> Iterator[tuple[Client, str]]:
+def _server(location: str) -> tuple[Callable[[], Client], str]:
+    malformed = StoreError("the store's URL is not of the form http://HOST:PORT/DATABASE")
     try:
         url = urlsplit(location)
-        with clickhouse_errors(f"cannot reach the store {public_name(location)}"):
-            client = clickhouse_connect.get_client(
-                dsn=url._replace(path="").geturl(), settings=dict(_SETTINGS)
-            )
     except ValueError:
-        raise StoreError("the store's URL is not of the form http://HOST:PORT/DATABASE") from None
-    yield client, url.path.strip("/") or DATABASE
+        raise malformed from None
+
+    def make() -> Client:
+        try:
+            with clickhouse_errors(f"cannot reach the store {public_name(location)}"):
+                # With no session, requests may overlap and may go to any server behind a balancer.
+                client = clickhouse_connect.get_client(
+                    dsn=url._replace(path="").geturl(), autogenerate_session_id=False
+                )
+        except ValueError:
+            raise malformed from None
+        for setting, value in _SERVER_SETTINGS.items():
+            if may_set(client, setting):
+                client.set_client_setting(setting, value)
+        return client
+
+    return make, unquote(url.path.strip("/")) or DATABASE
+
+
+def may_set(client: Client, setting: str) -> bool:
+    """False for a read-only login, whose settings are the server's to choose."""
+    known = client.server_settings.get(setting)
+    return known is not None and not known.readonly
+
+
+def _service_client(service: Service) -> Client:
+    return clickhouse_connect.get_client(
+        dsn=service.sql_url,
+        username="default",
+        password=service.read_token or "",
+        autogenerate_session_id=False,
+        # A pool of its own keeps the token away from a proxy named in the environment.
+        pool_mgr=get_pool_manager(ca_cert=service.ca_file),
+    )
 
 
 @contextmanager
-def _embedded(folder: Path, create: bool) -> Iterator[tuple[Client, str]]:
+def _embedded(folder: Path, create: bool, memory_mb: int | None) -> Iterator[Callable[[], Client]]:
     marker = folder / MARKER_FILE
-    context = f"cannot open the store {folder}"
     if "?" in str(folder.resolve()):
-        raise StoreError(f"{context}: the engine reads a '?' in its path as the start of options")
-    with clickhouse_errors(context):
-        # Starting the engine writes to its folder, so the version is also kept outside it.
-        found = _marked_version(marker) if marker.exists() else None
-        if found is None and not create:
-            raise _no_store(str(folder))
-        schema.refuse_newer(found or 0, str(folder))
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / "lock").open("a")
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise StoreError(f"the store {folder} is in use by another process") from None
-        with clickhouse_errors(context):
-            if found != schema.format_version():
-                draft = marker.with_suffix(".new")
-                draft.write_text(json.dumps({"format": schema.format_version()}) + "\n")
-                draft.replace(marker)
-            client = clickhouse_connect.get_client(
-                interface="chdb", path=str(folder / _ENGINE_FOLDER), settings=dict(_SETTINGS)
+        raise StoreError(
+            f"cannot open the store {folder}: "
+            "the engine reads a '?' in its path as the start of options"
+        )
+    memory_bytes = engine.memory_cap_bytes(memory_mb)
+    # Starting the engine writes to its folder, so the version is also kept outside it.
+    found = _marked_version(marker) if marker.exists() else None
+    if found is None and not create:
+        raise _no_store(str(folder))
+    schema.refuse_newer(found or 0, str(folder))
+    folder.mkdir(parents=True, exist_ok=True)
+    with hold(folder):
+        if found != schema.format_version():
+            draft = marker.with_suffix(".new")
+            draft.write_text(json.dumps({"format": schema.format_version()}) + "\n")
+            draft.replace(marker)
+        path = (folder / _ENGINE_FOLDER).resolve()
+        with engine.running(path, memory_bytes):
+            yield lambda: clickhouse_connect.get_client(
+                interface="chdb", path=str(path), settings=dict(_SETTINGS)
             )
-        yield client, DATABASE
 
 
 def _marked_version(marker: Path) -> int:

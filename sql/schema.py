@@ -4,6 +4,7 @@ import re
 from functools import cache
 from importlib import resources
 
+from clickhouse_connect.driver.binding import quote_identifier
 from clickhouse_connect.driver.client import Client
 
 from flopledger.core.errors import StoreError
@@ -31,7 +32,17 @@ def refuse_newer(found: int, store_name: str) -> None:
         )
 
 
-def migrate(client: Client, store_name: str) -> None:
+def use_database(client: Client, database: str, *, create: bool, cluster: str | None) -> bool:
+    """False when it is not there and may not be made."""
+    if not client.command(f"EXISTS DATABASE {quote_identifier(database)}"):
+        if not create:
+            return False
+        client.command(f"CREATE DATABASE IF NOT EXISTS {quote_identifier(database)}")
+    client.database = database
+    return True
+
+
+def migrate(client: Client, store_name: str, cluster: str | None = None) -> None:
     """Every statement can be run twice, so a migration that was cut short is simply run again."""
     applied = 0
     if client.command("EXISTS TABLE schema_migrations"):
