@@ -15,7 +15,7 @@ _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flo
 
 def program(name, installer):
     """Its path. Without it the test is skipped, except in CI."""
-    places = [str(_CACHE / "kubernetes" / "bin"), os.environ["PATH"], "/usr/sbin"]
+    places = [*map(str, _CACHE.glob("*/bin")), os.environ["PATH"], "/usr/sbin"]
     if path := shutil.which(name, path=os.pathsep.join(places)):
         return path
     stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
