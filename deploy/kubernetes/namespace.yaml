@@ -1,0 +1,7 @@
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: flopledger
+  labels:
+    # The collector mounts folders of its node.
+    pod-security.kubernetes.io/enforce: privileged
