@@ -94,6 +94,9 @@ JOB_EVENTS = Table(
         "gpus": INT,
         "state": TEXT,
         "attempt": TEXT,
+        "allocation": TEXT,
+        "raw_id": TEXT,
+        "gpu_indices": TEXT,
         **JOB_LABELS,
     },
 )
@@ -206,6 +209,23 @@ RECORDER_ENTRIES = Table(
     },
 )
 
+# One rank of one communicator in an `ncclras` snapshot. `launches` counts all kinds of collective.
+RAS_RANKS = Table(
+    "ras_ranks",
+    {
+        "stream": ID,
+        "time": TIME,
+        "comm": TEXT,
+        "comm_rank": INT,
+        "comm_size": INT,
+        "host": TEXT,
+        "pid": INT,
+        "gpu_index": INT,
+        "state": TEXT,
+        "launches": INT,
+    },
+)
+
 FACT_TABLES = (
     LOG_FACTS,
     JOB_EVENTS,
@@ -216,4 +236,5 @@ FACT_TABLES = (
     COLLECTIVES,
     RECORDER_GROUPS,
     RECORDER_ENTRIES,
+    RAS_RANKS,
 )

@@ -46,3 +46,16 @@ def short_host(host: str) -> str:
     """The name without its domain, to match telemetry with the scheduler. Addresses stay whole."""
     label = host.partition(".")[0]
     return host if label.isdigit() else label.lower()
+
+
+def expand_gpu_indices(text: str) -> dict[str, set[int]]:
+    """`a[1-2]:0-3;b:0,2` gives the GPU indices on each of a1, a2 and b, by short name."""
+    held: dict[str, set[int]] = {}
+    for part in filter(str.strip, text.split(";")):
+        hostlist, _, ranges = part.rpartition(":")
+        if not hostlist.strip() or not re.fullmatch(r" *\d{1,2}([-,]\d{1,2}){0,99} *", ranges):
+            raise InputError(f"{part[:60]!r} in gpu_indices is not written as node[1-2]:0-3")
+        indices = set(map(int, _numbers(ranges)))
+        for host in expand_hosts(hostlist):
+            held.setdefault(short_host(host), set()).update(indices)
+    return held

@@ -68,6 +68,18 @@ def _dump():
     return {"version": "2.9", "pg_config": config, "pg_status": {}, "entries": entries}
 
 
+def ras_snapshot(missing=()):
+    def rank(n, **more):
+        return {"rank": n, "host": "10.0.0.1", "pid": 70 + n, "nvml_dev": n, **more}
+
+    counts = {"AllReduce": 7, "AllGather": 2}
+    ranks = [rank(0, status={"init_state": 0, "async_error": 0}, collective_counts=counts)]
+    absent = [rank(n, status={"unresponsive": True, "considered_dead": False}) for n in missing]
+    comm = {"hash": "0xab", "size": 1 + len(absent), "ranks": ranks, "missing_ranks": absent}
+    snapshot = {"nccl_version": "2.28.9", "timestamp": "2026-05-01 10:00:00"}
+    return json.dumps(snapshot | {"communicators": [comm]}, indent=2)
+
+
 CONFIG = {
     "model_type": "llama",
     "hidden_size": 64,
@@ -98,6 +110,7 @@ TEXT_SAMPLES = {
     '"accelerator_model_name": "NVIDIA H100-SXM5-80GB"}',
     "model_config": json.dumps(CONFIG, indent=1),
     "nccl_inspector": "".join(inspector_line(0, seq) for seq in range(5)),
+    "nccl_ras": ras_snapshot(),
     "nvidia_smi": "timestamp, index, uuid, utilization.gpu [%], power.draw [W]\n"
     + "".join(f"2026/05/01 10:00:0{n}.000, 0, GPU-aa0, 9{n} %, 401.5 W\n" for n in range(5)),
     "sacct": "JobID|State|Start|End|AllocTRES\n"

@@ -7,10 +7,11 @@ from typing import Any
 
 import polars as pl
 
+from flopledger.analytics.assembly import holdings
 from flopledger.analytics.assembly.model import STEP_ROWS, Attempt, Authority, Job, Phase
 from flopledger.analytics.assembly.scheduler import labels_of
 from flopledger.core.frames import US_PER_S
-from flopledger.core.hosts import expand_hosts
+from flopledger.core.hosts import expand_gpu_indices, expand_hosts
 from flopledger.core.results import Entry
 
 Event = dict[str, Any]
@@ -22,7 +23,8 @@ _UNNUMBERED = "The step events have no numbers; each was counted as one step."
 
 
 def jobs(events: pl.DataFrame) -> list[Job]:
-    ordered = events.filter(pl.col("job") != "", ~pl.col("event").str.starts_with("node_")).sort(
+    events = events.filter(pl.col("job") != "", ~pl.col("event").str.starts_with("node_"))
+    ordered = _under_one_id(events).sort(
         "job",
         "time_us",
         pl.col("event").replace_strict(_ORDER_AT_A_TIE, default=1),
@@ -35,11 +37,30 @@ def jobs(events: pl.DataFrame) -> list[Job]:
     return [_job(frame.to_dicts()) for _, frame in groups]
 
 
+def _under_one_id(events: pl.DataFrame) -> pl.DataFrame:
+    """A trainer in an array task may know only its raw id."""
+    renamed = events.filter(pl.col("raw_id") != pl.col("job")).select("raw_id", "job").unique()
+    ids = dict(renamed.unique("raw_id", keep="none").iter_rows())
+    is_trainers = pl.col("allocation").is_null()
+    return events.with_columns(
+        job=pl.when(is_trainers).then(pl.col("job").replace(ids)).otherwise("job")
+    )
+
+
 def _job(events: list[Event]) -> Job:
     name = events[0]["job"]
-    job = Job(name, streams={e["stream"] for e in events}, aliases={name}, is_scheduled=True)
+    aliases = {name, *(event["raw_id"] for event in events if event["raw_id"])}
+    job = Job(name, streams={e["stream"] for e in events}, aliases=aliases, is_scheduled=True)
     for event in events:
         job.settings |= labels_of(event)
+    scheduled = [event for event in events if holdings.is_schedulers(event)]
+    _add_attempts(job, [event for event in events if not holdings.is_schedulers(event)])
+    if scheduled:
+        holdings.add_attempts(job, scheduled)
+    return job
+
+
+def _add_attempts(job: Job, events: list[Event]) -> None:
     has_steps = any(event["event"] == "step" for event in events)
     gpus = next((event["gpus"] for event in events if event["gpus"] is not None), None)
     kept_step = 0
@@ -57,7 +78,6 @@ def _job(events: list[Event]) -> Job:
         job.attempts.append(attempt)
         reached = attempt.saved_steps if attempt.has_failed else [attempt.last_step or 0]
         kept_step = max([kept_step, *reached])
-    return job
 
 
 def _split(events: list[Event]) -> Iterator[list[Event]]:
@@ -110,6 +130,7 @@ def _attempt(events: list[Event], kept_step: int) -> Attempt:
         state=end["state"] if end else None,
         has_ended=end is not None,
         hosts=expand_hosts(hosts),
+        gpu_indices=expand_gpu_indices(";".join({e["gpu_indices"] or "" for e in events})),
         steps=STEP_ROWS.from_rows(rows),
         phases=[
             Phase(Entry(event["event"]), _began_us(event), event["time_us"])

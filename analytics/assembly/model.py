@@ -57,6 +57,8 @@ class Attempt:
     state: str | None = None
     has_ended: bool = False
     """An end is recorded, perhaps with no state."""
+    record: tuple[str, str, bool] | None = None
+    """Where a scheduler vouches for it: its cluster and job, and whether that came as events."""
     allocated_gpus: int | None = None
     hosts: list[str] = field(default_factory=list)
     gpu_indices: dict[str, set[int]] = field(default_factory=dict)

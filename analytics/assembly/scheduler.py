@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from flopledger.analytics.assembly.model import Attempt, Authority, Job, Phase
+from flopledger.analytics.assembly.twins import without_twins
 from flopledger.core.facts import JOB_LABELS
 from flopledger.core.frames import US_PER_S
 from flopledger.core.hosts import expand_hosts
@@ -33,9 +34,12 @@ def _job(rows: list[dict[str, Any]]) -> Job:
         job.streams.add(row["stream"])
         job.aliases |= {row["job"], row["raw_id"] or row["job"]}
         job.settings |= labels_of(row) | {"state": row["state"] or ""}
+        record = (row["cluster"], row["job"], False)
         if row["start_us"] is None and not row["elapsed_s"]:
             if row["elapsed_s"] is None and row["state"] not in ("PENDING", "CANCELLED"):
-                job.attempts.append(Attempt(None, None, Authority.SCHEDULER, state=row["state"]))
+                job.attempts.append(
+                    Attempt(None, None, Authority.SCHEDULER, state=row["state"], record=record)
+                )
             continue
         # Elapsed is what Slurm bills. End less Start differs from it across a clock change.
         start_us, elapsed_s = row["start_us"] or 0, row["elapsed_s"]
@@ -48,6 +52,7 @@ def _job(rows: list[dict[str, Any]]) -> Job:
                 submit_us=row["submit_us"],
                 state=row["state"],
                 has_ended=row["end_us"] is not None,
+                record=record,
                 allocated_gpus=row["gpus"],
                 hosts=expand_hosts(row["hosts"]),
             )
@@ -59,6 +64,7 @@ def reconcile(attempts: list[Attempt]) -> list[Attempt]:
     """One attempt for each stretch of time, however many sources describe it, in order."""
     if len(attempts) < 2:
         return attempts
+    attempts = without_twins(attempts)
     merged: list[Attempt] = []
     for authority in reversed(Authority):
         merged = _move_in(merged, [a for a in attempts if a.authority is authority])
@@ -99,6 +105,8 @@ def _move_in(holders: list[Attempt], guests: list[Attempt]) -> list[Attempt]:
 def _is_under_way(holder: Attempt, guest: Attempt) -> bool:
     if not (holder.is_dated and guest.is_dated) or None in (holder.start_us, guest.start_us):
         return False
+    if holder.record and holder.record[2]:  # events would have told of its end
+        return (holder.start_us or 0) <= (guest.start_us or 0)
     latest_us = (holder.end_us or 0) if holder.duration_us else (holder.start_us or 0) + 3600e6
     return (holder.start_us or 0) <= (guest.start_us or 0) <= latest_us
 
@@ -135,6 +143,7 @@ def _share(holder: Attempt, guests: list[Attempt]) -> list[Attempt]:
             submit_us=holder.submit_us or guest.submit_us,
             allocated_gpus=holder.allocated_gpus or guest.allocated_gpus,
             hosts=holder.hosts or guest.hosts,
+            gpu_indices=holder.gpu_indices or guest.gpu_indices,
             phases=[*guest.phases, *holder.phases],
             saved_steps=[*guest.saved_steps, *holder.saved_steps],
             settings=holder.settings | guest.settings,

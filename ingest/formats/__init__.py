@@ -14,6 +14,7 @@ from flopledger.ingest.formats import (
     mlperf_scaling,
     mlperf_system,
     model_config,
+    nccl_ras,
     nvidia_smi,
     sacct,
 )
@@ -24,6 +25,7 @@ from flopledger.ingest.source import Source
 FORMATS = (
     flight_recorder.FORMAT,
     inspector.FORMAT,
+    nccl_ras.FORMAT,
     mlperf_system.FORMAT,
     mlperf_scaling.FORMAT,
     model_config.FORMAT,

@@ -7,7 +7,7 @@ from typing import Any
 from flopledger.core.errors import InputError
 from flopledger.core.facts import JOB_EVENTS
 from flopledger.core.frames import Frames
-from flopledger.core.hosts import expand_hosts
+from flopledger.core.hosts import expand_gpu_indices, expand_hosts
 from flopledger.ingest.parsing import tables
 from flopledger.ingest.parsing.job_labels import MAX_GPUS, job_labels, job_state
 from flopledger.ingest.parsing.times import TimeReader
@@ -106,8 +106,10 @@ def parse_event(record: Mapping[str, Any], times: TimeReader) -> dict[str, Any]:
         row["loss"] = real(fields["loss"], "loss")
     if "gpus" in fields:
         row["gpus"] = count(fields["gpus"], "gpus", MAX_GPUS)
-    if "attempt" in fields:
-        row["attempt"] = str(fields["attempt"])
+    for name in ("attempt", "allocation", "raw_id", "gpu_indices"):
+        if name in fields:
+            row[name] = str(fields[name])
+    expand_gpu_indices(row.get("gpu_indices", ""))
     return row
 
 

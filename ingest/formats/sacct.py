@@ -1,16 +1,16 @@
 """Slurm's `sacct --parsable` or `--parsable2`, with any delimiter and any choice of fields."""
 
 import re
-from contextlib import suppress
 from typing import Any
 
 from flopledger.core.errors import InputError
 from flopledger.core.facts import ALLOCATIONS
 from flopledger.core.frames import US_PER_S, Frames
 from flopledger.core.hosts import expand_hosts
-from flopledger.ingest.parsing.job_labels import MAX_GPUS, job_labels, job_state
+from flopledger.ingest.parsing.job_labels import MAX_GPUS, comment_labels, job_labels, job_state
 from flopledger.ingest.parsing.sacct_records import JOB_ID, RecordSplitter
 from flopledger.ingest.parsing.tables import Layout
+from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.parsing.values import count
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
@@ -64,7 +64,7 @@ def read(reading: Reading) -> Frames:
             if is_step:
                 with_steps.add(job)
             else:
-                rows.append(_allocation(reading, job, record))
+                rows.append(parse_allocation(job, record, reading.times))
             reading.records += 1
         except InputError as error:
             reading.skip(line, error)
@@ -101,9 +101,10 @@ def _check_completeness(reading: Reading, names: list[str], rows: list[dict[str,
         raise InputError("a job id repeats, and only Submit or Start can tell its attempts apart")
 
 
-def _allocation(reading: Reading, job: str, record: dict[str, str]) -> dict[str, Any]:
+def parse_allocation(job: str, record: dict[str, str], clock: TimeReader) -> dict[str, Any]:
+    """`record` has sacct's fields under their lower-case names."""
     times = {
-        name: reading.times.epoch_us(text)
+        name: clock.epoch_us(text)
         for name in ("submit", "start", "end")
         if (text := record.get(name, "")) not in _NO_TIME
     }
@@ -120,7 +121,7 @@ def _allocation(reading: Reading, job: str, record: dict[str, str]) -> dict[str,
         limit_s = 60 * int(record["timelimitraw"])
     hosts = record.get("nodelist", "").replace("None assigned", "")
     expand_hosts(hosts)
-    gpus, gpu_model = _gpus(record)
+    gpus, gpu_model = allocated_gpus(record)
     return {
         "job": job,
         "cluster": record.get("cluster", ""),
@@ -133,17 +134,9 @@ def _allocation(reading: Reading, job: str, record: dict[str, str]) -> dict[str,
         "gpus": gpus,
         **job_labels({"user": record.get("user"), "team": record.get("account")}),
         "gpu_model": gpu_model,
-        **_comment_labels(record.get("comment", "")),
+        **comment_labels(record.get("comment", "")),
         **times,
     }
-
-
-def _comment_labels(comment: str) -> dict[str, Any]:
-    labels: dict[str, Any] = {}
-    for name, value in re.findall(r"(?:^|[\s,;])(?:flopledger\.)?(\w+)=([^\s,;]+)", comment):
-        with suppress(InputError):  # a comment is free text, and need not be meant for us
-            labels |= job_labels({name: value})
-    return labels
 
 
 def _seconds(text: str) -> int | None:
@@ -153,7 +146,7 @@ def _seconds(text: str) -> int | None:
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
-def _gpus(record: dict[str, str]) -> tuple[int | None, str | None]:
+def allocated_gpus(record: dict[str, str]) -> tuple[int | None, str | None]:
     """The count, and the type if there is just one. Typed entries repeat the untyped count."""
     text = record.get("alloctres", "")
     entries = re.findall(r"(?:^|,)gres/gpu(?::([^=,]+))?=([^,]*)", text)

@@ -1,8 +1,11 @@
 """The optional facts about a job that event tables and Slurm comments share."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
+from flopledger.core.errors import InputError
 from flopledger.core.facts import JOB_LABELS
 from flopledger.core.frames import INT
 from flopledger.ingest.parsing.values import count, is_blank
@@ -16,6 +19,19 @@ def job_labels(fields: Mapping[str, object]) -> dict[str, Any]:
         for name, dtype in JOB_LABELS.items()
         if not is_blank(fields.get(name))
     }
+
+
+def usable_labels(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:
+    """Comments and annotations are free text, and need not be meant for us."""
+    labels: dict[str, Any] = {}
+    for name, value in pairs:
+        with suppress(InputError):
+            labels |= job_labels({name: value})
+    return labels
+
+
+def comment_labels(comment: str) -> dict[str, Any]:
+    return usable_labels(re.findall(r"(?:^|[\s,;])(?:flopledger\.)?(\w+)=([^\s,;]+)", comment))
 
 
 def job_state(text: str) -> str | None:

@@ -51,6 +51,9 @@ CREATE TABLE IF NOT EXISTS job_events (
     gpus Nullable(Int64),
     state Nullable(String),
     attempt Nullable(String),
+    allocation Nullable(String),
+    raw_id Nullable(String),
+    gpu_indices Nullable(String),
     run Nullable(String),
     user Nullable(String),
     team Nullable(String),
@@ -63,7 +66,7 @@ CREATE TABLE IF NOT EXISTS job_events (
     received DateTime('UTC') DEFAULT now()
 ) ENGINE = CoalescingMergeTree
 PARTITION BY toYYYYMM(time)
-ORDER BY (job, cluster, time, event, step, hosts, reason)
+ORDER BY (job, cluster, time, event, step, hosts, reason, allocation)
 SETTINGS allow_nullable_key = 1, fsync_after_insert = 1, fsync_part_directory = 1;
 
 -- One row for each attempt. Of two snapshots of it, the one that knows more wins.
@@ -228,4 +231,20 @@ CREATE TABLE IF NOT EXISTS recorder_entries (
 ) ENGINE = ReplacingMergeTree
 PARTITION BY toYYYYMM(time)
 ORDER BY (stream, record)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+CREATE TABLE IF NOT EXISTS ras_ranks (
+    stream UInt64,
+    time DateTime64(6, 'UTC'),
+    comm String,
+    comm_rank Int64,
+    comm_size Int64,
+    host LowCardinality(String),
+    pid Int64,
+    gpu_index Nullable(Int64),
+    state LowCardinality(String),
+    launches Nullable(Int64),
+    received DateTime('UTC') DEFAULT now()
+) ENGINE = ReplacingMergeTree
+ORDER BY (stream, time, comm, comm_rank)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;

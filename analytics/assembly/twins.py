@@ -1,0 +1,65 @@
+"""Count once an attempt that came both from the agent and from a saved sacct file."""
+
+from collections.abc import Callable
+
+from flopledger.analytics.assembly.model import Attempt
+from flopledger.core.frames import US_PER_S
+
+_ZONE_STEP_US = 15 * 60 * US_PER_S
+_WIDEST_ZONE_US = 14 * 3600 * US_PER_S
+
+
+def without_twins(attempts: list[Attempt]) -> list[Attempt]:
+    sent = [a for a in attempts if a.record and a.record[2]]
+    saved = [a for a in attempts if a.record and not a.record[2]]
+    dropped: set[int] = set()
+    tests: tuple[Callable[[Attempt, Attempt], bool], ...] = (_same_start, _same_but_zone, _undated)
+    for test in tests:
+        for live in list(sent):
+            twin = next((a for a in saved if _same_job(a, live) and test(a, live)), None)
+            if twin is not None:
+                _complete(live, twin)
+                dropped.add(id(twin))
+                sent = [a for a in sent if a is not live]
+                saved = [a for a in saved if a is not twin]
+    return [attempt for attempt in attempts if id(attempt) not in dropped]
+
+
+def _same_job(saved: Attempt, live: Attempt) -> bool:
+    assert saved.record
+    assert live.record
+    clusters = {saved.record[0], live.record[0]} - {""}
+    return saved.record[1] == live.record[1] and len(clusters) < 2
+
+
+def _same_start(saved: Attempt, live: Attempt) -> bool:
+    return saved.is_dated and saved.start_us == live.start_us
+
+
+def _same_but_zone(saved: Attempt, live: Attempt) -> bool:
+    """The file has local times, and was imported with no --tz."""
+    if not saved.is_dated or saved.start_us is None or live.start_us is None:
+        return False
+    shift_us = saved.start_us - live.start_us
+    if shift_us % _ZONE_STEP_US or abs(shift_us) > _WIDEST_ZONE_US:
+        return False
+    if saved.submit_us is not None and live.submit_us is not None:
+        return saved.submit_us - live.submit_us == shift_us
+    return _could_last_as_long(saved, live)
+
+
+def _undated(saved: Attempt, live: Attempt) -> bool:
+    return (not saved.is_dated or saved.start_us is None) and _could_last_as_long(saved, live)
+
+
+def _could_last_as_long(saved: Attempt, live: Attempt) -> bool:
+    is_over = saved.state not in (None, "RUNNING") and live.has_ended
+    return not is_over or saved.duration_us in (None, live.duration_us)
+
+
+def _complete(live: Attempt, saved: Attempt) -> None:
+    """The file may have been saved after the agent last spoke."""
+    live.allocated_gpus = live.allocated_gpus or saved.allocated_gpus
+    if not live.has_ended and saved.duration_us is not None:
+        live.end_us = (live.start_us or 0) + saved.duration_us
+        live.state, live.has_ended = saved.state, saved.has_ended
