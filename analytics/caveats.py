@@ -5,7 +5,7 @@ from typing import Any
 
 from flopledger.analytics.assembly.model import OPEN_STATES, Job
 from flopledger.analytics.mfu import Run
-from flopledger.analytics.setup import job_settings, whole_setting
+from flopledger.analytics.setup import impossible_mfu_note, job_settings, whole_setting
 from flopledger.analytics.steps import first_lasting_nan
 from flopledger.core.options import Options
 
@@ -15,10 +15,9 @@ def caveats(
 ) -> Iterator[str]:
     settings = job_settings(job)
     if (row.get("mfu") or 0) > 1:
-        yield (
-            f"An MFU of {row['mfu']:.0%} is impossible: the job used a lower precision than "
-            f"{row['precision']}, or the GPU, its count or the model is wrong."
-        )
+        yield impossible_mfu_note(row["mfu"], row.get("precision"))
+    elif (row.get("hfu") or 0) > 1:
+        yield f"An HFU of {row['hfu']:.0%} is impossible: the job recomputes less than was counted."
     if job.attempts and row["gpus"] is None:
         yield "No input gives the number of GPUs, so GPU-hours are unknown: pass --gpus."
     if job.is_scheduled and any(attempt.duration_us is None for attempt in job.attempts):

@@ -13,7 +13,7 @@ from flopledger.analytics.findings import Finding
 from flopledger.analytics.goodput import Booked, goodput_figures
 from flopledger.analytics.job_telemetry import JobTelemetry
 from flopledger.analytics.ledger import Delay, Telemetry, attempt_ledger
-from flopledger.analytics.mfu import TERA, Run, throughput, with_tokens
+from flopledger.analytics.mfu import TERA, Run, printed_figures, throughput, with_tokens
 from flopledger.analytics.setup import Peak, find_peak, gpu_counts, job_settings
 from flopledger.analytics.steps import judge_steps
 from flopledger.analytics.stragglers.hangs import find_hang
@@ -202,8 +202,11 @@ class _Analysis:
             self.notes += peak.notes
             self.row |= {"peak_tflops": peak.tflops, "peak_source": peak.source}
             self.row |= {"precision": peak.precision, "precision_assumed": peak.is_assumed}
+            self._add_printed_figures(peak)
         if rates.tflops_per_gpu is not None and peak.tflops:
             self.row |= {"mfu": rates.tflops_per_gpu / peak.tflops, "mfu_source": "steps"}
+            if rates.hardware_tflops_per_gpu:
+                self.row["hfu"] = rates.hardware_tflops_per_gpu / peak.tflops
             if gpu_hours := self.row.get("gpu_hours"):
                 paid_flops = gpu_hours * S_PER_HOUR * peak.tflops * TERA
                 self.row["effective_mfu"] = (rates.kept_flops or 0) / paid_flops
@@ -217,6 +220,12 @@ class _Analysis:
             return None
         spans = [pl.col("time_us").is_between(a.start_us, a.end_us) for a in self.attempts]
         return counter_estimate(metrics.filter(pl.any_horizontal(spans)), peak)
+
+    def _add_printed_figures(self, peak: Peak) -> None:
+        printed = printed_figures(self.runs, self.options, peak)
+        self.row["trainer_tflops_per_gpu"] = printed.tflops_per_gpu
+        self.row |= {"trainer_mfu": printed.mfu, "trainer_difference": printed.difference}
+        self.notes += printed.notes
 
     def _describe(self) -> None:
         settings = job_settings(self.job)

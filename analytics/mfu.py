@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import polars as pl
 
-from flopledger.analytics.flops import flops_per_token
-from flopledger.analytics.setup import find_model, whole_setting
-from flopledger.core.errors import ArchitectureError, ModelError
+from flopledger.analytics.setup import Peak, whole_setting
+from flopledger.analytics.trainer_figures import Ours, TrainerFigures, trainer_figures
+from flopledger.analytics.workload import Count, count_flops
+from flopledger.core.errors import ModelError
 from flopledger.core.frames import US_PER_S
 from flopledger.core.options import Options
 
@@ -28,8 +29,11 @@ class Throughput:
     tokens_per_s: float | None = None
     model: str | None = None
     attention: str | None = None
+    flops_rule: str | None = None
     flops_per_token: float | None = None
     tflops_per_gpu: float | None = None
+    recompute: str | None = None
+    hardware_tflops_per_gpu: float | None = None
     kept_flops: float | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -68,11 +72,15 @@ def throughput(runs: Sequence[Run], options: Options) -> Throughput:
     seconds = [float(run.steps["run_us"].sum()) / US_PER_S for run in runs]
     result.tokens_per_s = sum(tokens) / sum(seconds)
     try:
-        rates = [_flops_per_token(run, options, result) for run in runs]
+        counts = [count_flops(run.settings, options) for run in runs]
     except ModelError as error:
-        result.model = result.attention = None
         result.notes.append(f"There is no MFU, because {error}.")
         return result
+    last = counts[-1]
+    result.model, result.attention, result.flops_rule = last.source, last.attention, last.rule
+    result.recompute = next((c.recompute for c in reversed(counts) if c.recompute), None)
+    result.notes += [note for count in counts for note in count.notes]
+    rates = [count.flops_per_token for count in counts]
     flops = sum(rate * count for rate, count in zip(rates, tokens, strict=True))
     result.flops_per_token = rates[0] if len(set(rates)) == 1 else flops / (sum(tokens) or 1)
     kept_tokens = (pl.col("tokens") * pl.col("kept") / pl.col("count")).sum()
@@ -82,18 +90,30 @@ def throughput(runs: Sequence[Run], options: Options) -> Throughput:
     if all(run.gpus for run in runs):
         gpu_seconds = sum((run.gpus or 0) * s for run, s in zip(runs, seconds, strict=True))
         result.tflops_per_gpu = flops / gpu_seconds / TERA
+        if hardware_flops := _hardware_flops(counts, tokens):
+            result.hardware_tflops_per_gpu = hardware_flops / gpu_seconds / TERA
     return result
 
 
-def _flops_per_token(run: Run, options: Options, result: Throughput) -> float:
-    try:
-        model = find_model(run.settings, options)
-    except ArchitectureError:
-        raise
-    except ModelError as error:
-        raise ModelError(f"{error}: pass --model with a preset or a config.json") from None
-    result.model, result.attention = model.name, options.attention or "causal"
-    seq_len = options.seq_len or whole_setting(run.settings, "seq_len")
-    if not seq_len and result.attention != "none":
-        raise ModelError("no input gives the sequence length: pass --seq-len")
-    return flops_per_token(model, seq_len or 0, result.attention)
+def _hardware_flops(counts: Sequence[Count], tokens: Sequence[float]) -> float | None:
+    """None unless some attempt recomputes, and all that do say how much."""
+    recomputing = [count.hardware_flops_per_token for count in counts if count.recompute]
+    if not recomputing or None in recomputing:
+        return None
+    rates = (count.hardware_flops_per_token or count.flops_per_token for count in counts)
+    return sum(rate * run_tokens for rate, run_tokens in zip(rates, tokens, strict=True))
+
+
+def printed_figures(runs: Sequence[Run], options: Options, peak: Peak) -> TrainerFigures:
+    """Those of the longest attempt that printed any, set against our count of that attempt."""
+    printing = [run for run in runs if {"printed_tflops", "printed_mfu"} & run.settings.keys()]
+    if not printing:
+        return TrainerFigures()
+    run = max(printing, key=lambda run: len(run.steps))
+    rates, ours = throughput([run], options), None
+    step_s = pl.coalesce("reported_s", "step_s")
+    at_step = (pl.col("tokens") / pl.col("count") / step_s).filter(step_s > 0)
+    if rates.tflops_per_gpu and run.gpus and (median := run.steps.select(at_step.median()).item()):
+        count = count_flops(run.settings, options)
+        ours = Ours(count.workload, count.flops_per_token, median / run.gpus, rates.tflops_per_gpu)
+    return trainer_figures(run.settings, ours, peak)

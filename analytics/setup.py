@@ -1,20 +1,26 @@
 """Settle what a job ran, and on what, from its flags, its attempts and its side files."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from flopledger.analytics.assembly.model import Attempt, Job
-from flopledger.core.errors import ModelError
-from flopledger.core.gpus import Gpu, find_gpu
-from flopledger.core.models import Model, find_preset, from_hugging_face, from_megatron
+from flopledger.core.gpus import Gpu, custom_gpus, find_gpu
 from flopledger.core.options import PRECISIONS, Options
 
-_PRECISION_NAMES = {
-    "bfloat16": "bf16",
-    "float16": "fp16",
-    "mxfp8": "fp8",
-    "nvfp4": "fp4",
-    "mxfp4": "fp4",
+if TYPE_CHECKING:  # They need Polars, which the calculator does without.
+    from flopledger.analytics.assembly.model import Attempt, Job
+
+SIDE_CONFIG = "side_model_config"
+"""The setting that holds a `config.json` found nearby, as against the shape that a log prints."""
+
+# Lowest first, because a mixed recipe such as `bf16_with_mxfp8_mixed` has the peak of its lowest.
+_PRECISION_WORDS = {
+    "fp4": r"fp4|float4|e2m1",
+    "fp8": r"fp8|float8|e4m3|e5m2",
+    "bf16": r"bf16|bfloat16",
+    "fp16": r"fp16|float16|^16\b|^half$",
+    "tf32": r"tf32|tfloat32",
 }
 
 
@@ -29,20 +35,25 @@ class Peak:
     notes: list[str] = field(default_factory=list)
 
 
-def job_settings(job: Job) -> dict[str, str]:
-    settings = dict(job.settings)
+def job_settings(job: "Job") -> dict[str, str]:
+    settings = {SIDE_CONFIG if k == "model_config" else k: v for k, v in job.settings.items()}
     for attempt in job.attempts:
         settings |= attempt.settings
     return settings
 
 
-def whole_setting(settings: Mapping[str, str], name: str) -> int | None:
+def whole_setting(settings: Mapping[str, str], name: str, digits: int = 10) -> int | None:
     text = settings.get(name, "").removesuffix(".0")
-    return int(text) or None if text.isdecimal() and len(text) < 11 else None
+    return int(text) or None if text.isdecimal() and len(text) <= digits else None
+
+
+def trainer_of(settings: Mapping[str, str]) -> str:
+    """The trainer's name in letters alone, such as `llmc`."""
+    return re.sub(r"[^a-z]", "", settings.get("trainer", "").lower())
 
 
 def gpu_counts(
-    attempt: Attempt, job: Job, options: Options, seen: int | None
+    attempt: "Attempt", job: "Job", options: Options, seen: int | None
 ) -> tuple[int | None, int | None]:
     """GPUs held, and GPUs that the trainer ran on. A scheduler's count is the bill, so it wins."""
     logged = whole_setting(job.settings | attempt.settings, "gpus")
@@ -52,30 +63,17 @@ def gpu_counts(
     return held, held
 
 
-def find_model(settings: Mapping[str, str], options: Options) -> Model:
-    if options.model_config:
-        return from_hugging_face(options.model_config)
-    name = options.model or settings.get("model")
-    if name and (preset := find_preset(name)):
-        return preset
-    if "hidden_size" in settings:
-        return from_megatron(settings)
-    if "model_config" in settings:
-        return from_hugging_face(settings["model_config"])
-    raise ModelError(
-        f"there is no preset for the model {name!r}" if name else "no input names the model"
-    )
-
-
 def find_peak(settings: Mapping[str, str], options: Options, seen_models: list[str]) -> Peak:
     stated = settings.get("gpu_model")
+    custom = custom_gpus(options.custom_gpus)
     # A driver's name tells PCIe from SXM; a scheduler's seldom does.
-    if len({(gpu.name if (gpu := find_gpu(name)) else name) for name in seen_models}) == 1:
+    if len({(gpu.name if (gpu := find_gpu(name, custom)) else name) for name in seen_models}) == 1:
         stated = seen_models[0]
     peak = Peak(gpu_model=options.gpu or stated)
-    peak.gpu = find_gpu(peak.gpu_model) if peak.gpu_model else None
+    peak.gpu = find_gpu(peak.gpu_model, custom) if peak.gpu_model else None
     written = (options.precision or settings.get("precision", "")).lower()
-    peak.precision = _PRECISION_NAMES.get(written, written) or None
+    named = (name for name, words in _PRECISION_WORDS.items() if re.search(words, written))
+    peak.precision = next(named, written or None)
     if options.peak_tflops:
         peak.tflops, peak.source = options.peak_tflops, "--peak-tflops"
     elif not peak.gpu_model:
@@ -84,7 +82,7 @@ def find_peak(settings: Mapping[str, str], options: Options, seen_models: list[s
     elif not peak.gpu:
         peak.notes.append(
             f"No dense peak is known for the GPU {peak.gpu_model!r}, so there is no MFU: "
-            "pass --peak-tflops, or a known name as --gpu."
+            "pass --peak-tflops or a known name as --gpu, or add a [[custom_gpu]] to the settings."
         )
     else:
         _look_up(peak, peak.gpu)
@@ -93,7 +91,8 @@ def find_peak(settings: Mapping[str, str], options: Options, seen_models: list[s
 
 def _look_up(peak: Peak, gpu: Gpu) -> None:
     if peak.precision is None:
-        peak.precision, peak.is_assumed = "bf16" if "bf16" in gpu.peaks_tflops else "fp16", True
+        usual = (name for name in ("bf16", "fp16", *PRECISIONS) if name in gpu.peaks_tflops)
+        peak.precision, peak.is_assumed = next(usual), True
         peak.notes.append(
             f"No input states the precision, so MFU is against the {peak.precision.upper()} peak; "
             "pass --precision if it was another."
@@ -107,3 +106,10 @@ def _look_up(peak: Peak, gpu: Gpu) -> None:
             f"No {peak.precision} peak is known for the {gpu.name}, so there is no MFU: "
             f"pass --precision {known}, or --peak-tflops."
         )
+
+
+def impossible_mfu_note(mfu: float, precision: str | None) -> str:
+    return (
+        f"An MFU of {mfu:.0%} is impossible: the job used a lower precision than "
+        f"{precision or 'that of the peak'}, or the GPU, its count or the model is wrong."
+    )

@@ -1,14 +1,21 @@
 """Dense peak throughput of GPUs. Sparse peaks, which are twice these, never belong here."""
 
+import json
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from flopledger.core.errors import InputError
 from flopledger.core.options import PRECISIONS
 
 _ML_ENGINEERING = "stas00/ml-engineering@744d01e, compute/accelerator/README.md"
 _LIGHTNING = "Lightning-AI/pytorch-lightning@7f0c343, fabric/utilities/throughput.py"
 _COMPOSER = "mosaicml/composer@6405188, composer/callbacks/speed_monitor.py"
 _TORCHTITAN = "pytorch/torchtitan@b5bcd76, torchtitan/tools/utils.py"
+_NANOCHAT = "karpathy/nanochat@03eb9dc, nanochat/common.py"
+_DGXC = "NVIDIA/dgxc-benchmarking@841f546, README.md"
+_VERL = "volcengine/verl@b178a3c, verl/utils/flops_counter.py"
 
 
 @dataclass(frozen=True)
@@ -30,42 +37,104 @@ GPUS = (
     _gpu("V100", _LIGHTNING, None, None, 125, mhz=1530),
     _gpu("V100 PCIe", _LIGHTNING, None, None, 112, mhz=1370),
     _gpu("V100S", _LIGHTNING, None, None, 130),
+    _gpu("T4", _LIGHTNING, None, None, 65),
     _gpu("A10", _COMPOSER, 62.5, 125, 125, mhz=1695),
+    _gpu("A30", _NANOCHAT, None, 165, 165),
+    _gpu("A40", _LIGHTNING, 74.8, 149.7, 149.7),
     _gpu("A100", _ML_ENGINEERING, 156, 312, 312, mhz=1410),
+    _gpu("A800", f"{_NANOCHAT}; beyond BF16, as the A100", 156, 312, 312, mhz=1410),
     _gpu("L4", _LIGHTNING, 60, 121, 121, 242, mhz=2040),
+    _gpu("L40", _LIGHTNING, 90.5, 181, 181),
     _gpu("L40S", _ML_ENGINEERING, 183, 362, 362, 733, mhz=2520),
-    _gpu("H20", _TORCHTITAN, None, 148, 148),
+    _gpu("H20", f"{_TORCHTITAN}; TF32 is half of BF16, and FP8 twice", 74, 148, 148, 296),
     _gpu("H100", _ML_ENGINEERING, 494.5, 989, 989, 1979, mhz=1830),
     _gpu("H100 PCIe", _ML_ENGINEERING, 378, 756, 756, 1513, mhz=1620),
     _gpu("H100 NVL", _LIGHTNING, 417.5, 835.5, 835.5, 1671),
+    _gpu("H800", f"{_VERL}; beyond BF16, as the H100", 494.5, 989, 989, 1979),
+    _gpu("H800 PCIe", f"{_NANOCHAT}; beyond BF16, as the H100 PCIe", 378, 756, 756, 1513),
     _gpu("H200", _ML_ENGINEERING, 494.5, 989, 989, 1979, mhz=1830),
     _gpu("H200 NVL", _LIGHTNING, 420, 836, 836, 1671),
     _gpu("GH200", _ML_ENGINEERING, 494.5, 989, 989, 1979),
     _gpu("B200", _ML_ENGINEERING, 1125, 2250, 2250, 4500, 9000),
-    _gpu("B300", _ML_ENGINEERING, 1125, 2250, 2250, 4500),
+    _gpu("B300", f"{_ML_ENGINEERING}; FP4 from {_DGXC}", 1125, 2250, 2250, 4500, 13500),
     _gpu("GB200", _ML_ENGINEERING, 1250, 2500, 2500, 5000, 10000),
     _gpu("GB300", _ML_ENGINEERING, 1250, 2500, 2500, 5000, 15000),
+    # With FP32 accumulation, which training uses and which halves these boards' rate.
+    _gpu("RTX 3090", _NANOCHAT, None, 71, 71),
+    _gpu("RTX 4090", _NANOCHAT, None, 165.2, 165.2),
+    _gpu("RTX 5090", _NANOCHAT, None, 209.5, 209.5),
     # One die of the card, because each die is a device and a rank.
+    _gpu("MI250", f"{_ML_ENGINEERING}; half of a card", None, 181, 181),
     _gpu("MI250X", _TORCHTITAN, None, 191.5, 191.5),
+    _gpu("MI300A", _NANOCHAT, None, 980.6, 980.6),
     _gpu("MI300X", _ML_ENGINEERING, 653.7, 1300, 1300, 2610),
     _gpu("MI325X", _ML_ENGINEERING, 653.7, 1300, 1300, 2610),
     _gpu("MI355X", _ML_ENGINEERING, None, 2500, 2500, 5000, 10100),
+    _gpu("TPU v4", _ML_ENGINEERING, None, 275),
+    _gpu("TPU v5e", _ML_ENGINEERING, None, 197),
+    _gpu("TPU v5p", _ML_ENGINEERING, None, 459),
+    _gpu("TPU v6e", _ML_ENGINEERING, None, 918, None, 918),
 )
 
-# A virtual GPU or MIG slice has an unknown share of its board; these boards have unlisted peaks.
-_NOT_THE_LISTED_BOARD = re.compile(r"\bgrid\b|\bmig\b|\dg\.\d+gb|sxm3|a100.sxm.64gb")
+# What drivers and schedulers print, and the listed name that it stands for.
+_SPELLINGS = (
+    (r"\bpg509 2[01]0\b", "a100"),
+    (r"(?<=\d)(sxm|pcie|nvl)", r" \1"),
+    (r"\brtx(?=\d)", "rtx "),
+    (r"\bpci e\b", "pcie"),
+    (r"\b(h200) pcie\b", r"\1 nvl"),
+    (r"\b(mi325|mi355)\b", r"\1x"),
+    (r"\b(v[56]) lite\b", r"\1e"),
+)
+# A virtual GPU or a partition has an unknown share of its board; the rest have unlisted peaks.
+_NOT_THE_LISTED_BOARD = re.compile(
+    r"\b(grid|mig|[cdq]px|\dg \d+gb|\d+[cq]|sxm3|a100 sxm 64gb|h800 nvl|active|laptop|ti)\b"
+    r"|090 d\b"
+)
 
 
-def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z0-9]+", name.lower()))
+def _words(name: str) -> str:
+    text = " ".join(re.findall(r"[a-z0-9]+", name.lower()))
+    for pattern, listed in _SPELLINGS:
+        text = re.sub(pattern, listed, text)
+    return text
 
 
-def find_gpu(name: str) -> Gpu | None:
+def find_gpu(name: str, custom: Sequence[Gpu] = ()) -> Gpu | None:
     """Match whole words, so that B200 is not found in GB200, nor A10 in A100."""
-    if _NOT_THE_LISTED_BOARD.search(name.lower()):
-        return None
-    words = _words(name)
-    matches = [gpu for gpu in GPUS if _words(gpu.name) <= words]
-    if len({gpu.name.split()[0] for gpu in matches}) != 1:
-        return None
-    return max(matches, key=lambda gpu: len(gpu.name))
+    text = _words(name)
+    words = set(text.split())
+    is_listed = not _NOT_THE_LISTED_BOARD.search(text)
+    names = [(gpu, set(_words(gpu.name).split())) for gpu in (*custom, *GPUS * is_listed)]
+    matches = [(gpu, own) for gpu, own in names if own <= words]
+    # `H100 PCIe` hides `H100`; two names that are left make the text ambiguous.
+    closest = [(gpu, own) for gpu, own in matches if not any(own < other for _, other in matches)]
+    if closest and (closest[0][0] in custom or all(own == closest[0][1] for _, own in closest)):
+        return closest[0][0]
+    return None
+
+
+def custom_gpus(tables_json: str | None) -> list[Gpu]:
+    """From the `[[custom_gpu]]` tables of a settings file."""
+    return [_custom_gpu(table) for table in json.loads(tables_json or "[]")]
+
+
+def _custom_gpu(table: Mapping[str, Any]) -> Gpu:
+    name = table.get("name")
+    if not isinstance(name, str) or not _words(name):
+        raise InputError("a [[custom_gpu]] has no name")
+    numbers = {key: value for key, value in table.items() if key not in ("name", "source")}
+    peak_keys = {f"{precision}_tflops": precision for precision in PRECISIONS}
+    for key, value in numbers.items():
+        if key not in (*peak_keys, "tensor_clock_mhz"):
+            known = ", ".join(("name", *peak_keys, "tensor_clock_mhz", "source"))
+            raise InputError(f"the custom GPU {name!r} has a key {key!r}; the keys are {known}")
+        if type(value) not in (int, float) or not 0 < value < 1e6:
+            raise InputError(
+                f"the custom GPU {name!r} has {key} = {value!r}, not a number from 0 to a million"
+            )
+    peaks = {precision: numbers[key] for key, precision in peak_keys.items() if key in numbers}
+    if not peaks:
+        raise InputError(f"the custom GPU {name!r} has no peak, such as bf16_tflops")
+    source = str(table.get("source") or "the settings file")
+    return Gpu(name, peaks, source, numbers.get("tensor_clock_mhz"))

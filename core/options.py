@@ -6,6 +6,8 @@ from typing import Self
 
 PRECISIONS = ("tf32", "bf16", "fp16", "fp8", "fp4")
 ATTENTION_RULES = ("causal", "full", "none")
+RECOMPUTE_RULES = ("full", "selective", "none")
+LORA_TARGETS = ("attention", "all")
 
 
 @dataclass(frozen=True)
@@ -18,11 +20,21 @@ class Options:
     model: str | None = None
     model_config: str | None = None
     """The text of the `config.json` that `--model` named, so that the file may go away."""
+    params: float | None = None
+    flops_per_token: float | None = None
     seq_len: int | None = None
+    packed_lengths: tuple[int, ...] | None = None
     global_batch: int | None = None
     precision: str | None = None
     attention: str | None = None
+    recompute: str | None = None
+    mtp: int | None = None
+    lora: bool | None = None
+    lora_rank: int | None = None
+    lora_targets: str | None = None
     peak_tflops: float | None = None
+    custom_gpus: str | None = None
+    """The settings file's `[[custom_gpu]]` tables, as JSON."""
     price: float | None = None
     tz: str | None = None
     columns: str | None = None
@@ -30,8 +42,11 @@ class Options:
     def over(self, other: Self) -> Self:
         """These options, with `other` filling the gaps."""
         given = {name: value for name, value in vars(self).items() if value is not None}
+        # A newer way to count FLOPs replaces the older ones that would outrank it.
         if self.model is not None:
-            given["model_config"] = self.model_config
+            given |= {"model_config": self.model_config, "params": self.params}
+        if self.model is not None or self.params is not None:
+            given["flops_per_token"] = self.flops_per_token
         return replace(other, **given)
 
     def to_json(self) -> str:
@@ -39,4 +54,7 @@ class Options:
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        return cls(**json.loads(text))
+        stored = json.loads(text)
+        if "packed_lengths" in stored:
+            stored["packed_lengths"] = tuple(stored["packed_lengths"])
+        return cls(**stored)

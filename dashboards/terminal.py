@@ -1,18 +1,25 @@
 """The text report: the conclusion first, then what it rests on."""
 
-import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from flopledger.core.frames import S_PER_HOUR
 from flopledger.core.results import Entry
+from flopledger.dashboards.calculation import against_peak, flops_rule
 from flopledger.dashboards.document import Document
-from flopledger.dashboards.wording import UNKNOWN, counted, number, percent, printable
+from flopledger.dashboards.wording import (
+    LABEL_WIDTH,
+    UNKNOWN,
+    counted,
+    field,
+    number,
+    percent,
+    printable,
+)
 
 Row = dict[str, Any]
 
-_LABEL_WIDTH = 11
 _BAR_WIDTH = 30
 _BAR_EIGHTHS = " ▏▎▍▌▋▊▉█"
 _MAX_LISTED = 10
@@ -49,46 +56,41 @@ def _attention(job: Row) -> tuple[bool, float, float]:
     return not job["findings"], -sum(hours for _, hours in _losses(job)), -(job["gpu_hours"] or 0)
 
 
-def _field(label: str, text: str, width: int) -> list[str]:
-    return textwrap.wrap(
-        printable(text),
-        width,
-        initial_indent=label.ljust(_LABEL_WIDTH),
-        subsequent_indent=" " * _LABEL_WIDTH,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-
-
 def _job(job: Row, formats: dict[str, str], width: int) -> Iterator[str]:
-    yield from _field("Job", _heading(job), width)
-    yield from _field("Verdict", job["verdict"], width)
+    yield from field("Job", _heading(job), width)
+    yield from field("Verdict", job["verdict"], width)
     if losses := _losses(job)[:3]:
         text = ", ".join(f"{entry} {number(hours)}" for entry, hours in losses) + " GPU-hours"
         if job["cost"] and job["gpu_hours"]:
             lost = sum(hours for _, hours in _losses(job)) / job["gpu_hours"]
             text += f"; all losses cost {job['cost'] * lost:,.2f} of {job['cost']:,.2f}"
-        yield from _field("Losses", text, width)
-    yield from _field("Next step", job["next_step"], width)
+        yield from field("Losses", text, width)
+    yield from field("Next step", job["next_step"], width)
     yield ""
     if job["coverage"]:
         yield from _bars(job, width)
-    yield from _field("Goodput", _goodput(job), width)
-    yield from _field("MFU", _mfu(job), width)
+    yield from field("Goodput", _goodput(job), width)
+    yield from field("MFU", _mfu(job), width)
+    if job["hfu"] is not None:
+        yield from field(
+            "HFU", f"{percent(job['hfu'])} with {job['recompute']} recomputation", width
+        )
+    if job["trainer_mfu"] is not None or job["trainer_tflops_per_gpu"] is not None:
+        yield from field("Trainer", _trainer(job), width)
     if job["steps"]:
-        yield from _field("Steps", _steps(job), width)
+        yield from field("Steps", _steps(job), width)
     if job["collectives"] is not None:
-        yield from _field("NCCL", _collectives(job), width)
+        yield from field("NCCL", _collectives(job), width)
     for finding in job["findings"][:_MAX_FINDINGS]:
-        yield from _field(finding["kind"], _finding(finding, job["verdict"]), width)
+        yield from field(finding["kind"], _finding(finding, job["verdict"]), width)
     if more := job["findings"][_MAX_FINDINGS:]:
-        yield from _field("", f"{counted(len(more), 'more finding')} in --json.", width)
+        yield from field("", f"{counted(len(more), 'more finding')} in --json.", width)
     yield ""
     for at, note in enumerate(job["notes"]):
-        yield from _field("" if at else "Notes", note, width)
-    yield from _field("Read", _inputs(job["inputs"], formats), width)
+        yield from field("" if at else "Notes", note, width)
+    yield from field("Read", _inputs(job["inputs"], formats), width)
     for at, wanted in enumerate(job["missing_inputs"][:2]):
-        yield from _field("" if at else "Would help", wanted, width)
+        yield from field("" if at else "Would help", wanted, width)
 
 
 def _heading(job: Row) -> str:
@@ -112,7 +114,7 @@ def _bars(job: Row, width: int) -> Iterator[str]:
         full, part = divmod(max(round(seconds / total_s * bar_width * 8), 1), 8)
         bar = (_BAR_EIGHTHS[-1] * full + _BAR_EIGHTHS[part].strip()).ljust(bar_width)
         hours = number(seconds / S_PER_HOUR)
-        yield f"{label:{_LABEL_WIDTH}}{entry:11}{bar} {seconds / total_s:6.1%} {hours:>9} GPU-h"
+        yield f"{label:{LABEL_WIDTH}}{entry:11}{bar} {seconds / total_s:6.1%} {hours:>9} GPU-h"
         label = ""
 
 
@@ -131,23 +133,18 @@ def _mfu(job: Row) -> str:
         return f"about {percent(job['mfu'])}, from tensor activity"
     if job["tflops_per_gpu"] is None:
         return UNKNOWN + (": see the notes" if job["steps"] else ": no input has steps")
-    rate = f"{job['tflops_per_gpu']:,.1f} TFLOP/s a GPU"
-    attention = "no" if job["attention"] == "none" else job["attention"]
-    rule = f"{job['flops_per_token'] / 1e9:,.4g} GFLOPs a token from {job['model']}"
-    rule += f", {attention} attention, no recomputation."
-    if job["mfu"] is None:
-        return f"{UNKNOWN}; {rate}. {rule}"
-    precision = f"{job['precision'].upper()} " if job["precision"] else ""
-    peak = (
-        f"a dense {precision}peak of {job['peak_tflops']:,g}"
-        + " (assumed)" * job["precision_assumed"]
-    )
-    billed = (
-        f"; {percent(job['effective_mfu'])} over the whole bill"
-        if job["effective_mfu"] is not None
-        else ""
-    )
-    return f"{percent(job['mfu'])}: {rate} against {peak}{billed}. {rule}"
+    billed = job["effective_mfu"]
+    over_bill = "" if billed is None else f"; {percent(billed)} over the whole bill"
+    return f"{against_peak(job)}{over_bill}. {flops_rule(job)}."
+
+
+def _trainer(job: Row) -> str:
+    figures = []
+    if job["trainer_mfu"] is not None:
+        figures.append(f"an MFU of {percent(job['trainer_mfu'])}")
+    if job["trainer_tflops_per_gpu"] is not None:
+        figures.append(f"{job['trainer_tflops_per_gpu']:,.1f} TFLOP/s a GPU")
+    return f"By its own count, {' and '.join(figures)}. {job['trainer_difference'] or ''}"
 
 
 def _steps(job: Row) -> str:

@@ -1,14 +1,28 @@
 """Numbers and users' text, as they are shown."""
 
 import re
+import textwrap
 
 UNKNOWN = "unknown"
+LABEL_WIDTH = 11
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
     """A job's name must not be able to move the cursor, or forge a line."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def field(label: str, text: str, width: int) -> list[str]:
+    """Lines of text that hang from a label."""
+    return textwrap.wrap(
+        printable(text),
+        width,
+        initial_indent=label.ljust(LABEL_WIDTH),
+        subsequent_indent=" " * LABEL_WIDTH,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def number(value: float | None) -> str:

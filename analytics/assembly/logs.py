@@ -11,7 +11,7 @@ from flopledger.analytics.assembly import megatron, mllog
 from flopledger.analytics.assembly.endings import Fact, apply_stderr, settings_of
 from flopledger.analytics.assembly.model import Attempt, Job, Stream
 from flopledger.core.frames import US_PER_S
-from flopledger.core.models import MEGATRON_MODEL_ARGUMENTS
+from flopledger.core.models import MEGATRON_IDENTITY_ARGUMENTS
 
 ASSEMBLERS: dict[str, Callable[[Sequence[Fact]], list[Attempt]]] = {
     "megatron": megatron.attempts,
@@ -144,7 +144,7 @@ def _model(attempt: Attempt) -> dict[str, str]:
     return {
         name: value
         for name, value in attempt.settings.items()
-        if name in (*MEGATRON_MODEL_ARGUMENTS, "model") and value not in ("None", "False")
+        if name in (*MEGATRON_IDENTITY_ARGUMENTS, "model") and value not in ("None", "False")
     }
 
 

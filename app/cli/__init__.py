@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from flopledger.app.cli import env, files, sql
+from flopledger.app.cli import env, files, mfu, sql
 from flopledger.core.errors import FlopledgerError
 from flopledger.dashboards.wording import printable
 
@@ -28,5 +28,6 @@ def main() -> None:
 
 main.add_command(files.report)
 main.add_command(files.import_)
+main.add_command(mfu.mfu)
 main.add_command(sql.sql)
 main.add_command(env.env)

@@ -78,11 +78,11 @@ def test_an_mfu_over_one_is_flagged_and_kept_out_of_the_verdict(log):
     assert "MFU" not in job["verdict"]
 
 
-@pytest.mark.parametrize("argument", [{"num_experts": 8}, {"multi_latent_attention": True}])
-def test_a_model_that_is_not_dense_is_not_counted_as_dense(log, argument):
-    job = only_job(log(**argument), "--gpu", "H100")
+def test_a_log_of_an_uncounted_architecture_names_it_and_the_way_out(log):
+    job = only_job(log(hybrid_override_pattern="M-M*"), "--gpu", "H100")
     assert (job["flops_per_token"], job["mfu"]) == (None, None)
-    assert has_note(job, "only dense transformers")
+    assert has_note(job, "hybrid layers")
+    assert has_note(job, "--flops-per-token")
 
 
 def test_an_unknown_architecture_is_refused_by_name(tmp_path, log):
@@ -113,7 +113,7 @@ def test_tensor_activity_is_scaled_by_the_clock_and_trimmed_to_the_work(tmp_path
         ("NVIDIA H100 PCIe", "H100 PCIe"),
         ("nvidia_h100_80gb_hbm3", "H100"),
         ("NVIDIA H20", "H20"),
-        *((name, None) for name in ("NVIDIA A10G", "NVIDIA L40", "GRID A100-10C", "a100_3g.20gb")),
+        *((name, None) for name in ("NVIDIA A10G", "GRID A100-10C", "a100_3g.20gb")),
     ],
 )
 def test_gpu_names(name, known_as):

@@ -54,7 +54,8 @@ def test_mlperf_logs(name):
     job, facts = only_job(TRAINING / name), facts_of(name)
     assert (job["steps"], job["gpus"]) == (facts["steps"], facts.get("gpus"))
     assert job["time_to_train_s"] == pytest.approx(facts.get("run_s"))
-    assert job["flops_per_token"] == facts.get("flops_per_token_causal")
+    if "flops_per_token_causal" in facts:
+        assert job["flops_per_token"] == facts["flops_per_token_causal"]
     step_s = facts.get("median_step_s") or facts.get("mean_step_s_excluding_eval")
     assert job["median_step_s"] == (step_s and pytest.approx(step_s, rel=0.03))
     if job["gpus"]:
