@@ -14,11 +14,11 @@ _MISSED_SAMPLES = 5
 
 
 def counter_activity(metrics: pl.DataFrame) -> pl.DataFrame:
-    """A sample holds until the next, unless several are missing in between."""
+    """A sample holds until the next, unless several are missing in between. A blank is a gap."""
     use = pl.max_horizontal("util", "engine_active", "sm_active", "tensor_active")
     samples = (
-        metrics.select(unit="gpu", start_us="time_us", is_busy=use > _UNUSED_SHARE)
-        .drop_nulls()
+        metrics.filter(use.is_not_null() | pl.col("activity_blank"))
+        .select(unit="gpu", start_us="time_us", is_busy=use > _UNUSED_SHARE)
         .sort("unit", "start_us")
         .with_columns(end_us=pl.col("start_us").shift(-1).over("unit"))
         .drop_nulls()

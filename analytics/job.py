@@ -8,7 +8,7 @@ import polars as pl
 
 from flopledger.analytics.assembly.model import Attempt, Job
 from flopledger.analytics.caveats import caveats
-from flopledger.analytics.counters import counter_estimate
+from flopledger.analytics.counters import counter_figures
 from flopledger.analytics.findings import Finding
 from flopledger.analytics.goodput import Booked, goodput_figures
 from flopledger.analytics.job_telemetry import JobTelemetry
@@ -210,16 +210,14 @@ class _Analysis:
             if gpu_hours := self.row.get("gpu_hours"):
                 paid_flops = gpu_hours * S_PER_HOUR * peak.tflops * TERA
                 self.row["effective_mfu"] = (rates.kept_flops or 0) / paid_flops
-        elif not self.runs and (estimate := self._counter_estimate(peak)):
-            self.row |= {"mfu": estimate[0], "mfu_source": "counters"}
-            self.notes.append(estimate[1])
+        self._read_counters(peak)
 
-    def _counter_estimate(self, peak: Peak) -> tuple[float, str] | None:
+    def _read_counters(self, peak: Peak) -> None:
+        steps = [run.steps for run in self.runs]
         metrics = self.telemetry.metrics
-        if metrics is None or self.row.get("goodput") is None:
-            return None
-        spans = [pl.col("time_us").is_between(a.start_us, a.end_us) for a in self.attempts]
-        return counter_estimate(metrics.filter(pl.any_horizontal(spans)), peak)
+        found = counter_figures(metrics, self.attempts, steps, peak, self.gpus, self.row)
+        self.row |= found.row
+        self.notes += found.notes
 
     def _add_printed_figures(self, peak: Peak) -> None:
         printed = printed_figures(self.runs, self.options, peak)

@@ -74,6 +74,7 @@ JOBS = Table(
         "collectives": INT,
         "collective_coverage": REAL,
         "slowdown": REAL,
+        "counter_mfu": REAL,
         "inputs": pl.List(TEXT),
         "missing_inputs": pl.List(TEXT),
         "notes": pl.List(TEXT),

@@ -230,7 +230,7 @@ def _gpu_table(gpus: list[Row], every_gpu: bool, *, has_jobs: bool) -> Iterator[
         (
             gpu["host"] or "-",
             "-" if gpu["index"] is None else str(gpu["index"]),
-            gpu["model"] or "-",
+            gpu["model"] or ("-" if gpu["index"] is not None else gpu["gpu"]),
             *(
                 "-" if gpu[name] is None else percent(gpu[name])
                 for name in ("util", "tensor_active")
@@ -244,5 +244,7 @@ def _gpu_table(gpus: list[Row], every_gpu: bool, *, has_jobs: bool) -> Iterator[
         for gpu in shown
     ]
     yield from _table(("Host", "GPU", "Model", "Util", "Tensor", "Watts", "MHz", "Xids"), rows, 3)
+    for note, count in Counter(note for gpu in gpus for note in gpu["notes"]).items():
+        yield f"{counted(count, 'GPU')}: {note}"
     if len(shown) < len(gpus):
         yield f"and {len(gpus) - len(shown):,} more; --all shows every GPU."

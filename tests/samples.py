@@ -15,6 +15,12 @@ def exporter_line(name, value, gpu=0, **labels):
     return f"DCGM_FI_{name}{{{pairs}}} {value}\n"
 
 
+def prometheus_reply(points, name="DCGM_FI_DEV_POWER_USAGE", **labels):
+    metric = {"__name__": name, **labels} if name else labels
+    series = {"metric": metric, "values": [[at, str(value)] for at, value in points]}
+    return {"status": "success", "data": {"resultType": "matrix", "result": [series]}}
+
+
 def inspector_line(rank, seq, duration_us=900, **changes):
     record = {
         "header": {"id": "0xab", "rank": rank, "n_ranks": 2, "nnodes": 1},
@@ -93,6 +99,17 @@ CONFIG = {
 TEXT_SAMPLES = {
     "dcgm_exporter": "# TYPE DCGM_FI_DEV_GPU_UTIL gauge\n"
     + "".join(exporter_line("DEV_GPU_UTIL", 40 + gpu, gpu, Hostname="n1") for gpu in range(4)),
+    "amd_exporter": "".join(
+        f'gpu_gfx_activity{{gpu_id="{n}",hostname="n1",serial_number="S{n}"}} 9{n}\n'
+        for n in range(4)
+    ),
+    "dcgmi_dmon": f"{T0} #Entity   TENSO     POWER\n{T0} ID                  W\n"
+    + "".join(f"{T0 + n} GPU 0     0.500     60{n}.250\n" for n in range(5)),
+    "grafana_csv": '"Time","DCGM_FI_DEV_POWER_USAGE{Hostname=""n1"", gpu=""0""}"\n'
+    + "".join(f"2026-05-01 10:00:0{n},60{n}.5\n" for n in range(5)),
+    "prometheus_api": json.dumps(
+        prometheus_reply([(T0 + n, 600 + n) for n in range(5)], gpu="0", Hostname="n1")
+    ),
     "dcgm_table": "timestamp,host,gpu,tensor_active,power_w\n"
     + "".join(f"{T0 + n},n1,0,0.5,{600 + n}\n" for n in range(5)),
     "event_table": "job,time,event,step,duration_s,gpus\n"

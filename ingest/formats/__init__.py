@@ -2,10 +2,13 @@
 
 from flopledger.core.errors import InputError
 from flopledger.ingest.formats import (
+    amd_exporter,
     dcgm_exporter,
     dcgm_table,
+    dcgmi_dmon,
     event_table,
     flight_recorder,
+    grafana_csv,
     inspector,
     job_stderr,
     kernel_log,
@@ -16,6 +19,7 @@ from flopledger.ingest.formats import (
     model_config,
     nccl_ras,
     nvidia_smi,
+    prometheus_api,
     sacct,
 )
 from flopledger.ingest.reading import Format
@@ -29,7 +33,11 @@ FORMATS = (
     mlperf_system.FORMAT,
     mlperf_scaling.FORMAT,
     model_config.FORMAT,
+    prometheus_api.FORMAT,
+    grafana_csv.FORMAT,
     dcgm_exporter.FORMAT,
+    amd_exporter.FORMAT,
+    dcgmi_dmon.FORMAT,
     event_table.FORMAT,
     sacct.FORMAT,
     nvidia_smi.FORMAT,

@@ -1,9 +1,17 @@
 """Tables of DCGM fields over time: a column for each field, or a row for each reading."""
 
+import re
+
 from flopledger.core.frames import Frames
 from flopledger.core.gpu_fields import is_gpu_field
 from flopledger.ingest.parsing import tables
-from flopledger.ingest.parsing.gpu_tables import METRIC_NAMES, TIME_NAMES, read_gpu_rows
+from flopledger.ingest.parsing.gpu_tables import (
+    METRIC_NAMES,
+    TIME_NAMES,
+    VALUE_NAMES,
+    read_gpu_rows,
+)
+from flopledger.ingest.parsing.series import is_gpu_metric
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
 
@@ -13,8 +21,8 @@ def _layout(source: Source) -> tables.Layout | None:
         names = {tables.column_name(cell) for cell in cells}
         if names.isdisjoint(TIME_NAMES):
             return False
-        if "value" in names and not names.isdisjoint(METRIC_NAMES):
-            return "dcgm_" in source.head_text.lower()
+        if not names.isdisjoint(VALUE_NAMES) and not names.isdisjoint(METRIC_NAMES):
+            return any(map(is_gpu_metric, re.findall(r"\w+_\w+", source.head_text)))
         return any(map(is_gpu_field, names))
 
     return tables.find_header(source, is_header)

@@ -48,7 +48,7 @@ def xid_rows(
         return []
     if text.lstrip().startswith("{"):
         text, host, time_us = _from_journal_json(text, host, time_us, times)
-    rows = []
+    rows: list[Fact] = []
     for line in text.splitlines():
         if not (match := _XID.search(line) or _NAMING.search(line)):
             if _XID_START.search(line):
@@ -115,7 +115,7 @@ def recognises(source: Source) -> bool:
 
 
 def read(reading: Reading) -> Frames:
-    rows = []
+    rows: list[Fact] = []
     for line, text in reading.source.lines():
         try:
             found = xid_rows(text, host=None, time_us=None, times=reading.times)

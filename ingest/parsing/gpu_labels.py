@@ -63,6 +63,8 @@ def identify(labels: Mapping[str, str], origin: str) -> Device:
     """`labels` have lower-case names. `origin` stands in for a host that is not stated."""
     stated = {name: text for name, text in labels.items() if text and not _NO_VALUE.fullmatch(text)}
     # Where Prometheus has a label of its own, it renames the exporter's.
+    if "exported_pod" in stated and _EXPORTER.search(stated.get("pod", "")):
+        stated.pop("namespace", None)
     stated |= {k.removeprefix("exported_"): v for k, v in stated.items() if "exported_" in k}
     if "productname" in labels and (own := next(filter(_AMD_SMI_INDEX.fullmatch, stated), None)):
         stated["gpu"] = stated[own]
@@ -98,6 +100,11 @@ def identify(labels: Mapping[str, str], origin: str) -> Device:
         clock_type=part["clock_type"],
         counted_xid=_whole(r"(\d{1,3})", part["counted_xid"]),
     )
+
+
+def names_a_gpu(labels: Mapping[str, str]) -> bool:
+    own = {name for part in ("uuid", "index", "pci", "serial") for name in _NAMES[part]}
+    return any(name in own or _AMD_SMI_INDEX.fullmatch(name) for name in labels)
 
 
 def _whole(pattern: str, text: str | None) -> int | None:

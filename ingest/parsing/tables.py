@@ -11,6 +11,7 @@ from flopledger.ingest.source import Source
 
 DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 30
+_QUOTED = re.compile(r'"[^"]*"')
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Layout:
     delimiter: str
     header_line: int
     """0 when the table has no header."""
+    titles: tuple[str, ...] = ()
+    """The header's cells as written."""
 
 
 def column_name(cell: str) -> str:
@@ -37,10 +40,10 @@ def split_line(line: str, delimiter: str) -> list[str]:
 def find_header(source: Source, is_header: Callable[[list[str]], bool]) -> Layout | None:
     """The first line whose cells, as written, satisfy `is_header`."""
     for number, line in enumerate(source.head_text.split("\n")[:_MAX_TITLE_LINES], 1):
-        delimiter = max(DELIMITERS, key=line.count)
+        delimiter = max(DELIMITERS, key=_QUOTED.sub("", line).count)
         cells = [cell.strip() for cell in split_line(line, delimiter)]
         if cells and not line.lstrip().startswith("{") and is_header(cells):
-            return Layout([column_name(cell) for cell in cells], delimiter, number)
+            return Layout([column_name(cell) for cell in cells], delimiter, number, tuple(cells))
     return None
 
 

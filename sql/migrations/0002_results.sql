@@ -57,6 +57,7 @@ CREATE TABLE IF NOT EXISTS result_jobs (
     collectives Nullable(Int64),
     collective_coverage Nullable(Float64),
     slowdown Nullable(Float64),
+    counter_mfu Nullable(Float64),
     inputs Array(String),
     missing_inputs Array(String),
     notes Array(String)

@@ -116,3 +116,29 @@ def test_healthy_inspector_captures(name):
         == (facts["records"] < implied)
         == (job["ledger"]["unknown"] > 0.01)
     )
+
+
+@pytest.mark.parametrize(("run_name", "mfu"), [("gradaccum", 0.58), ("cpu_offload", 0.06)])
+def test_counter_estimates(run_name, mfu):
+    job = only_job(GPU / f"train_h100x8_3b_{run_name}.csv.gz")
+    assert (job["mfu"], job["mfu_source"]) == (pytest.approx(mfu, abs=0.01), "counters")
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in GPU.glob("xid*")))
+def test_kernel_logs(name):
+    document, facts = report(GPU / name), expected("gpu")[name]
+    (gpu,) = document["gpus"]
+    assert (document["inputs"][0]["records"], document["jobs"]) == (facts["xid_lines"], [])
+    assert gpu["xids"] == sorted(map(int, facts["by_code"]))
+    assert [gpu["uuid"]] == list(facts["pci_to_uuid"].values())
+
+
+@pytest.mark.parametrize(
+    ("name", "power_w"),
+    [("amd_exporter_mini.prom", 41), ("promapi_h100_power_exported_pod.json", 588.23)],
+)
+def test_amds_page_and_a_prometheus_reply(name, power_w):
+    document, facts = report(GPU / name), expected("gpu")[name]
+    assert document["inputs"][0]["records"] == facts["samples"]
+    assert (len(document["gpus"]), document["jobs"]) == (facts["physical_gpus"], [])
+    assert sum(gpu["power_w"] for gpu in document["gpus"]) == pytest.approx(power_w)

@@ -1,0 +1,103 @@
+"""Replies of Prometheus's query API, one or several in a row, and VictoriaMetrics' export."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from flopledger.core.errors import InputError
+from flopledger.core.frames import Frames
+from flopledger.ingest.parsing.gpu_samples import GpuSamples
+from flopledger.ingest.parsing.series import queried_field
+from flopledger.ingest.parsing.values import real
+from flopledger.ingest.reading import Format, Reading
+from flopledger.ingest.source import Source
+
+_REPLY = re.compile(r'"(?:resultType|errorType)"\s*:\s*"|"metric"\s*:\s*\{')
+_SPACE = re.compile(r"\s*")
+
+
+def recognises(source: Source) -> bool:
+    head = source.head_text.lstrip()
+    return bool(re.match(r'[\[\s]*\{\s*"', head) and _REPLY.search(head[:4096]))
+
+
+def read(reading: Reading) -> Frames:
+    samples = GpuSamples(reading.source.name, reading.warn)
+    every = (one for reply in _replies(reading) for one in _series(reply, reading))
+    for number, series in enumerate(every, 1):
+        try:
+            labels, points = _parse(series)
+            if name := queried_field(reading, labels.get("__name__"), labels):
+                readings = [
+                    (reading.times.epoch_us(str(stamp)), real(value, name))
+                    for stamp, value in points
+                    if value is not None
+                ]
+                device = samples.device(labels)
+                for time_us, value in readings:
+                    samples.add(device, time_us, 0, name, value, 0)
+        except InputError as error:
+            reading.skip(number, error, "series")
+            continue
+        reading.records += len(points)
+    reading.require_records("samples: the query matched nothing")
+    return samples.frames()
+
+
+def _replies(reading: Reading) -> Iterator[object]:
+    text = reading.source.read_text()
+    try:
+        yield orjson.loads(text)
+        return
+    except orjson.JSONDecodeError:
+        decoder, at, found = json.JSONDecoder(), 0, 0
+    while (space := _SPACE.match(text, at)) and space.end() < len(text):
+        try:
+            reply, at = decoder.raw_decode(text, space.end())
+            json.dumps(reply, ensure_ascii=False).encode()
+        except json.JSONDecodeError as error:
+            reason = f"not JSON at column {error.colno}: {error.msg}"
+            if not found:
+                raise InputError(reason, error.lineno) from None
+            reading.skip(error.lineno, f"{reason}; the rest was not read")
+            return
+        except (RecursionError, ValueError):
+            raise InputError("JSON that is nested too deeply, or holds a broken value") from None
+        found += 1
+        yield reply
+
+
+def _series(reply: object, reading: Reading, depth: int = 0) -> Iterator[object]:
+    """A whole reply, or the part of one that `jq` left."""
+    if isinstance(reply, list) and depth < 4:
+        for part in reply:
+            yield from _series(part, reading, depth + 1)
+    elif not isinstance(reply, dict) or "metric" in reply or depth >= 4:
+        yield reply
+    elif reply.get("status") == "error":
+        raise InputError(f"the query failed: {str(reply.get('error'))[:200]}")
+    elif reply.get("resultType") in ("scalar", "string"):
+        raise InputError("the query gave one number, not series")
+    else:
+        if reply.get("warnings") or reply.get("isPartial"):
+            reading.warn(f"the reply may be incomplete: {str(reply.get('warnings', ''))[:200]}")
+        yield from _series(reply.get("data", reply.get("result")), reading, depth + 1)
+
+
+def _parse(series: object) -> tuple[dict[str, str], list[Any]]:
+    if not isinstance(series, dict) or not isinstance(series.get("metric"), dict):
+        raise InputError("not a series with its labels under `metric`")
+    points = series.get("values", [series["value"]] if "value" in series else None)
+    if isinstance(stamps := series.get("timestamps"), list) and isinstance(points, list):
+        if len(stamps) != len(points):
+            raise InputError("its values and timestamps differ in number")
+        points = [list(point) for point in zip(stamps, points, strict=True)]
+    if not isinstance(points, list) or any(type(p) is not list or len(p) != 2 for p in points):
+        raise InputError("its points are not pairs of a time and a value")
+    return {name.lower(): str(text) for name, text in series["metric"].items()}, points
+
+
+FORMAT = Format("prometheus_api", recognises, read)
