@@ -10,7 +10,8 @@ from flopledger.analytics.assembly.model import Attempt, Job, Stream
 from flopledger.analytics.stragglers.dump_sets import DumpSet, split_dump_sets
 from flopledger.analytics.stragglers.launches import Launch, record_coverage, split_launches
 from flopledger.core.facts import COLLECTIVES, GPU_DEVICES, RECORDER_ENTRIES, RECORDER_GROUPS
-from flopledger.core.frames import Frames, Table
+from flopledger.core.frames import Frames, with_epoch_us
+from flopledger.core.hosts import short_host
 from flopledger.core.results import GPU_METRICS
 
 _WRITTEN_AT_EXIT = (
@@ -25,6 +26,8 @@ class JobTelemetry:
     dump_sets: list[DumpSet] = field(default_factory=list)
     metrics: pl.DataFrame | None = None
     gpu_models: list[str] = field(default_factory=list)
+    sampling_us: tuple[int, int] = (0, 0)
+    """Window and period, if the collector kept only some of the collectives."""
     ranks: int | None = None
     collectives: int | None = None
     collective_coverage: float | None = None
@@ -56,37 +59,40 @@ class JobTelemetry:
         return attempts or [Attempt(None, None)]
 
 
-class TelemetryIndex:
-    """Telemetry frames, cut up once so that each job takes its own part cheaply."""
+def job_telemetry(job: Job, facts: Frames, streams: Mapping[int, Stream]) -> JobTelemetry:
+    """`facts` holds the job's own telemetry; a table that it has none in may be absent."""
+    rows = {table: with_epoch_us(frame) for table, frame in facts.items() if not frame.is_empty()}
+    found = JobTelemetry()
+    if GPU_METRICS in rows:
+        metrics = _while_held(job, rows[GPU_METRICS], rows[GPU_DEVICES])
+        held = rows[GPU_DEVICES].join(metrics, on="gpu", how="semi")
+        found.gpu_models = sorted(set(held["model"].drop_nulls()))
+        found.metrics = None if metrics.is_empty() else metrics
+    if RECORDER_GROUPS in rows:
+        entries = rows.get(RECORDER_ENTRIES, with_epoch_us(RECORDER_ENTRIES.empty()))
+        found.dump_sets = split_dump_sets(rows[RECORDER_GROUPS], entries, streams)
+        found.ranks = max(dumps.ranks for dumps in found.dump_sets)
+        found.collectives = sum(dumps.collectives for dumps in found.dump_sets)
+    if COLLECTIVES in rows:
+        found.sampling_us = max(streams[s].sampling_us or (0, 0) for s in job.streams)
+        _add_collectives(found, rows[COLLECTIVES])
+    return found
 
-    def __init__(self, facts: Frames, streams: Mapping[int, Stream]) -> None:
-        self._streams = streams
-        keys = dict.fromkeys((COLLECTIVES, RECORDER_GROUPS, RECORDER_ENTRIES), "stream")
-        self._parts = {
-            table: facts[table].partition_by(key, as_dict=True)
-            for table, key in (keys | {GPU_METRICS: "gpu", GPU_DEVICES: "gpu"}).items()
-        }
-        self._no_entries = facts[RECORDER_ENTRIES].clear()
 
-    def of(self, job: Job) -> JobTelemetry:
-        found = JobTelemetry()
-        if (devices := self._rows(GPU_DEVICES, job.gpus)) is not None:
-            found.gpu_models = sorted(set(devices["model"].drop_nulls()))
-            found.metrics = self._rows(GPU_METRICS, job.gpus)
-        if (groups := self._rows(RECORDER_GROUPS, job.streams)) is not None:
-            entries = self._rows(RECORDER_ENTRIES, job.streams)
-            entries = self._no_entries if entries is None else entries
-            found.dump_sets = split_dump_sets(groups, entries, self._streams)
-            found.ranks = max(dumps.ranks for dumps in found.dump_sets)
-            found.collectives = sum(dumps.collectives for dumps in found.dump_sets)
-        if (collectives := self._rows(COLLECTIVES, job.streams)) is not None:
-            _add_collectives(found, collectives)
-        return found
-
-    def _rows(self, table: Table, keys: set[int] | set[str]) -> pl.DataFrame | None:
-        parts = self._parts[table]
-        frames = [parts[key,] for key in sorted(keys) if (key,) in parts]
-        return pl.concat(frames, rechunk=True) if frames else None
+def _while_held(job: Job, metrics: pl.DataFrame, devices: pl.DataFrame) -> pl.DataFrame:
+    """A GPU on one of the job's hosts counts only during the attempts that held it."""
+    hosts = {short_host(host) for attempt in job.attempts for host in attempt.hosts}
+    places = devices.select("gpu", "host", "index").unique().rows()
+    placed = [place for place in places if short_host(place[1] or "") in hosts]
+    if not placed:
+        return metrics
+    is_held = ~pl.col("gpu").is_in([gpu for gpu, _, _ in placed])
+    for attempt in job.attempts:
+        own = [gpu for gpu, host, index in placed if attempt.holds(host, index)]
+        if own and attempt.duration_us is not None:
+            during = pl.col("time_us").is_between(attempt.start_us, attempt.end_us)
+            is_held |= pl.col("gpu").is_in(own) & during
+    return metrics.filter(is_held)
 
 
 def _add_collectives(found: JobTelemetry, collectives: pl.DataFrame) -> None:

@@ -93,7 +93,7 @@ def _phases_us(attempt: Attempt, whole: Span) -> Counter[Entry]:
 def _tail_entry(attempt: Attempt, was_restarted: bool) -> Entry | None:
     if attempt.state in ORDERLY_STATES:
         return Entry.TEARDOWN
-    if attempt.state not in OPEN_STATES or was_restarted:
+    if attempt.state not in OPEN_STATES or was_restarted or attempt.is_stalled:
         return Entry.STALL
     return Entry.TEARDOWN if attempt.has_ended else None
 

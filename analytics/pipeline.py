@@ -1,65 +1,81 @@
-"""All facts in, all results out."""
+"""From assembled jobs to result frames."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from functools import reduce
 from typing import Any
 
 import polars as pl
 
+from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.grouping import assemble_jobs
-from flopledger.analytics.assembly.model import Stream
-from flopledger.analytics.job import analyse_job
-from flopledger.analytics.job_telemetry import TelemetryIndex
-from flopledger.core.facts import STREAMS
-from flopledger.core.frames import Frames, Table, with_epoch_us
+from flopledger.analytics.assembly.model import Job, Stream
+from flopledger.analytics.assembly.running import Present
+from flopledger.analytics.assembly.telemetry import find_pieces
+from flopledger.analytics.job import JobResult, analyse_job
+from flopledger.analytics.job_telemetry import job_telemetry
+from flopledger.core.facts import ALLOCATIONS, GPU_DEVICES, JOB_EVENTS, LOG_FACTS, SPANS, STREAMS
+from flopledger.core.frames import Frames, Table
 from flopledger.core.options import Options
 from flopledger.core.results import ATTEMPTS, FINDINGS, JOBS, LEDGER, STEPS
 
-_NO_OPTIONS = Options()
+NO_OPTIONS = Options()
 _UTC_FORMATS = ("nccl_inspector", "flight_recorder", "dcgm_table", "event_table", "mllog")
 
 
-def analyse(facts: Frames, overrides: Options = _NO_OPTIONS) -> Frames:
-    """`overrides` win over the options that each stream was imported with."""
-    facts = {table: with_epoch_us(frame) for table, frame in facts.items()}
-    streams = _streams(facts[STREAMS])
-    telemetry = TelemetryIndex(facts, streams)
+def analyse(
+    facts: Frames,
+    telemetry_of: Callable[[Job], Frames] = lambda job: {},
+    overrides: Options = NO_OPTIONS,
+    defaults: Options = NO_OPTIONS,
+    present: Present | None = None,
+) -> Frames:
+    """Every job in the sparse `facts`. Telemetry is too large to pass whole, so it is asked for."""
+    evidence = Evidence()
+    evidence.set_streams(facts[STREAMS])
+    evidence.set_logs(facts[LOG_FACTS])
+    evidence.set_allocations(facts[ALLOCATIONS])
+    evidence.set_events(facts[JOB_EVENTS])
+    streams = evidence.streams
+    jobs = assemble_jobs(evidence, find_pieces(facts[SPANS], facts[GPU_DEVICES]), present)
+    return result_frames(
+        result_of(
+            job, telemetry_of(job), streams, overrides.over(options_of(job, streams, defaults))
+        )
+        for job in jobs
+    )
+
+
+def options_of(job: Job, streams: Mapping[int, Stream], defaults: Options) -> Options:
+    own = sorted((streams[stream] for stream in job.streams), key=lambda stream: stream.order)
+    return reduce(lambda earlier, stream: stream.options.over(earlier), own, defaults)
+
+
+def result_of(
+    job: Job, telemetry: Frames, streams: Mapping[int, Stream], options: Options
+) -> JobResult:
+    own = [streams[stream] for stream in job.streams]
+    result = analyse_job(job, job_telemetry(job, telemetry, streams), options)
+    result.job["notes"] += _zone_notes(own)
+    result.job |= {"job_id": job.job_id, "inputs": sorted({stream.path for stream in own})}
+    return result
+
+
+def result_frames(results: Iterable[JobResult]) -> Frames:
     rows: dict[Table, list[dict[str, Any]]] = {JOBS: [], ATTEMPTS: [], LEDGER: [], FINDINGS: []}
     steps = [STEPS.empty()]
-    for job in assemble_jobs(facts, streams):
-        own = sorted((streams[stream] for stream in job.streams), key=lambda stream: stream.order)
-        options = reduce(lambda earlier, stream: stream.options.over(earlier), own, _NO_OPTIONS)
-        result = analyse_job(job, telemetry.of(job), overrides.over(options))
-        result.job["notes"] += _zone_notes(own)
-        named = {"job_id": job.job_id}
-        rows[JOBS].append(result.job | named | {"inputs": sorted({stream.path for stream in own})})
+    for result in results:
+        named = {"job_id": result.job["job_id"]}
+        rows[JOBS].append(result.job)
         rows[ATTEMPTS] += [row | named for row in result.attempts]
         rows[LEDGER] += [row | named for row in result.ledger]
         rows[FINDINGS] += [
             asdict(finding) | named | {"start": finding.start_us, "end": finding.end_us}
             for finding in result.findings
         ]
-        steps += [
-            STEPS.conform(frame.with_columns(job_id=pl.lit(job.job_id))) for frame in result.steps
-        ]
+        job_id = pl.lit(named["job_id"])
+        steps += [STEPS.conform(frame.with_columns(job_id=job_id)) for frame in result.steps]
     return {table: table.from_rows(rows[table]) for table in rows} | {STEPS: pl.concat(steps)}
-
-
-def _streams(frame: pl.DataFrame) -> Mapping[int, Stream]:
-    rows = frame.sort("imported_us", "path").iter_rows(named=True)
-    return {
-        row["stream"]: Stream(
-            stream=row["stream"],
-            path=row["path"],
-            folder=row["folder"],
-            format=row["format"],
-            zone_assumed=row["zone_assumed"],
-            options=Options.from_json(row["options"]),
-            order=order,
-        )
-        for order, row in enumerate(rows)
-    }
 
 
 def _zone_notes(streams: list[Stream]) -> list[str]:

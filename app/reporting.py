@@ -3,6 +3,7 @@
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -12,7 +13,7 @@ import click
 import orjson
 import polars as pl
 
-from flopledger.analytics.pipeline import analyse
+from flopledger.app.analyst import Analyst, analyse_all
 from flopledger.app.progress import ImportProgress
 from flopledger.core.errors import FlopledgerError
 from flopledger.core.frames import Frames
@@ -21,9 +22,12 @@ from flopledger.core.results import FINDINGS, GPUS, JOBS, LEDGER
 from flopledger.dashboards.document import Document, report_document
 from flopledger.dashboards.terminal import render
 from flopledger.dashboards.wording import counted, printable
-from flopledger.ingest.importer import Input, import_paths
-from flopledger.sql.connection import public_name
+from flopledger.ingest.importer import FactSink, Input, import_paths
+from flopledger.ingest.remote import RemoteFacts
+from flopledger.sql.connection import public_name, running_service
+from flopledger.sql.publishing import drop_replaced_results
 from flopledger.sql.store import Store, open_store
+from flopledger.sql.upkeep import roll_up
 
 _INPUT_KEYS = ("path", "format", "records", "skipped", "warnings")
 _MAX_WIDTH = 100
@@ -38,7 +42,7 @@ def report_files(
         open_store(folder, create=True) as store,
     ):
         inputs = _import(store, paths, options)
-        results = analyse(store.read_facts())
+        results = analyse_all(store)
         gpus = store.read_view(GPUS)
     _flag_stray_error_streams(inputs, results)
     rows = [{key: getattr(one, key) for key in (*_INPUT_KEYS, "error")} for one in inputs]
@@ -57,7 +61,7 @@ def report_store(location: str, options: Options, *, as_json: bool, every_job: b
         streams = store.read_streams()
         results: Frames = {view: store.read_view(view) for view in (JOBS, LEDGER, FINDINGS)}
         if overrides != Options():
-            results = analyse(store.read_facts(), overrides)
+            results = analyse_all(store, overrides)
         gpus = store.read_view(GPUS)
     if streams.is_empty():
         raise FlopledgerError(
@@ -76,13 +80,17 @@ def report_store(location: str, options: Options, *, as_json: bool, every_job: b
 
 
 def import_files(location: str, paths: Sequence[Path], options: Options) -> None:
+    remote = _service_writer(location)
     with open_store(location, create=True) as store:
-        inputs = _import(store, paths, options)
+        inputs = _import(remote or store, paths, options)
         if all(one.error for one in inputs):
             raise _nothing_read(inputs)
         # Also when nothing is new: an earlier import may have been stopped before its analysis.
-        results = analyse(store.read_facts())
-        store.publish(results)
+        if remote:
+            remote.await_analysis()
+        else:
+            _bring_up_to_date(store)
+        results = {JOBS: store.read_view(JOBS)}
     _flag_stray_error_streams(inputs, results)
     new = [one for one in inputs if one.is_new]
     unread = sum(one.error is not None for one in inputs)
@@ -96,7 +104,24 @@ def import_files(location: str, paths: Sequence[Path], options: Options) -> None
     click.echo(printable(f"{', '.join(parts)}. {holds}"))
 
 
-def _import(store: Store, paths: Sequence[Path], options: Options) -> list[Input]:
+def _service_writer(location: str) -> RemoteFacts | None:
+    if not (service := running_service(location)):
+        return None
+    if not service.otlp_url:
+        raise FlopledgerError(f"the service that holds {location} runs with no receiver")
+    return RemoteFacts(service.otlp_url, service.write_token, service.ca_file)
+
+
+def _bring_up_to_date(store: Store) -> None:
+    for job_id, reason in Analyst(store).run_pass(time.time_ns() // 1000).failed.items():
+        click.echo(
+            printable(f"warning: the analysis of the job {job_id} failed: {reason}"), err=True
+        )
+    roll_up(store)
+    drop_replaced_results(store)
+
+
+def _import(store: FactSink, paths: Sequence[Path], options: Options) -> list[Input]:
     with closing(ImportProgress()) as progress:
         inputs = import_paths(store, paths, options, progress)
     for one in inputs:

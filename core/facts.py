@@ -44,6 +44,10 @@ STREAMS = Table(
         "zone_assumed": FLAG,
         "options": TEXT,
         "imported": TIME,
+        "is_live": FLAG,
+        "host": TEXT,
+        "sample_window_s": REAL,
+        "sample_period_s": REAL,
     },
 )
 
@@ -61,8 +65,15 @@ LOG_FACTS = Table(
         "global_batch": INT,
         "duration_s": REAL,
         "loss": REAL,
+        "digest": INT,
+        "observed": TIME,
     },
 )
+
+# A live log does not say which trainer writes it, so its stream has this format until a step
+# is seen. A setting of this name, on a line of its own, then gives the real one.
+LIVE_TRAINER = "trainer"
+LOG_FORMAT_SETTING = "log_format"
 
 # What an event table or a Slurm comment can say about a job.
 JOB_LABELS = {
@@ -226,7 +237,39 @@ RAS_RANKS = Table(
     },
 )
 
+# The extent of each stream's telemetry, and of each GPU in it. It outlives the telemetry, so
+# grouping neither scans that nor changes when it expires. The store fills it.
+SPANS = Table(
+    "spans",
+    {
+        "stream": ID,
+        "source": TEXT,
+        "gpu": TEXT,
+        "host": TEXT,
+        "start": TIME,
+        "end": TIME,
+        "samples": INT,
+    },
+)
+
+# One row for each stream and job that a write touched. The store fills it.
+CHANGES = Table(
+    "changes",
+    {
+        "write": ID,
+        "source": TEXT,
+        "stream": ID,
+        "job": TEXT,
+        "start": TIME,
+        "end": TIME,
+        "received": TIME,
+    },
+)
+
+REJECTIONS = Table("rejections", {"cause": TEXT, "records": INT, "example": TEXT, "received": TIME})
+
 FACT_TABLES = (
+    SPANS,
     LOG_FACTS,
     JOB_EVENTS,
     ALLOCATIONS,

@@ -37,6 +37,7 @@ JOBS = Table(
         "provider": TEXT,
         "start": TIME,
         "end": TIME,
+        "stalled_since": TIME,
         "gpus": INT,
         "gpu_model": TEXT,
         "gpu_hours": REAL,

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,14 +17,13 @@ import polars as pl
 
 from flopledger.core.errors import InputError
 from flopledger.core.facts import STREAMS
-from flopledger.core.frames import ID, Table
+from flopledger.core.frames import ID, Frames, Table
 from flopledger.core.options import Options
 from flopledger.ingest.discovery import find_files
 from flopledger.ingest.formats import detect
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
-from flopledger.sql.store import Store
 
 STDIN = Path("-")
 _BATCH_ROWS = 1_000_000
@@ -44,6 +43,14 @@ class Input:
     is_side_file: bool = False
 
 
+class FactSink(Protocol):
+    """A store, or a service that holds one."""
+
+    def read_streams(self) -> pl.DataFrame: ...
+    def write_facts(self, facts: Frames, streams: pl.DataFrame) -> None: ...
+    def forget_streams(self, streams: Collection[int]) -> None: ...
+
+
 class Progress(Protocol):
     def begin(self, files: int) -> None: ...
     def reading(self, name: str, lines: int) -> None: ...
@@ -51,7 +58,7 @@ class Progress(Protocol):
 
 
 def import_paths(
-    store: Store, paths: Sequence[Path], options: Options, progress: Progress | None = None
+    store: FactSink, paths: Sequence[Path], options: Options, progress: Progress | None = None
 ) -> list[Input]:
     """A file that cannot be read leaves nothing in the store, and does not stop the others."""
     importer = _Importer(store, options, progress)
@@ -67,7 +74,7 @@ def import_paths(
 
 
 class _Importer:
-    def __init__(self, store: Store, options: Options, progress: Progress | None) -> None:
+    def __init__(self, store: FactSink, options: Options, progress: Progress | None) -> None:
         self.inputs: dict[tuple[str, str], Input] = {}
         self._store = store
         self._options = options
@@ -138,6 +145,8 @@ class _Importer:
         }
 
     def flush(self) -> None:
+        if not self._streams:
+            return
         if self._reread:
             self._store.forget_streams(self._reread)
         facts = {table: pl.concat(frames) for table, frames in self._facts.items()}

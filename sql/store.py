@@ -1,88 +1,127 @@
 """Frames into and out of ClickHouse."""
 
-import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import polars as pl
 from clickhouse_connect.driver.client import Client
 
-from flopledger.core.facts import FACT_TABLES, GPU_SAMPLES, STREAMS
+from flopledger.core.facts import (
+    ALLOCATIONS,
+    CHANGES,
+    COLLECTIVES,
+    FACT_TABLES,
+    GPU_DEVICES,
+    JOB_EVENTS,
+    LOG_FACTS,
+    RECORDER_ENTRIES,
+    RECORDER_GROUPS,
+    SPANS,
+    STREAMS,
+)
 from flopledger.core.frames import Frames, Table
-from flopledger.core.results import GPU_METRICS, JOBS, RESULT_TABLES
+from flopledger.core.results import GPU_METRICS
 from flopledger.sql.connection import clickhouse_errors, connect
 from flopledger.sql.read_only import run_read_only
+from flopledger.sql.summaries import changes_of, spans_of
+
+_COMMITTED = "stream IN (SELECT stream FROM streams)"
+_SPARSE_TABLES = (LOG_FACTS, JOB_EVENTS, ALLOCATIONS, SPANS, GPU_DEVICES)
+# Keys travel in the query's text, which ClickHouse limits to 256 KiB.
+_KEYS_IN_A_QUERY = 500
 
 
 class Store:
+    """One connection, for one thread at a time."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
 
     def write_facts(self, facts: Frames, streams: pl.DataFrame) -> None:
-        """Streams go last: until its stream is there, a fact is invisible."""
+        """A fact is invisible until its stream is there, and unanalysed until its change is."""
+        facts = {table: frame for table, frame in facts.items() if not frame.is_empty()}
         for table, frame in facts.items():
-            self._insert(table.name, frame)
-        self._insert(STREAMS.name, streams)
+            self.insert(table.name, frame)
+        self.insert(SPANS.name, spans_of(facts))
+        self.insert(STREAMS.name, streams)
+        self.insert(CHANGES.name, changes_of({**facts, STREAMS: streams}))
 
     def forget_streams(self, streams: Collection[int]) -> None:
         ids = ", ".join(str(int(stream)) for stream in streams)
         for table in (STREAMS, *FACT_TABLES):
-            self._delete(table.name, f"stream IN ({ids})")
+            self.command(f"DELETE FROM {table.name} WHERE stream IN ({ids})")
 
     def read_streams(self) -> pl.DataFrame:
-        return self._select(STREAMS, "FINAL ORDER BY imported, path")
+        return self.select(STREAMS, "FINAL ORDER BY imported, path")
 
     def read_facts(self) -> Frames:
-        """All that the analysis needs. GPU samples come with their MIG slices merged."""
-        facts = {
-            table: self._select(table, "FINAL WHERE stream IN (SELECT stream FROM streams)")
-            for table in FACT_TABLES
-            if table is not GPU_SAMPLES
+        """The streams and all the sparse facts. Telemetry is read one job at a time."""
+        facts = {table: self.read_table(table) for table in _SPARSE_TABLES}
+        return {STREAMS: self.read_streams(), **facts}
+
+    def read_table(self, table: Table) -> pl.DataFrame:
+        return self.select(table, f"FINAL WHERE {_COMMITTED}")
+
+    def read_keys(self, table: Table, column: str, keys: Collection[Any]) -> pl.DataFrame:
+        return self._among(table, f"FINAL WHERE {_COMMITTED} AND {column} IN %(keys)s", keys)
+
+    def read_traces(self, streams: Collection[int], start_us: int, end_us: int) -> pl.DataFrame:
+        clauses = f"FINAL WHERE {_during(start_us, end_us)} AND stream IN %(keys)s"
+        return self._among(COLLECTIVES, clauses, streams)
+
+    def read_dumps(self, streams: Collection[int]) -> Frames:
+        tables = RECORDER_GROUPS, RECORDER_ENTRIES
+        return {table: self.read_keys(table, "stream", streams) for table in tables}
+
+    def read_series(self, gpus: Collection[str], start_us: int, end_us: int) -> Frames:
+        clauses = f"WHERE {_during(start_us, end_us)} AND gpu IN %(keys)s"
+        return {
+            GPU_METRICS: self._among(GPU_METRICS, clauses, gpus),
+            GPU_DEVICES: self.read_keys(GPU_DEVICES, "gpu", gpus),
         }
-        metrics = self._select(GPU_METRICS, "WHERE time IS NOT NULL")
-        return {STREAMS: self.read_streams(), GPU_METRICS: metrics, **facts}
 
     def read_view(self, view: Table) -> pl.DataFrame:
-        return self._select(view, "")
-
-    def publish(self, results: Frames) -> None:
-        """Replace all results in one step. Jobs that `results` lacks are retracted."""
-        with clickhouse_errors("cannot read the store"):
-            pointers = self._client.query("SELECT job_id, run FROM result_pointers FINAL")
-        earlier = dict(tuple(row) for row in pointers.result_rows)
-        # Run ids must rise even if the clock steps back.
-        run = max(time.time_ns(), max(earlier.values(), default=0) + 1)
-        run_column = pl.lit(run, pl.UInt64).alias("run")
-        for table in RESULT_TABLES:
-            self._insert(f"result_{table.name}", results[table].with_columns(run_column))
-        job_ids = pl.Series("job_id", [*{*earlier, *results[JOBS]["job_id"]}], pl.String)
-        self._insert("result_pointers", job_ids.to_frame().with_columns(run_column))
-        if earlier:
-            for table in RESULT_TABLES:
-                self._delete(f"result_{table.name}", f"run < {run}")
+        return self.select(view, "")
 
     def query(self, sql: str, output_format: str) -> tuple[bytes, str]:
         """A user's query, which may only read: its output, and the format of that."""
         return run_read_only(self._client, sql, output_format)
 
-    def _insert(self, table_name: str, frame: pl.DataFrame) -> None:
+    def insert(self, table_name: str, frame: pl.DataFrame) -> None:
         if frame.is_empty():
             return
         block = frame.write_ipc_stream(None).getvalue()
         with clickhouse_errors(f"cannot write to the store's table {table_name}"):
             self._client.raw_insert(table_name, frame.columns, block, fmt="ArrowStream")
 
-    def _delete(self, table_name: str, condition: str) -> None:
-        with clickhouse_errors(f"cannot write to the store's table {table_name}"):
-            self._client.command(f"DELETE FROM {table_name} WHERE {condition}")
+    def command(self, sql: str) -> None:
+        with clickhouse_errors("cannot change the store"):
+            self._client.command(sql)
 
-    def _select(self, table: Table, clauses: str) -> pl.DataFrame:
+    def frame(self, sql: str, parameters: Mapping[str, Any] | None = None) -> pl.DataFrame:
+        with clickhouse_errors("cannot read the store"):
+            block = self._client.raw_query(sql, dict(parameters or {}), fmt="ArrowStream")
+        return pl.read_ipc_stream(block) if block else pl.DataFrame()
+
+    def select(self, table: Table, clauses: str, **parameters: Any) -> pl.DataFrame:
         columns = ", ".join(f"`{name}`" for name in table.columns)
-        with clickhouse_errors(f"cannot read the store's table {table.name}"):
-            block = self._client.raw_query(
-                f"SELECT {columns} FROM {table.name} {clauses}", fmt="ArrowStream"
-            )
-        return table.conform(pl.read_ipc_stream(block)) if block else table.empty()
+        return table.conform(
+            self.frame(f"SELECT {columns} FROM {table.name} {clauses}", parameters)
+        )
+
+    def _among(self, table: Table, clauses: str, keys: Collection[Any]) -> pl.DataFrame:
+        ordered = sorted(keys)
+        parts = (
+            self.select(table, clauses, keys=ordered[at : at + _KEYS_IN_A_QUERY])
+            for at in range(0, len(ordered), _KEYS_IN_A_QUERY)
+        )
+        return pl.concat([table.empty(), *parts], rechunk=True)
+
+
+def _during(start_us: int, end_us: int) -> str:
+    first, last = (f"fromUnixTimestamp64Micro(toInt64({int(t)}))" for t in (start_us, end_us))
+    return f"time BETWEEN {first} AND {last}"
 
 
 @contextmanager

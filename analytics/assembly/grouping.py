@@ -1,23 +1,36 @@
 """Which facts make one job. `docs/report.md` gives the rules in their order."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePosixPath
 
-from flopledger.analytics.assembly import events, logs, scheduler, telemetry
+from flopledger.analytics.assembly import logs, scheduler, telemetry
 from flopledger.analytics.assembly.endings import Fact, settings_of
+from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.matching import Directory, overlaps
 from flopledger.analytics.assembly.model import Job, Stream
-from flopledger.core.facts import ALLOCATIONS, JOB_EVENTS, LOG_FACTS
-from flopledger.core.frames import Frames
+from flopledger.analytics.assembly.running import Present, last_until_now
+from flopledger.analytics.assembly.telemetry import Piece
 
 _SIDE_FORMATS = ("mlperf_system", "mlperf_scaling", "model_config")
 
 
-def assemble_jobs(facts: Frames, streams: Mapping[int, Stream]) -> list[Job]:
-    log_facts = logs.facts_by_stream(facts[LOG_FACTS])
-    scheduled = _scheduled_jobs(scheduler.jobs(facts[ALLOCATIONS]), events.jobs(facts[JOB_EVENTS]))
-    jobs = _with_logs(scheduled, logs.jobs(log_facts, streams), streams)
+def assemble_jobs(
+    evidence: Evidence, pieces: Sequence[Piece], present: Present | None
+) -> list[Job]:
+    streams = evidence.streams
+
+    def copies(by_name: Mapping[str, list[Job]]) -> list[Job]:
+        known = (job for name in sorted(by_name) for job in by_name[name])
+        return [job.copy() for job in known if job.streams <= streams.keys()]
+
+    scheduled = _scheduled_jobs(copies(evidence.allocated), copies(evidence.from_events))
+    logged = logs.jobs(evidence.logged, evidence.side_facts, streams)
+    # Allocations must reach the present before logs and telemetry are matched with them.
+    if present:
+        for job in scheduled:
+            last_until_now(job, streams, present)
+    jobs = _with_logs(scheduled, logged, streams)
 
     def forced_name(job: Job) -> str | None:
         latest = sorted((streams[stream] for stream in job.streams), key=lambda s: -s.order)
@@ -26,8 +39,10 @@ def assemble_jobs(facts: Frames, streams: Mapping[int, Stream]) -> list[Job]:
     jobs = _merged_by(jobs, forced_name)
     for job in jobs:
         job.attempts = scheduler.reconcile(job.attempts)
-    jobs += telemetry.bind(jobs, facts, streams)
-    _apply_side_files(jobs, log_facts, streams)
+        if present:
+            last_until_now(job, streams, present)
+    jobs += telemetry.bind(jobs, pieces, streams)
+    _apply_side_files(jobs, evidence.side_facts, streams)
     _make_ids_unique(jobs, streams)
     return sorted(jobs, key=lambda job: job.job_id)
 

@@ -38,9 +38,14 @@ def stem(path: str) -> str:
     return _ENDINGS.sub("", PurePosixPath(path).name) or PurePosixPath(path).name
 
 
-def jobs(facts: Mapping[int, list[Fact]], streams: Mapping[int, Stream]) -> list[Job]:
+def jobs(
+    assembled: Mapping[int, list[Attempt]],
+    facts: Mapping[int, list[Fact]],
+    streams: Mapping[int, Stream],
+) -> list[Job]:
+    """`assembled` holds each log's attempts, and `facts` those of the error streams."""
     chains: list[list[_Logged]] = []
-    for logged in _in_order(_without_copies(_logged_attempts(facts, streams))):
+    for logged in _in_order(_without_copies(_logged_attempts(assembled, facts, streams))):
         candidates = [chain for chain in reversed(chains) if _follows(logged, chain)]
         same_file = [chain for chain in candidates if chain[-1].stream is logged.stream]
         if candidates:
@@ -51,14 +56,16 @@ def jobs(facts: Mapping[int, list[Fact]], streams: Mapping[int, Stream]) -> list
 
 
 def _logged_attempts(
-    facts: Mapping[int, list[Fact]], streams: Mapping[int, Stream]
+    assembled: Mapping[int, list[Attempt]],
+    facts: Mapping[int, list[Fact]],
+    streams: Mapping[int, Stream],
 ) -> list[_Logged]:
     errors = [stream for stream in streams.values() if stream.format == "job_stderr"]
     found = []
     for stream in sorted(streams.values(), key=lambda stream: (stream.path, stream.stream)):
-        if stream.format not in ASSEMBLERS or stream.stream not in facts:
+        if stream.stream not in assembled:
             continue
-        attempts = ASSEMBLERS[stream.format](facts[stream.stream])
+        attempts = [attempt.copy() for attempt in assembled[stream.stream]]
         own = {stream.stream}
         for error in errors:
             error_facts = facts.get(error.stream, [])

@@ -1,12 +1,13 @@
 """What the assembly hands to the analysis. Times are epoch microseconds."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import NamedTuple
 
 import polars as pl
 
 from flopledger.core.frames import INT, REAL, Table
+from flopledger.core.hosts import short_host
 from flopledger.core.options import Options
 from flopledger.core.results import Entry
 
@@ -68,6 +69,8 @@ class Attempt:
     saved_steps: list[int] = field(default_factory=list)
     is_watched: bool = False
     """Its source records steps, so time before and after them is known to be without any."""
+    is_stalled: bool = False
+    """It is running, its collector is current, and its steps have stopped."""
     time_to_train_s: float | None = None
     settings: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -92,6 +95,16 @@ class Attempt:
     def last_step(self) -> int | None:
         return None if self.steps.is_empty() else int(self.steps["step"][-1])
 
+    def copy(self) -> "Attempt":
+        """One that grouping may change, while this one stays cached."""
+        return replace(self, settings=dict(self.settings), notes=list(self.notes))
+
+    def holds(self, host: str | None, index: int | None) -> bool:
+        """Whether that GPU could be one of its own, going by what the scheduler says."""
+        name = short_host(host or "")
+        indices = self.gpu_indices.get(name)
+        return name in map(short_host, self.hosts) and (not indices or index in indices)
+
     def overlap_us(self, start_us: int | None, end_us: int | None) -> int:
         """Negative when they are apart, or when either has no date."""
         if start_us is None or end_us is None or not self.is_dated:
@@ -115,6 +128,12 @@ class Job:
     """GPUs whose series belong to it."""
     notes: list[str] = field(default_factory=list)
 
+    def copy(self) -> "Job":
+        twin = replace(self, attempts=[], streams=set(), aliases=set(), gpus=set(), notes=[])
+        twin.absorb(self)
+        twin.attempts = [attempt.copy() for attempt in self.attempts]
+        return twin
+
     def absorb(self, other: "Job") -> None:
         self.attempts += other.attempts
         self.streams |= other.streams
@@ -135,3 +154,7 @@ class Stream:
     options: Options
     order: int
     """Its place in the order of import: a later flag replaces an earlier one."""
+    is_live: bool = False
+    host: str = ""
+    sampling_us: tuple[int, int] | None = None
+    """The length of the windows in which collectives were kept, and their period."""

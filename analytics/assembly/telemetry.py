@@ -1,7 +1,7 @@
 """Give traces, dumps and GPU series to the jobs that they belong to."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -9,32 +9,29 @@ import polars as pl
 
 from flopledger.analytics.assembly.matching import Directory, job_beside, jobs_by_folder
 from flopledger.analytics.assembly.model import Job, Stream
-from flopledger.core.facts import COLLECTIVES, GPU_DEVICES, RECORDER_ENTRIES, RECORDER_GROUPS
-from flopledger.core.frames import Frames
-from flopledger.core.results import GPU_METRICS
-
-_SPAN = (pl.col("time_us").min().alias("start_us"), pl.col("time_us").max().alias("end_us"))
+from flopledger.core.frames import with_epoch_us
 
 
-class _Piece(NamedTuple):
+class Piece(NamedTuple):
     """One process's trace, one dump, or one GPU's series in one file."""
 
     stream: int
+    source: str
+    """The table that holds it."""
     host: str | None
     gpu: str | None
     start_us: int | None
     end_us: int | None
 
 
-def bind(jobs: list[Job], facts: Frames, streams: Mapping[int, Stream]) -> list[Job]:
+def bind(jobs: list[Job], pieces: Sequence[Piece], streams: Mapping[int, Stream]) -> list[Job]:
     """Adds to `jobs`, and returns new ones for what belongs to none of them."""
-    pieces = _pieces(facts)
     if not pieces:
         return []
     directory = Directory(jobs)
     forced = {job.job_id: job for job in jobs}
     made: list[Job] = []
-    loose: list[_Piece] = []
+    loose: list[Piece] = []
     bound_by_host: set[int] = set()
     for piece in pieces:
         stream = streams[piece.stream]
@@ -44,7 +41,8 @@ def bind(jobs: list[Job], facts: Frames, streams: Mapping[int, Stream]) -> list[
             _give(piece, forced[name])
             continue
         # The numbers in a trace's own name are its rank or its process.
-        owners = directory.named_in(stream.path if piece.gpu else stream.folder)[:1]
+        place = stream.path if piece.gpu and not stream.is_live else stream.folder
+        owners = directory.named_in(place)[:1]
         if not owners and piece.start_us and piece.end_us:
             owners = directory.on_host(piece.host, piece.start_us, piece.end_us)
             if piece.gpu and owners:
@@ -53,11 +51,12 @@ def bind(jobs: list[Job], facts: Frames, streams: Mapping[int, Stream]) -> list[
                 owners = []  # jobs shared the host, and the process could be any one's
         for owner in owners:
             _give(piece, owner)
-        if not owners:
+        # A scraped GPU has no folder, and with no allocation it is simply a free GPU.
+        if not owners and not (piece.gpu and stream.is_live):
             loose.append(piece)
 
     by_folder = jobs_by_folder(jobs, streams)
-    folders: dict[str, list[_Piece]] = defaultdict(list)
+    folders: dict[str, list[Piece]] = defaultdict(list)
     for piece in loose:
         # The rest of a fleet's file is GPUs that no job held.
         if piece.stream not in bound_by_host:
@@ -73,22 +72,20 @@ def bind(jobs: list[Job], facts: Frames, streams: Mapping[int, Stream]) -> list[
     return made
 
 
-def _give(piece: _Piece, job: Job) -> None:
+def _give(piece: Piece, job: Job) -> None:
     job.streams.add(piece.stream)
     if piece.gpu:
         job.gpus.add(piece.gpu)
 
 
-def _pieces(facts: Frames) -> list[_Piece]:
-    traces = facts[COLLECTIVES].group_by("stream").agg(pl.col("host").min(), *_SPAN)
-    dumps = (
-        facts[RECORDER_GROUPS]
-        .select(pl.col("stream").unique())
-        .join(facts[RECORDER_ENTRIES].group_by("stream").agg(*_SPAN), on="stream", how="left")
-    )
+def find_pieces(spans: pl.DataFrame, devices: pl.DataFrame) -> list[Piece]:
     # One scrape's readings can carry different times, but never the same field twice.
-    is_series = pl.max_horizontal(pl.col(pl.Float64).count()) > 1
-    series = facts[GPU_METRICS].group_by("gpu").agg(*_SPAN, is_series=is_series).filter("is_series")
-    series = facts[GPU_DEVICES].join(series, on="gpu")
-    pieces = pl.concat([traces, dumps, series], how="diagonal").select(_Piece._fields)
-    return [_Piece(*row) for row in pieces.sort("stream", "gpu").iter_rows()]
+    is_series = (pl.col("samples") > 1) & (pl.col("end_us") > pl.col("start_us"))
+    spans = with_epoch_us(spans).filter((pl.col("gpu") == "") | is_series)
+    places = devices.select("stream", "gpu", gpu_host="host")
+    pieces = (
+        spans.join(places, on=("stream", "gpu"), how="left")
+        .with_columns(host=pl.coalesce("gpu_host", "host"))
+        .with_columns(pl.col("host", "gpu").replace("", None))
+    )
+    return [Piece(*row) for row in pieces.sort("stream", "gpu").select(Piece._fields).iter_rows()]

@@ -13,11 +13,55 @@ CREATE TABLE IF NOT EXISTS streams (
     warnings Array(String),
     zone_assumed Bool,
     options String,
-    imported DateTime64(6, 'UTC')
+    imported DateTime64(6, 'UTC'),
+    is_live Bool,
+    host String,
+    sample_window_s Nullable(Float64),
+    sample_period_s Nullable(Float64)
 ) ENGINE = ReplacingMergeTree(imported)
 ORDER BY stream
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
 
+-- Only `samples` grows with a repeat, and it is only asked whether it is above one.
+CREATE TABLE IF NOT EXISTS spans (
+    stream UInt64,
+    source LowCardinality(String),
+    gpu String,
+    host SimpleAggregateFunction(max, String),
+    start SimpleAggregateFunction(min, Nullable(DateTime64(6, 'UTC'))),
+    end SimpleAggregateFunction(max, Nullable(DateTime64(6, 'UTC'))),
+    samples SimpleAggregateFunction(sum, Int64),
+    received SimpleAggregateFunction(max, DateTime('UTC')) DEFAULT now()
+) ENGINE = AggregatingMergeTree
+ORDER BY (stream, source, gpu)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+-- Written after the facts that it speaks of. Analysis workers follow it to learn what to redo.
+CREATE TABLE IF NOT EXISTS changes (
+    write UInt64,
+    source LowCardinality(String),
+    stream UInt64,
+    job String,
+    start Nullable(DateTime64(6, 'UTC')),
+    end Nullable(DateTime64(6, 'UTC')),
+    received DateTime64(6, 'UTC') DEFAULT now64(6)
+) ENGINE = MergeTree
+PARTITION BY toDate(received)
+ORDER BY received
+TTL toDateTime(received) + INTERVAL 14 DAY
+SETTINGS ttl_only_drop_parts = 1, fsync_after_insert = 1, fsync_part_directory = 1;
+
+CREATE TABLE IF NOT EXISTS rejections (
+    cause LowCardinality(String),
+    records Int64,
+    example String,
+    received DateTime64(6, 'UTC') DEFAULT now64(6)
+) ENGINE = MergeTree
+ORDER BY received
+TTL toDateTime(received) + INTERVAL 14 DAY;
+
+-- A live log can be overwritten in place, and then reuses its line numbers. `digest` keeps both
+-- lines, and `observed`, when the collector first read each, orders them. Files leave both empty.
 CREATE TABLE IF NOT EXISTS log_facts (
     stream UInt64,
     line Int64,
@@ -30,10 +74,13 @@ CREATE TABLE IF NOT EXISTS log_facts (
     global_batch Nullable(Int64),
     duration_s Nullable(Float64),
     loss Nullable(Float64),
+    digest Int64,
+    observed DateTime64(6, 'UTC'),
+    earliness UInt64 MATERIALIZED bitNot(toUInt64(toUnixTimestamp64Micro(observed))),
     received DateTime('UTC') DEFAULT now()
-) ENGINE = ReplacingMergeTree
+) ENGINE = ReplacingMergeTree(earliness)
 PARTITION BY toYYYYMM(ifNull(time, toDateTime64(0, 6, 'UTC')))
-ORDER BY (stream, line, kind, name)
+ORDER BY (stream, line, kind, name, digest)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
 
 CREATE TABLE IF NOT EXISTS job_events (

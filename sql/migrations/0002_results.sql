@@ -1,11 +1,35 @@
 -- An analysis writes a job's rows under a new `run`, then moves the job's pointer to it in one
 -- insert. Readers therefore see all of one run or all of another. A pointer to a run with no
--- rows retracts the job.
+-- rows retracts the job. `fingerprint` sums up what the job was made of, and is 0 once retracted.
 CREATE TABLE IF NOT EXISTS result_pointers (
     job_id String,
-    run UInt64
+    run UInt64,
+    fingerprint UInt64
 ) ENGINE = ReplacingMergeTree(run)
 ORDER BY job_id
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+-- How far each worker has followed `changes`, and the settings that all analysis must share.
+CREATE TABLE IF NOT EXISTS analysis_state (
+    name String,
+    value String,
+    written DateTime64(6, 'UTC') DEFAULT now64(6)
+) ENGINE = ReplacingMergeTree(written)
+ORDER BY name;
+
+-- Recomputed whole, never added to. The fuller hour wins, since its samples may have expired.
+CREATE TABLE IF NOT EXISTS gpu_rollups (
+    gpu LowCardinality(String),
+    hour DateTime('UTC'),
+    samples UInt64,
+    util Nullable(Float64),
+    tensor_active Nullable(Float64),
+    power_w Nullable(Float64),
+    sm_clock_mhz Nullable(Float64),
+    max_gpu_temp_c Nullable(Float64)
+) ENGINE = ReplacingMergeTree(samples)
+PARTITION BY toYYYYMM(hour)
+ORDER BY (gpu, hour)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
 
 CREATE TABLE IF NOT EXISTS result_jobs (
@@ -20,6 +44,7 @@ CREATE TABLE IF NOT EXISTS result_jobs (
     provider Nullable(String),
     start Nullable(DateTime64(6, 'UTC')),
     end Nullable(DateTime64(6, 'UTC')),
+    stalled_since Nullable(DateTime64(6, 'UTC')),
     gpus Nullable(Int64),
     gpu_model Nullable(String),
     gpu_hours Nullable(Float64),

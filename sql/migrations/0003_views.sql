@@ -11,6 +11,7 @@ CREATE OR REPLACE VIEW jobs (
     provider Nullable(String) COMMENT 'Who supplies the GPUs',
     start Nullable(DateTime64(6, 'UTC')) COMMENT 'Start of the first attempt',
     end Nullable(DateTime64(6, 'UTC')) COMMENT 'End of the last attempt, or its last evidence',
+    stalled_since Nullable(DateTime64(6, 'UTC')) COMMENT 'For a running job that has stalled, its last progress',
     gpus Nullable(Int64) COMMENT 'GPUs of the largest attempt',
     gpu_model Nullable(String) COMMENT 'The GPU, as its source names it',
     gpu_hours Nullable(Float64) COMMENT 'Allocated GPU-hours over all attempts',
@@ -274,6 +275,18 @@ LEFT JOIN (
 WHERE c.code > 0
     AND ifNull(c.earlier != c.code, c.watched_from <= c.time - INTERVAL 10 SECOND)
     AND NOT arrayExists(logged -> dateDiff('second', logged, c.time) BETWEEN -30 AND 300, k.times);
+
+CREATE OR REPLACE VIEW gpu_hourly (
+    gpu String COMMENT 'The GPU, as in `gpus`',
+    hour DateTime('UTC') COMMENT 'The start of the hour',
+    samples UInt64 COMMENT 'Distinct times sampled in it',
+    util Nullable(Float64) COMMENT 'Mean share of time with a kernel running, 0 to 1',
+    tensor_active Nullable(Float64) COMMENT 'Mean share of cycles with tensor cores busy, 0 to 1',
+    power_w Nullable(Float64) COMMENT 'Mean board power in watts',
+    sm_clock_mhz Nullable(Float64) COMMENT 'Mean SM clock in MHz',
+    max_gpu_temp_c Nullable(Float64) COMMENT 'Highest GPU temperature in degrees Celsius'
+) COMMENT 'One hour of one GPU, kept after its samples expire'
+AS SELECT * FROM gpu_rollups FINAL;
 
 CREATE OR REPLACE VIEW gpus (
     gpu String COMMENT 'The UUID, or else the host with the PCI address or index',

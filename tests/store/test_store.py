@@ -5,12 +5,13 @@ import sys
 import polars as pl
 import pytest
 
-from flopledger.analytics.pipeline import analyse
+from flopledger.app.analyst import analyse_all
 from flopledger.core.errors import StoreError
 from flopledger.core.facts import FACT_TABLES, JOB_EVENTS, STREAMS
 from flopledger.core.results import GPUS, JOBS, LEDGER, RESULT_TABLES
 from flopledger.sql import schema
 from flopledger.sql.connection import MARKER_FILE, connect
+from flopledger.sql.publishing import RETRACTED, publish
 from flopledger.sql.store import Store, open_store
 
 from samples import TEXT_SAMPLES
@@ -71,9 +72,9 @@ def test_every_column_of_every_view_has_a_comment(filled):
 def test_results_are_replaced_whole_or_not_at_all(filled, monkeypatch):
     with open_store(str(filled)) as opened:
         before = opened.read_view(LEDGER).sort("attempt", "entry")
-        results = dict(analyse(opened.read_facts()))
+        results = dict(analyse_all(opened))
         results[LEDGER] = results[LEDGER].head(1)
-        insert = Store._insert
+        insert = Store.insert
 
         def die_before_the_pointer(self, name, frame):
             if name == "result_pointers":
@@ -81,14 +82,14 @@ def test_results_are_replaced_whole_or_not_at_all(filled, monkeypatch):
             insert(self, name, frame)
 
         with monkeypatch.context() as patch:
-            patch.setattr(Store, "_insert", die_before_the_pointer)
+            patch.setattr(Store, "insert", die_before_the_pointer)
             with pytest.raises(StoreError):
-                opened.publish(results)
+                publish(opened, results, {"j": 1}, 0)
         assert opened.read_view(LEDGER).sort("attempt", "entry").equals(before)
 
-        opened.publish(results)
+        publish(opened, results, {"j": 1}, 0)
         assert len(opened.read_view(LEDGER)) == 1
-        opened.publish({table: table.empty() for table in RESULT_TABLES})
+        publish(opened, {table: table.empty() for table in RESULT_TABLES}, {"j": RETRACTED}, 0)
         assert opened.read_view(JOBS).is_empty()
 
 

@@ -1,0 +1,104 @@
+"""The sparse facts, assembled for each stream and job name, and kept between passes."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import polars as pl
+
+from flopledger.analytics.assembly import events, logs, scheduler
+from flopledger.analytics.assembly.endings import Fact
+from flopledger.analytics.assembly.model import Attempt, Job, Stream
+from flopledger.core.facts import LIVE_TRAINER, LOG_FORMAT_SETTING, Kind
+from flopledger.core.frames import US_PER_S, with_epoch_us
+from flopledger.core.options import Options
+
+_LINES_IN_A_GENERATION = 2**40
+
+
+class Evidence:
+    """Each `set_` method replaces what was known of the streams or names that it is given."""
+
+    def __init__(self) -> None:
+        self.streams: dict[int, Stream] = {}
+        self.logged: dict[int, list[Attempt]] = {}
+        self.side_facts: dict[int, list[Fact]] = {}
+        """Those of side files and error streams."""
+        self.allocated: dict[str, list[Job]] = {}
+        self.from_events: dict[str, list[Job]] = {}
+        self._live_formats: dict[int, str] = {}
+
+    def set_streams(self, streams: pl.DataFrame) -> None:
+        """All of them, and before their logs."""
+        rows = with_epoch_us(streams).sort("imported_us", "path").iter_rows(named=True)
+        self.streams = {row["stream"]: self._stream(row, order) for order, row in enumerate(rows)}
+
+    def _stream(self, row: dict[str, Any], order: int) -> Stream:
+        sampling_s = row["sample_window_s"], row["sample_period_s"]
+        window_us, period_us = (round((seconds or 0) * US_PER_S) for seconds in sampling_s)
+        is_unnamed = row["format"] == LIVE_TRAINER
+        return Stream(
+            stream=row["stream"],
+            path=row["path"],
+            folder=row["folder"],
+            format=self._live_formats.get(row["stream"], "job_stderr")
+            if is_unnamed
+            else row["format"],
+            zone_assumed=row["zone_assumed"],
+            options=Options.from_json(row["options"]),
+            order=order,
+            is_live=bool(row["is_live"]),
+            host=row["host"] or "",
+            sampling_us=(window_us, period_us) if 0 < window_us < period_us else None,
+        )
+
+    def set_logs(self, log_facts: pl.DataFrame) -> None:
+        for key, facts in logs.facts_by_stream(with_epoch_us(log_facts)).items():
+            if key not in self.streams:
+                continue
+            if self.streams[key].is_live:
+                facts = self._read_live(key, facts)
+            self.side_facts.pop(key, None)
+            if assemble := logs.ASSEMBLERS.get(self.streams[key].format):
+                self.logged[key] = assemble(facts)
+            else:
+                self.side_facts[key] = facts
+
+    def _read_live(self, key: int, facts: list[Fact]) -> list[Fact]:
+        if formats := [fact["value"] for fact in facts if fact["name"] == LOG_FORMAT_SETTING]:
+            self._live_formats[key] = min(formats)
+            self.streams[key] = replace(self.streams[key], format=min(formats))
+        return _in_generations([fact for fact in facts if fact["name"] != LOG_FORMAT_SETTING])
+
+    def set_allocations(self, allocations: pl.DataFrame, names: Collection[str] = ()) -> None:
+        _replace(self.allocated, names, scheduler.jobs(with_epoch_us(allocations)))
+
+    def set_events(self, job_events: pl.DataFrame, names: Collection[str] = ()) -> None:
+        _replace(self.from_events, names, events.jobs(with_epoch_us(job_events)))
+
+
+def _replace(known: dict[str, list[Job]], names: Collection[str], jobs: list[Job]) -> None:
+    fresh = defaultdict(list)
+    for job in jobs:
+        fresh[job.job_id].append(job)
+    for name in names:
+        known.pop(name, None)
+    known.update(fresh)
+
+
+def _in_generations(facts: list[Fact]) -> list[Fact]:
+    """A requeue can overwrite a log. Each writing of it then goes after the one before."""
+    if len({(fact["line"], fact["digest"]) for fact in facts}) == len({f["line"] for f in facts}):
+        return facts
+    ordered: list[Fact] = []
+    base = last_line = 0
+    for fact in sorted(facts, key=lambda fact: (fact["observed_us"], fact["line"])):
+        if fact["line"] < last_line:
+            base += _LINES_IN_A_GENERATION
+            # Lines that both writings share are stored once, so the launch may not be repeated.
+            blank = dict.fromkeys(fact) | {"kind": Kind.LAUNCH, "name": "", "line": base}
+            ordered.append(blank)
+        last_line = fact["line"]
+        ordered.append(fact | {"line": base + last_line})
+    return ordered

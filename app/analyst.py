@@ -1,0 +1,226 @@
+"""Keep the stored results up to date, redoing only the jobs that something has touched."""
+
+import hashlib
+import logging
+import time
+import zlib
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import polars as pl
+
+from flopledger.analytics.assembly.evidence import Evidence
+from flopledger.analytics.assembly.grouping import assemble_jobs
+from flopledger.analytics.assembly.model import Job
+from flopledger.analytics.assembly.running import Present, stalled_since_us
+from flopledger.analytics.assembly.telemetry import find_pieces
+from flopledger.analytics.pipeline import NO_OPTIONS, analyse, options_of, result_frames, result_of
+from flopledger.app.telemetry_reader import TelemetryReader, series_span_us
+from flopledger.core.errors import StoreError
+from flopledger.core.facts import (
+    ALLOCATIONS,
+    GPU_DEVICES,
+    GPU_SAMPLES,
+    JOB_EVENTS,
+    LOG_FACTS,
+    SPANS,
+    STREAMS,
+)
+from flopledger.core.frames import S_PER_HOUR, US_PER_S, Frames, Table
+from flopledger.core.hosts import short_host
+from flopledger.core.options import Options
+from flopledger.sql import publishing
+from flopledger.sql.store import Store
+from flopledger.sql.upkeep import RETENTION_STATE
+
+DEFAULTS_STATE = "defaults"
+# A write is stamped before it is visible, so each look at the changes goes back this far.
+_LATE_COMMIT_US = 60 * US_PER_S
+_NS_PER_DAY = 24 * S_PER_HOUR * 10**9
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Pass:
+    jobs: int = 0
+    redone: list[str] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)
+    """By job, why its analysis failed. Its earlier results stand."""
+
+
+def analyse_all(store: Store, overrides: Options = NO_OPTIONS) -> Frames:
+    """Every job afresh, with nothing stored. Live jobs last until now."""
+    facts = store.read_facts()
+    telemetry = TelemetryReader(store, find_pieces(facts[SPANS], facts[GPU_DEVICES]))
+    defaults = Options.from_json(publishing.read_state(store).get(DEFAULTS_STATE, "{}"))
+    return analyse(facts, telemetry.read, overrides, defaults, Present(time.time_ns() // 1000))
+
+
+class Analyst:
+    """Worker `index` of `workers` owns the jobs whose ids hash to it."""
+
+    def __init__(self, store: Store, index: int = 0, workers: int = 1) -> None:
+        self._store = store
+        self._index, self._workers = index, workers
+        self._state_name = f"followed_us/{index}/{workers}"
+        self._evidence: Evidence | None = None
+        self._seen: dict[int, int] = {}
+        """Writes already acted on, with when each was received."""
+        self._heard_us: dict[str, int] = {}
+        self._last = Pass()
+        self._any_running = True
+
+    def run_pass(self, now_us: int | None = None) -> Pass:
+        """With `now_us`, live jobs that have not ended last until then."""
+        state = publishing.read_state(self._store)
+        followed_us = int(state.get(self._state_name, 0))
+        changes = publishing.read_changes(self._store, followed_us - _LATE_COMMIT_US)
+        changes = changes.filter(
+            ~pl.col("write").is_in(pl.Series(list(self._seen), dtype=pl.UInt64).implode())
+        )
+        if changes.is_empty() and self._evidence and not self._any_running:
+            return Pass(self._last.jobs)
+        evidence = self._refreshed(changes)
+        self._last = self._redo(evidence, changes, state, now_us)
+        if not changes.is_empty():
+            self._seen.update(changes.select("write", "received_us").unique("write").iter_rows())
+            followed_us = max(followed_us, *self._seen.values())
+            publishing.write_state(self._store, self._state_name, followed_us)
+            horizon_us = followed_us - 2 * _LATE_COMMIT_US
+            self._seen = {write: at for write, at in self._seen.items() if at >= horizon_us}
+        return self._last
+
+    def _refreshed(self, changes: pl.DataFrame) -> Evidence:
+        store, evidence = self._store, self._evidence or Evidence()
+        evidence.set_streams(store.read_streams())
+
+        def touched(source: str, key: str) -> list[Any]:
+            return changes.filter(pl.col("source") == source)[key].unique().to_list()
+
+        if self._evidence is None:
+            evidence.set_logs(store.read_table(LOG_FACTS))
+            evidence.set_allocations(store.read_table(ALLOCATIONS))
+            evidence.set_events(store.read_table(JOB_EVENTS))
+        else:
+            # A file's facts can come well before its stream, and were invisible until then.
+            files = [
+                key
+                for key in touched(STREAMS.name, "stream")
+                if key in evidence.streams and not evidence.streams[key].is_live
+            ]
+
+            def names_in(table: Table) -> set[str]:
+                return {
+                    *touched(table.name, "job"),
+                    *store.read_keys(table, "stream", files)["job"],
+                }
+
+            logs = {*touched(LOG_FACTS.name, "stream"), *files}
+            evidence.set_logs(store.read_keys(LOG_FACTS, "stream", logs))
+            names = names_in(ALLOCATIONS)
+            evidence.set_allocations(store.read_keys(ALLOCATIONS, "job", names), names)
+            names = names_in(JOB_EVENTS)
+            evidence.set_events(store.read_keys(JOB_EVENTS, "job", names), names)
+        for key, heard_us in (
+            changes.group_by("stream").agg(pl.col("received_us").max()).iter_rows()
+        ):
+            if (stream := evidence.streams.get(key)) and stream.is_live:
+                host = short_host(stream.host)
+                self._heard_us[host] = max(self._heard_us.get(host, 0), heard_us)
+        self._evidence = evidence
+        return evidence
+
+    def _redo(
+        self, evidence: Evidence, changes: pl.DataFrame, state: dict[str, str], now_us: int | None
+    ) -> Pass:
+        store, streams = self._store, evidence.streams
+        present = None if now_us is None else Present(now_us, self._heard_us)
+        pieces = find_pieces(store.read_table(SPANS), store.read_table(GPU_DEVICES))
+        telemetry = TelemetryReader(store, pieces)
+        jobs = [job for job in assemble_jobs(evidence, pieces, present) if self._owns(job.job_id)]
+        pointers = publishing.read_pointers(store)
+        defaults = Options.from_json(state.get(DEFAULTS_STATE, "{}"))
+        latest_run = max((pointer.run for pointer in pointers.values()), default=0)
+        retention_ns = int(state.get(RETENTION_STATE, 0)) * _NS_PER_DAY
+        expired_before = (
+            (now_us * 1000 if now_us else latest_run) - retention_ns if retention_ns else 0
+        )
+        touches = _Touches(changes)
+
+        outcome, results, fingerprints = Pass(len(jobs)), [], {}
+        self._any_running = False
+        for job in jobs:
+            options = options_of(job, streams, defaults)
+            stalled_us = None
+            if present and job.attempts and job.attempts[-1].state == "RUNNING":
+                self._any_running = True
+                stalled_us = stalled_since_us(
+                    job, streams, telemetry.last_collective_us(job), present
+                )
+                job.attempts[-1].is_stalled = stalled_us is not None
+            fingerprint = _fingerprint(job, options)
+            if earlier := pointers.get(job.job_id):
+                if earlier.fingerprint == fingerprint and not touches.job(job):
+                    continue
+                # Redoing it without the telemetry that has expired would only make it worse.
+                if earlier.fingerprint and earlier.run < expired_before and telemetry.has_any(job):
+                    continue
+            try:
+                results.append(result_of(job, telemetry.read(job), streams, options))
+            except StoreError:
+                raise
+            except Exception as error:
+                log.debug("the analysis of %r failed", job.job_id, exc_info=True)
+                outcome.failed[job.job_id] = repr(error)
+                continue
+            results[-1].job["stalled_since"] = stalled_us
+            fingerprints[job.job_id] = fingerprint
+        outcome.redone = list(fingerprints)
+        current = {job.job_id for job in jobs}
+        for job_id, pointer in pointers.items():
+            if pointer.fingerprint and job_id not in current and self._owns(job_id):
+                fingerprints[job_id] = publishing.RETRACTED
+        publishing.publish(store, result_frames(results), fingerprints, latest_run)
+        return outcome
+
+    def _owns(self, job_id: str) -> bool:
+        return zlib.crc32(job_id.encode()) % self._workers == self._index
+
+
+class _Touches:
+    """Which jobs the changes bear on. Many jobs share a scheduler's stream, or a host's GPUs."""
+
+    def __init__(self, changes: pl.DataFrame) -> None:
+        self._whole: set[int] = set()
+        self._names: set[str] = set()
+        self._sampled_us: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        columns = ("source", "stream", "job", "start_us", "end_us")
+        for source, stream, job, start_us, end_us in changes.select(columns).iter_rows():
+            if source == GPU_SAMPLES.name:
+                self._sampled_us[stream].append((start_us, end_us))
+            elif source in (JOB_EVENTS.name, ALLOCATIONS.name):
+                self._names.add(job)
+            elif source not in (GPU_DEVICES.name, STREAMS.name):
+                self._whole.add(stream)
+
+    def job(self, job: Job) -> bool:
+        if not (self._whole.isdisjoint(job.streams) and self._names.isdisjoint(job.aliases)):
+            return True
+        sampled = [span for stream in job.streams for span in self._sampled_us.get(stream, ())]
+        first_us, last_us = series_span_us(job) if sampled else (0, 0)
+        return any(start_us <= last_us and end_us >= first_us for start_us, end_us in sampled)
+
+
+def _fingerprint(job: Job, options: Options) -> int:
+    """What grouping made of the job. It changes when a fact elsewhere moves something in or out."""
+    attempts = [(a.start_us, a.end_us, a.state, a.is_stalled, len(a.steps)) for a in job.attempts]
+    parts = (
+        sorted(job.streams),
+        sorted(job.aliases),
+        sorted(job.gpus),
+        attempts,
+        options.to_json(),
+    )
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) | 1

@@ -1,0 +1,55 @@
+"""Read from the store the telemetry of one job, and no more."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from flopledger.analytics.assembly.model import Job
+from flopledger.analytics.assembly.telemetry import Piece
+from flopledger.core.facts import COLLECTIVES, RECORDER_GROUPS
+from flopledger.core.frames import Frames
+from flopledger.ingest.parsing.times import LATEST_US
+from flopledger.sql.store import Store
+
+
+class TelemetryReader:
+    def __init__(self, store: Store, pieces: Sequence[Piece]) -> None:
+        self._store = store
+        self._by_stream: dict[int, list[Piece]] = defaultdict(list)
+        for piece in pieces:
+            if not piece.gpu:
+                self._by_stream[piece.stream].append(piece)
+
+    def _pieces(self, job: Job, source: str) -> list[Piece]:
+        own = (piece for stream in job.streams for piece in self._by_stream.get(stream, ()))
+        return [piece for piece in own if piece.source == source]
+
+    def has_any(self, job: Job) -> bool:
+        return bool(job.gpus) or not self._by_stream.keys().isdisjoint(job.streams)
+
+    def last_collective_us(self, job: Job) -> int | None:
+        return max(
+            (piece.end_us or 0 for piece in self._pieces(job, COLLECTIVES.name)), default=None
+        )
+
+    def read(self, job: Job) -> Frames:
+        frames = {}
+        if traces := self._pieces(job, COLLECTIVES.name):
+            start_us = min(piece.start_us or 0 for piece in traces)
+            streams = [piece.stream for piece in traces]
+            end_us = self.last_collective_us(job) or 0
+            frames[COLLECTIVES] = self._store.read_traces(streams, start_us, end_us)
+        if dumps := self._pieces(job, RECORDER_GROUPS.name):
+            frames.update(self._store.read_dumps([piece.stream for piece in dumps]))
+        if job.gpus:
+            frames.update(self._store.read_series(job.gpus, *series_span_us(job)))
+        return frames
+
+
+def series_span_us(job: Job) -> tuple[int, int]:
+    """A scheduler's GPUs go on to other jobs; series among a job's files are all its own."""
+    attempts = job.attempts
+    if not attempts or not all(
+        a.hosts and a.is_dated and a.duration_us is not None for a in attempts
+    ):
+        return 0, LATEST_US
+    return min(a.start_us or 0 for a in attempts), max(a.end_us or 0 for a in attempts)

@@ -1,0 +1,51 @@
+"""The `spans` and `changes` rows that go with a write of facts."""
+
+import secrets
+
+import polars as pl
+
+from flopledger.core.facts import (
+    ALLOCATIONS,
+    CHANGES,
+    COLLECTIVES,
+    GPU_SAMPLES,
+    JOB_EVENTS,
+    RECORDER_ENTRIES,
+    RECORDER_GROUPS,
+    SPANS,
+)
+from flopledger.core.frames import ID, Frames
+from flopledger.core.results import GPU_METRICS
+
+_EXTENT = (pl.col("time").min().alias("start"), pl.col("time").max().alias("end"))
+_ANALYSED_FIELDS = [name for name in GPU_METRICS.columns if name in GPU_SAMPLES.columns][2:]
+
+
+def spans_of(facts: Frames) -> pl.DataFrame:
+    parts = [SPANS.empty()]
+    for table, frame in facts.items():
+        if table is COLLECTIVES:
+            spans = frame.group_by("stream").agg(*_EXTENT, pl.col("host").min())
+        elif table is RECORDER_ENTRIES:
+            spans = frame.group_by("stream").agg(*_EXTENT)
+        elif table is RECORDER_GROUPS:
+            spans = frame.select(pl.col("stream").unique())
+        elif table is GPU_SAMPLES:
+            times_with = (pl.col("time").filter(pl.col(f).is_not_null()) for f in _ANALYSED_FIELDS)
+            samples = pl.max_horizontal(times.n_unique() for times in times_with)
+            dated = frame.filter(pl.col("page") == 0)
+            spans = dated.group_by("stream", "gpu").agg(*_EXTENT, samples=samples)
+        else:
+            continue
+        source = RECORDER_GROUPS if table is RECORDER_ENTRIES else table
+        parts.append(SPANS.conform(spans.with_columns(source=pl.lit(source.name))))
+    return pl.concat(parts)
+
+
+def changes_of(facts: Frames) -> pl.DataFrame:
+    parts = [CHANGES.empty()]
+    for table, frame in facts.items():
+        keys = ("stream", "job") if table in (JOB_EVENTS, ALLOCATIONS) else ("stream",)
+        touched = frame.group_by(keys).agg(_EXTENT if table is GPU_SAMPLES else ())
+        parts.append(CHANGES.conform(touched.with_columns(source=pl.lit(table.name))))
+    return pl.concat(parts).with_columns(write=pl.lit(secrets.randbits(64), ID)).drop("received")
