@@ -18,9 +18,9 @@ from typing import Any, BinaryIO
 from flopledger.core.errors import InputError
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 HEAD_BYTES = 2**18
 MAX_LINE_CHARS = 2**24
@@ -42,6 +42,12 @@ def _as_latin_1(error: UnicodeError) -> tuple[str, int]:
 
 
 codecs.register_error("flopledger-latin-1", _as_latin_1)
+
+
+def plain_line(line: str) -> str:
+    if "\x1b" in line or "\0" in line or "\ufeff" in line:
+        line = _TERMINAL_CODES.sub("", line)
+    return line.replace("\xa0", " ")  # from a log that was pasted from a web page
 
 
 class Source:
@@ -119,10 +125,6 @@ class Source:
             for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARS), ""), 1):
                 if len(line) >= MAX_LINE_CHARS:
                     raise InputError(f"longer than {MAX_LINE_CHARS:,} characters", number)
-                if "\x1b" in line or "\0" in line or "\ufeff" in line:
-                    line = _TERMINAL_CODES.sub("", line)
-                if "\xa0" in line:
-                    line = line.replace("\xa0", " ")  # a log pasted from a web page
                 if self.on_read and not number % 20_000:
                     self.on_read(number)
-                yield number, line.rstrip("\n")
+                yield number, plain_line(line.rstrip("\n"))

@@ -15,7 +15,7 @@ from flopledger.ingest.parsing.values import MAX_COUNT, json_object
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
 
-_SIGNATURE = re.compile(r'"(inspector_output_format_version|coll_perf|p2p_perf)"\s*:')
+SIGNATURE = re.compile(r'"(inspector_output_format_version|coll_perf|p2p_perf)"\s*:')
 _SCHEMA = {
     name: INT if dtype == TIME else dtype
     for name, dtype in COLLECTIVES.columns.items()
@@ -30,19 +30,23 @@ Row = tuple[Any, ...]
 
 
 def recognises(source: Source) -> bool:
-    return bool(_SIGNATURE.search(source.head_text))
+    return bool(SIGNATURE.search(source.head_text))
 
 
 def read(reading: Reading) -> Frames:
-    rows = _rows(reading, reading.source.lines())
-    chunks = []
-    while chunk := list(islice(rows, _CHUNK_RECORDS)):
-        chunks.append(pl.DataFrame(chunk, _SCHEMA, orient="row"))
+    collectives = read_lines(reading, reading.source.lines())
     reading.require_records("operations")
-    collectives = pl.concat(chunks)
     if impossible := collectives["duration_us"].null_count():
         reading.warn(f"{impossible:,} operations have an impossible length, which was dropped")
     return {COLLECTIVES: collectives}
+
+
+def read_lines(reading: Reading, lines: Iterable[tuple[int, str]]) -> pl.DataFrame:
+    rows = _rows(reading, lines)
+    chunks = [pl.DataFrame(schema=_SCHEMA)]
+    while chunk := list(islice(rows, _CHUNK_RECORDS)):
+        chunks.append(pl.DataFrame(chunk, _SCHEMA, orient="row"))
+    return pl.concat(chunks)
 
 
 def _rows(reading: Reading, lines: Iterable[tuple[int, str]]) -> Iterator[Row]:

@@ -1,0 +1,137 @@
+"""`flopledger serve`."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from flopledger.app.cli.flags import job_flags, options_from, store_flag
+from flopledger.app.cli.settings import config_flag, setting
+
+ROLES = ("receiver", "analysis", "sql", "dashboard")
+_PORT = click.IntRange(0, 65535)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_FOR_FILES_ONLY = ("job", "columns")
+
+
+def _roles(context: click.Context, parameter: click.Parameter, text: str) -> frozenset[str]:
+    roles = frozenset(re.findall(r"\w+", text))
+    if not roles or not roles.issubset(ROLES):
+        raise click.BadParameter(f"give some of {','.join(ROLES)}")
+    return roles
+
+
+def _worker(context: click.Context, parameter: click.Parameter, text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,4})/(\d{1,4})", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise click.BadParameter("write it as 0/3, 1/3 or 2/3 for one of three workers")
+    return int(match[1]), int(match[2])
+
+
+def _url(context: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+    if text and not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", text):
+        raise click.BadParameter("write it as https://HOST/PATH")
+    return text or None
+
+
+@click.command()
+@store_flag
+@config_flag
+@setting(
+    "--listen", default="127.0.0.1", metavar="ADDRESS", help="Any but loopback needs both tokens."
+)
+@setting(
+    "--otlp-http-port",
+    type=_PORT,
+    default=4318,
+    metavar="PORT",
+    help="Also /healthz, /readyz and /metrics.",
+)
+@setting("--otlp-grpc-port", type=_PORT, default=4317, metavar="PORT")
+@setting(
+    "--sql-port",
+    type=_PORT,
+    default=8123,
+    metavar="PORT",
+    help="ClickHouse's HTTP protocol, read-only.",
+)
+@setting("--dashboard-port", type=_PORT, default=8501, metavar="PORT")
+@setting(
+    "--public-url",
+    callback=_url,
+    metavar="URL",
+    help="Where people reach the dashboard, for links.",
+)
+@setting(
+    "--interval",
+    type=click.FloatRange(0.1, 86400),
+    default=15,
+    metavar="SECONDS",
+    help="Between analysis passes.",
+)
+@setting(
+    "--retention-days",
+    type=click.IntRange(0, 36500),
+    default=30,
+    metavar="N",
+    help="How long GPU samples, collectives and dumps are kept; 0 is for ever.",
+)
+@setting(
+    "--write-token",
+    metavar="TOKEN",
+    show_default=False,
+    help="For collectors and agents. Prefer $FLOPLEDGER_WRITE_TOKEN.",
+)
+@setting(
+    "--read-token",
+    metavar="TOKEN",
+    show_default=False,
+    help="For SQL, the dashboard and /metrics. Prefer $FLOPLEDGER_READ_TOKEN.",
+)
+@setting("--tls-cert", type=_FILE, help="A PEM certificate chain, for all ports.")
+@setting("--tls-key", type=_FILE, help="Its private key.")
+@setting(
+    "--roles",
+    default=",".join(ROLES),
+    callback=_roles,
+    metavar="A,B",
+    help="The parts that this process runs.",
+)
+@setting(
+    "--worker",
+    default="0/1",
+    callback=_worker,
+    metavar="I/N",
+    help="This one of N analysis workers, from 0.",
+)
+@setting(
+    "--cluster",
+    metavar="NAME",
+    help="Make replicated and distributed tables on this ClickHouse cluster.",
+)
+@job_flags
+def serve(**flags: Any) -> None:
+    """Receive OTLP, analyse it as it comes, and answer SQL.
+
+    Each flag up to --cluster can also be set in the environment, as FLOPLEDGER_SQL_PORT and so
+    on. Those after it are defaults for jobs whose inputs and flags do not say.
+    """
+    own = {name: flags.pop(name) for name in _OWN_FLAGS}
+    if any(flags[name] for name in _FOR_FILES_ONLY):
+        raise click.UsageError("--job and --columns act on files, and mean nothing to serve")
+    defaults = options_from(flags)
+    from flopledger.app.service import run
+    from flopledger.app.service.settings import ServiceSettings
+    from flopledger.ingest.formats import FORMATS
+
+    own["interval_s"] = own.pop("interval")
+    trainers = [found for found in FORMATS if found.parse_line]
+    run.serve(ServiceSettings(**own, defaults=defaults), trainers)
+
+
+_OWN_FLAGS = (
+    *("store", "listen", "otlp_http_port", "otlp_grpc_port", "sql_port", "dashboard_port"),
+    *("public_url", "interval", "retention_days", "write_token", "read_token", "tls_cert"),
+    *("tls_key", "roles", "worker", "cluster"),
+)

@@ -1,0 +1,1 @@
+"""`flopledger serve`: the receiver, the analysis loop and their ports."""

@@ -1,0 +1,128 @@
+"""Start the service's parts, wait for a signal, and stop them in reverse."""
+
+import logging
+import signal
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from starlette.applications import Starlette
+
+from flopledger.app.analyst import DEFAULTS_STATE
+from flopledger.app.service.facts_api import facts_routes
+from flopledger.app.service.health import RunningJobs, health_routes
+from flopledger.app.service.loop import AnalysisLoop
+from flopledger.app.service.page import page_app
+from flopledger.app.service.ports import grpc_port, http_port
+from flopledger.app.service.reader import SharedStore
+from flopledger.app.service.settings import ServiceSettings
+from flopledger.core.errors import StoreError
+from flopledger.ingest.otlp.committer import Committer
+from flopledger.ingest.otlp.grpc import grpc_server
+from flopledger.ingest.otlp.http import otlp_routes
+from flopledger.ingest.otlp.receiver import Receiver
+from flopledger.ingest.reading import Format
+from flopledger.sql.connection import (
+    Service,
+    announce_service,
+    another_client,
+    connect,
+    is_url,
+    public_name,
+    running_service,
+)
+from flopledger.sql.http import sql_app
+from flopledger.sql.publishing import write_state
+from flopledger.sql.store import Store
+from flopledger.sql.upkeep import set_retention
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: ServiceSettings, trainers: Sequence[Format]) -> None:
+    settings.check()
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("flopledger").setLevel(logging.INFO)
+    stopping = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stopping.set())
+    with ExitStack() as parts:
+        _start(parts, settings, trainers, stopping)
+        stopping.wait()
+        log.info("stopping: answering the requests under way")
+    log.info("stopped")
+
+
+def _start(
+    parts: ExitStack,
+    settings: ServiceSettings,
+    trainers: Sequence[Format],
+    stopping: threading.Event,
+) -> None:
+    location, roles = settings.store, settings.roles
+    if running_service(location):
+        raise StoreError(f"another `flopledger serve` holds the store {location}")
+    store = Store(parts.enter_context(connect(location, create=True, cluster=settings.cluster)))
+    log.info("store: %s", public_name(location))
+    shared = SharedStore(Store(another_client(location)))
+    registry = CollectorRegistry(auto_describe=False)
+    ProcessCollector(registry=registry)
+
+    loop = None
+    if "analysis" in roles:
+        # Kept in the store, so that other workers and `import` analyse with the same.
+        write_state(store, DEFAULTS_STATE, settings.defaults.to_json())
+        if settings.worker[0] == 0:
+            set_retention(store, settings.retention_days)
+            registry.register(RunningJobs(shared))
+        loop = AnalysisLoop(store, settings.worker, settings.interval_s, registry)
+        loop.start()
+        parts.callback(loop.stop)
+
+    sql_url = None
+    if "sql" in roles:
+        app = sql_app(location, read_token=settings.read_token)
+        port = parts.enter_context(http_port(app, settings, settings.sql_port, "--sql-port"))
+        sql_url = settings.local_url(port)
+        log.info("SQL: %s", sql_url)
+    if "dashboard" in roles:
+        page = page_app(shared, settings)
+        port = parts.enter_context(
+            http_port(page, settings, settings.dashboard_port, "--dashboard-port")
+        )
+        log.info("dashboard: %s", settings.public_url or settings.local_url(port))
+
+    routes = health_routes(
+        shared, registry, settings.read_token, lambda: not loop or loop.is_alive(), stopping.is_set
+    )
+    if "receiver" in roles:
+        committer = parts.enter_context(closing(Committer(Store(another_client(location)))))
+        receiver = Receiver(
+            committer,
+            registry,
+            token=settings.write_token,
+            trainers=trainers,
+            zone=settings.defaults.tz,
+        )
+        log.info(
+            "OTLP over gRPC: port %d",
+            parts.enter_context(grpc_port(grpc_server(receiver), settings)),
+        )
+        routes += otlp_routes(receiver)
+        routes += facts_routes(receiver, shared, loop.catch_up if loop else lambda: None)
+    app = Starlette(routes=routes)
+    port = parts.enter_context(
+        http_port(app, settings, settings.otlp_http_port, "--otlp-http-port")
+    )
+    otlp_url = settings.local_url(port)
+    if not is_url(location):
+        service = Service(
+            sql_url=sql_url,
+            otlp_url=otlp_url if "receiver" in roles else None,
+            read_token=settings.read_token,
+            write_token=settings.write_token,
+            ca_file=str(settings.tls_cert.resolve()) if settings.tls_cert else None,
+        )
+        announce_service(location, service)
+    log.info("%s: %s", "OTLP over HTTP" if "receiver" in roles else "health", otlp_url)

@@ -1,0 +1,1 @@
+"""Receive OTLP: requests to facts, and facts to the store in group commits."""

@@ -1,0 +1,105 @@
+"""Group commit: one thread writes all that is waiting, and only then are its senders answered."""
+
+import queue
+import threading
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import Future
+from typing import Any
+
+import polars as pl
+
+from flopledger.core.errors import StoreError
+from flopledger.core.facts import REJECTIONS, STREAMS
+from flopledger.core.frames import Table
+from flopledger.ingest.otlp.batch import Batch
+from flopledger.sql.store import Store
+
+# ClickHouse makes a part for each insert, and slows down when they come faster than it merges.
+_MIN_GAP_S = 0.1
+
+_Waiting = tuple[Batch, Future[None]]
+
+
+class Committer:
+    def __init__(self, store: Store) -> None:
+        self.last_error: str | None = None
+        self._store = store
+        self._waiting: queue.SimpleQueue[_Waiting | None] = queue.SimpleQueue()
+        self._written_streams: dict[int, dict[str, Any]] = {}
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._run, name="committer")
+        self._thread.start()
+
+    def submit(self, batch: Batch) -> Future[None]:
+        """Done once the batch is on disk. It fails with StoreError otherwise."""
+        done: Future[None] = Future()
+        with self._lock:
+            if self._is_closed:
+                done.set_exception(StoreError("the service is stopping"))
+            else:
+                self._waiting.put((batch, done))
+        return done
+
+    def close(self) -> None:
+        """Write what is waiting, then stop."""
+        with self._lock:
+            self._is_closed = True
+            self._waiting.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            taken = [self._waiting.get()]
+            began_s = time.monotonic()
+            while not self._waiting.empty():
+                taken.append(self._waiting.get())
+            self._commit([one for one in taken if one])
+            if taken[-1] is None:
+                return
+            time.sleep(max(began_s + _MIN_GAP_S - time.monotonic(), 0))
+
+    def _commit(self, group: list[_Waiting]) -> None:
+        try:
+            self._write([batch for batch, _ in group])
+        except Exception as error:
+            self.last_error = str(error) if isinstance(error, StoreError) else repr(error)
+            if len(group) > 1 and self._store_answers():
+                # Then it may be one sender's batch that the store refuses; the rest must not wait.
+                for one in group:
+                    self._commit([one])
+            else:
+                for _, done in group:
+                    done.set_exception(StoreError(self.last_error))
+            return
+        self.last_error = None
+        for _, done in group:
+            done.set_result(None)
+
+    def _store_answers(self) -> bool:
+        try:
+            self._store.frame("SELECT 1")
+        except StoreError:
+            return False
+        return True
+
+    def _write(self, batches: list[Batch]) -> None:
+        facts: dict[Table, list[pl.DataFrame]] = defaultdict(list)
+        streams: dict[int, dict[str, Any]] = {}
+        causes: Counter[str] = Counter()
+        examples: dict[str, str] = {}
+        for batch in batches:
+            for table, frames in batch.facts.items():
+                facts[table] += frames
+            streams |= {k: v for k, v in batch.streams.items() if self._written_streams.get(k) != v}
+            causes += batch.rejected + batch.noted
+            examples |= batch.examples
+        now_us = time.time_ns() // 1000
+        self._store.write_facts(
+            {table: pl.concat(frames) for table, frames in facts.items()},
+            STREAMS.from_rows([{"imported": now_us} | row for row in streams.values()]),
+        )
+        self._written_streams |= {key: row for key, row in streams.items() if row["is_live"]}
+        rows = [{"cause": c, "records": n, "example": examples[c]} for c, n in causes.items()]
+        self._store.insert(REJECTIONS.name, REJECTIONS.from_rows(rows).drop("received"))

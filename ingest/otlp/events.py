@@ -1,0 +1,54 @@
+"""Log records and spans whose `flopledger.` attributes are a row of an event table."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from flopledger.core.errors import InputError
+from flopledger.core.facts import JOB_EVENTS
+from flopledger.ingest.formats import event_table
+from flopledger.ingest.otlp.batch import Batch, plain_attributes
+from flopledger.ingest.parsing.times import TimeReader
+
+PREFIX = "flopledger."
+
+
+def is_event(attributes: Mapping[str, Any]) -> bool:
+    return f"{PREFIX}event" in attributes or f"{PREFIX}step" in attributes
+
+
+def epoch_text(time_ns: int) -> str | None:
+    return f"{time_ns // 10**9}.{time_ns // 1000 % 10**6:06}" if time_ns else None
+
+
+def add_events(batch: Batch, records: list[dict[str, Any]]) -> None:
+    rows, times = [], TimeReader()
+    for attributes in records:
+        fields = {k.removeprefix(PREFIX): v for k, v in attributes.items() if k.startswith(PREFIX)}
+        try:
+            rows.append(event_table.parse_event(fields, times))
+        except InputError as error:
+            batch.reject("bad_event", error)
+    if rows:
+        batch.add(JOB_EVENTS, JOB_EVENTS.from_rows(rows), batch.stream(event_table.FORMAT.name, ""))
+
+
+def read_spans(request: ExportTraceServiceRequest) -> Batch:
+    """A span is an event that ends when it does and lasts as long."""
+    batch, records = Batch(), []
+    for resource_spans in request.resource_spans:
+        resource = plain_attributes(resource_spans.resource.attributes)
+        for span in (span for scope in resource_spans.scope_spans for span in scope.spans):
+            attributes = resource | plain_attributes(span.attributes)
+            if f"{PREFIX}job" not in attributes:
+                batch.reject("unknown_span", f"a span has no {PREFIX}job attribute")
+                continue
+            implied = {
+                f"{PREFIX}event": span.name.removeprefix(PREFIX),
+                f"{PREFIX}time": epoch_text(span.end_time_unix_nano),
+                f"{PREFIX}duration_s": (span.end_time_unix_nano - span.start_time_unix_nano) / 1e9,
+            }
+            records.append(implied | attributes)
+    add_events(batch, records)
+    return batch

@@ -1,0 +1,50 @@
+"""OTLP over gRPC."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from flopledger.ingest.otlp.receiver import (
+    MAX_BODY_BYTES,
+    MAX_REQUESTS,
+    Receiver,
+    RefusalError,
+    Signal,
+)
+
+# RESOURCE_EXHAUSTED is not retried without further detail, so overload is UNAVAILABLE too.
+_CODES = {400: grpc.StatusCode.INVALID_ARGUMENT, 401: grpc.StatusCode.UNAUTHENTICATED}
+_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+    ("grpc.so_reuseport", 0),  # or a second service would silently share the port
+)
+
+
+def grpc_server(receiver: Receiver) -> grpc.Server:
+    """It has no port yet."""
+    # Spare threads turn away what is over the limit, rather than leave it queueing.
+    threads = ThreadPoolExecutor(MAX_REQUESTS + 4, thread_name_prefix="grpc")
+    handlers = [_handler(receiver, signal) for signal in receiver.signals]
+    return grpc.server(threads, handlers, options=_OPTIONS)
+
+
+def _handler(receiver: Receiver, signal: Signal) -> grpc.GenericRpcHandler:
+    def export(body: bytes, context: grpc.ServicerContext) -> bytes:
+        try:
+            receiver.authorise(str(dict(context.invocation_metadata()).get("authorization", "")))
+            with receiver.admitted(), receiver.holding(len(body)):
+                return receiver.export(signal, signal.request.FromString(body)).SerializeToString()
+        except DecodeError:
+            refusal = RefusalError(
+                400, "undecodable", f"the body is not an {signal.request.__name__}"
+            )
+        except RefusalError as error:
+            refusal = error
+        receiver.count(refusal)
+        return context.abort(_CODES.get(refusal.status, grpc.StatusCode.UNAVAILABLE), str(refusal))
+
+    methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+        "Export": grpc.unary_unary_rpc_method_handler(export)
+    }
+    return grpc.method_handlers_generic_handler(signal.service, methods)
