@@ -86,7 +86,16 @@ def test_with_no_spanning_communicator_the_host_is_named_but_no_rank(judge):
 def test_a_healthy_job_with_lost_records(judge, layout):
     job = judge(simulate(layout), lost_share=0.3, clock_skew_s=0.1)
     assert job["findings"] == []
-    assert has_note(job, "No rank is persistently slower")
+
+
+def test_a_healthy_job_with_all_its_records_is_cleared(judge):
+    assert has_note(judge(simulate(THREE_AXES)), "No rank is persistently slower")
+
+
+def test_a_slow_tensor_group_is_not_called_healthy(judge):
+    job = judge(simulate(TWO_AXES, slow(4, 5, 6, 7, by=1.2)))
+    assert job["findings"] == []
+    assert has_note(job, "late together")
 
 
 @pytest.mark.parametrize("layout", [Layout(1, 1, 4), Layout(1, 2, 4), THREE_AXES], ids=str)
