@@ -16,6 +16,7 @@ Operation = dict[str, Any]
 # One member can finish these without the others, so its progress proves nothing about them.
 _ROOTED = ("broadcast", "reduce", "gather", "scatter", "_broadcast_oop", "_reduce_oop")
 _MAX_EVIDENCE = 8
+_DEFAULT_GROUP = "0"
 
 
 @dataclass
@@ -40,6 +41,8 @@ class _Dumps:
 
 
 def find_hang(groups: pl.DataFrame, entries: pl.DataFrame) -> Finding | None:
+    timed_out = _timed_out(groups, entries)
+    entries = entries.with_columns(finished=pl.col("finished") & ~timed_out)
     dumps = _read(groups, entries)
     if not dumps.pending:
         return None
@@ -58,8 +61,33 @@ def find_hang(groups: pl.DataFrame, entries: pl.DataFrame) -> Finding | None:
     if missing:
         finding.evidence.append(f"There is no dump from {name_ranks(missing)}: state unknown.")
         finding.confidence = min(finding.confidence, INDIRECT)
+    if timed_out.any():
+        finding.evidence.append("An operation that ended without one member is read as timed out.")
+        finding.confidence = min(finding.confidence, INDIRECT)
     finding.start_us = min(ops[0]["time_us"] for ops in dumps.pending.values())
     return finding
+
+
+def _timed_out(groups: pl.DataFrame, entries: pl.DataFrame) -> pl.Series:
+    """Gloo retires what timed out just as what finished. But nothing finishes a member short."""
+    listed = groups.filter(pl.col("members").list.len() > 0)["group"].implode()
+    seq, is_collective = pl.col("seq"), ~pl.col("is_p2p")
+    # Dumps of a healthy job, taken at different moments, are further apart than one operation.
+    behind = (
+        entries.filter(is_collective)
+        .group_by("group", "rank")
+        .agg(seq.max())
+        .group_by("group")
+        .agg(seq.min())
+    )
+    return entries.select(
+        pl.col("finished")
+        & is_collective
+        & ~pl.col("group").is_in(listed)
+        & ~pl.col("op").is_in(_ROOTED)
+        & (pl.col("record") == pl.col("record").max().over("rank"))
+        & (seq - 1 == pl.col("group").replace_strict(dict(behind.iter_rows()), default=-2))
+    ).to_series()
 
 
 def _read(groups: pl.DataFrame, entries: pl.DataFrame) -> _Dumps:
@@ -73,6 +101,9 @@ def _read(groups: pl.DataFrame, entries: pl.DataFrame) -> _Dumps:
     # Gloo's dumps list no members, but a rank with an operation in a group is in it.
     for group, rank in entries.select("group", "rank").unique().iter_rows():
         members[group].add(rank)
+    # The default group holds everyone, also a frozen rank whose dump is empty.
+    if _DEFAULT_GROUP in members:
+        members[_DEFAULT_GROUP].update(groups["rank"])
     pending: dict[int, list[Operation]] = defaultdict(list)
     for op in entries.filter(~pl.col("finished")).sort("rank", "record").iter_rows(named=True):
         pending[op["rank"]].append(op)

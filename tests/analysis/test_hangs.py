@@ -77,9 +77,26 @@ def test_a_finished_job_has_no_hang_though_batched_sends_are_never_marked(judge)
     assert has_note(job, "no unfinished operation")
 
 
-def test_gloo_marks_only_retirement_and_lists_no_members(judge):
-    def gloo(seq, retired):
-        return waiting(seq) | {"profiling_name": "gloo:all_reduce", "retired": retired}
+def gloo(seq, retired=True):
+    return waiting(seq) | {"profiling_name": "gloo:all_reduce", "retired": retired}
 
+
+def test_gloo_marks_only_retirement_and_lists_no_members(judge):
     entries = everyone([gloo(1, True), gloo(2, False)], rank1=[gloo(1, True)])
     assert blamed(judge(entries, groups={}), "hang") == [1]
+
+
+@pytest.mark.parametrize("rank3_gave_up", [True, False])
+def test_gloo_retires_an_operation_that_timed_out(judge, rank3_gave_up):
+    entries = everyone([gloo(1), gloo(2)], rank1=[gloo(1)], rank3=[gloo(1), gloo(2, rank3_gave_up)])
+    (finding,) = judge(entries, groups={})["findings"]
+    assert (finding["ranks"], finding["confidence"]) == ([1], 0.6)
+
+
+def test_healthy_gloo_dumps_from_different_moments(judge):
+    entries = everyone([gloo(seq) for seq in range(1, 6)], rank1=[gloo(1)])
+    assert judge(entries, groups={})["findings"] == []
+
+
+def test_a_frozen_rank_is_in_the_default_group_though_no_members_are_listed(judge):
+    assert blamed(judge(everyone([waiting(2)], rank2=[]), groups={"0": []}), "hang") == [2]
