@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import polars as pl
@@ -10,10 +10,13 @@ import polars as pl
 from flopledger.analytics.activity import total_us, within
 from flopledger.analytics.assembly.model import OPEN_STATES, ORDERLY_STATES, Attempt
 from flopledger.analytics.spans import Span, length_within
+from flopledger.analytics.steps import blocking_phases
+from flopledger.core.frames import US_PER_S
 from flopledger.core.results import Entry
 
 # Where phases overlap, the earlier of these has the time.
 _PHASE_ORDER = (Entry.RESTORE, Entry.CHECKPOINT, Entry.EVAL, Entry.DATA_WAIT)
+_NOTABLE_SHARE = 0.02
 
 
 class Delay(NamedTuple):
@@ -53,6 +56,7 @@ def attempt_ledger(
     assert attempt.start_us is not None
     assert attempt.end_us is not None
     whole = (attempt.start_us, attempt.end_us)
+    attempt = replace(attempt, phases=blocking_phases(attempt))
     ledger = AttemptLedger()
     each_gpu_us = _phases_us(attempt, whole)
     unexplained = [] if attempt.phases else [whole]
@@ -66,7 +70,9 @@ def attempt_ledger(
         if attempt.is_watched:
             each_gpu_us[Entry.STARTUP] += head[1] - head[0] - _paused_us(attempt, head)
         if tail_entry:
-            each_gpu_us[tail_entry] += tail[1] - tail[0] - _paused_us(attempt, tail)
+            tail_us = tail[1] - tail[0] - _paused_us(attempt, tail)
+            each_gpu_us[tail_entry] += tail_us
+            ledger.notes += _unlogged_notes(steps, tail_entry, tail_us, whole[1] - whole[0])
     elif attempt.is_watched:
         ledger.source, unexplained = "steps", []
         each_gpu_us[Entry.STARTUP] += whole[1] - whole[0] - _paused_us(attempt, whole)
@@ -96,6 +102,17 @@ def _tail_entry(attempt: Attempt, was_restarted: bool) -> Entry | None:
     if attempt.state not in OPEN_STATES or was_restarted or attempt.is_stalled:
         return Entry.STALL
     return Entry.TEARDOWN if attempt.has_ended else None
+
+
+def _unlogged_notes(steps: pl.DataFrame, entry: Entry, tail_us: int, whole_us: int) -> list[str]:
+    stride, usual_us = steps.select("count", "usual_us").row(-1)
+    hidden_us = min((stride - 1) * (usual_us or 0), tail_us)
+    if hidden_us <= _NOTABLE_SHARE * whole_us:
+        return []
+    return [
+        f"One step in {stride:,} is logged, so up to {hidden_us / US_PER_S:,.0f} s of an attempt's "
+        f"{entry.value} may be steps after the last one logged."
+    ]
 
 
 def _steps_us(steps: pl.DataFrame, delays: Sequence[Delay]) -> dict[Entry, int]:

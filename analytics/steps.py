@@ -1,10 +1,13 @@
 """Judge each step: was it warming up or hung, and was its progress kept?"""
 
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Sequence
+from statistics import median_low
 
 import polars as pl
 
-from flopledger.analytics.assembly.model import Attempt
+from flopledger.analytics.assembly.model import OPEN_STATES, Attempt, Phase
 from flopledger.analytics.spans import overlap_us
 from flopledger.core.frames import US_PER_S
 from flopledger.core.results import Entry
@@ -29,11 +32,35 @@ def judge_steps(attempts: Sequence[Attempt]) -> list[pl.DataFrame]:
     - `kept`: how many of its steps were kept, and `redone`: how many a later resume threw away
     """
     timed = [_with_phases(attempt) for attempt in attempts]
-    each_us = pl.concat([frame["free_us"] / frame["count"] for frame in timed])
-    job_usual_us = each_us.quantile(0.5, "lower")
+    # A resized job steps at another pace.
+    by_size: dict[int | None, list[pl.Series]] = defaultdict(list)
+    for attempt, frame in zip(attempts, timed, strict=True):
+        by_size[attempt.allocated_gpus].append(frame["free_us"] / frame["count"])
+    usual_us = {gpus: pl.concat(each).quantile(0.5, "lower") for gpus, each in by_size.items()}
     return [
-        _with_fate(_with_pace(frame, job_usual_us), attempts, at) for at, frame in enumerate(timed)
+        _with_fate(_with_pace(frame, usual_us[attempts[at].allocated_gpus]), attempts, at)
+        for at, frame in enumerate(timed)
     ]
+
+
+def blocking_phases(attempt: Attempt) -> list[Phase]:
+    """A save that whole steps ran through was in the background, and blocked only as it began."""
+    steps = attempt.steps.select("start_us", "end_us", "count").drop_nulls()
+    starts_us, ends_us, counts = (steps[name].to_list() for name in steps.columns)
+    phases = []
+    for phase in attempt.phases:
+        first = bisect_left(starts_us, phase.start_us)
+        last = bisect_right(ends_us, phase.end_us)
+        if phase.entry == Entry.CHECKPOINT and last - first >= 2:
+            usual_us = median_low(
+                (ends_us[n] - starts_us[n]) // counts[n] for n in range(first, last)
+            )
+            at = bisect_right(ends_us, phase.start_us)
+            blocked_us = max(ends_us[at] - starts_us[at] - usual_us * counts[at], 0)
+            phases.append(phase._replace(end_us=min(phase.start_us + blocked_us, ends_us[at])))
+        else:
+            phases.append(phase)
+    return phases
 
 
 def _with_phases(attempt: Attempt) -> pl.DataFrame:
@@ -43,8 +70,9 @@ def _with_phases(attempt: Attempt) -> pl.DataFrame:
     steps = attempt.steps.with_columns(
         pl.col("start_us", "end_us").clip(attempt.start_us, attempt.end_us)
     )
-    every = [(p.start_us, p.end_us) for p in attempt.phases]
-    outside_steps = [(p.start_us, p.end_us) for p in attempt.phases if p.entry != Entry.DATA_WAIT]
+    phases = blocking_phases(attempt)
+    every = [(p.start_us, p.end_us) for p in phases]
+    outside_steps = [(p.start_us, p.end_us) for p in phases if p.entry != Entry.DATA_WAIT]
     paused_us = overlap_us(steps, every)
     return steps.with_columns(
         free_us=pl.col("end_us") - pl.col("start_us") - paused_us,
@@ -58,6 +86,10 @@ def _with_pace(steps: pl.DataFrame, job_usual_us: float | None) -> pl.DataFrame:
     usual_us = pl.lit(job_usual_us, pl.Float64)
     if len(steps) > 2:
         usual_us = each_us.rolling_quantile(0.5, "lower", _NEIGHBOURS, min_samples=1, center=True)
+        # A ramp does not come back down, so a crawl between two faster stretches is no new pace.
+        around_us = pl.max_horizontal(usual_us.cum_min(), usual_us.cum_min(reverse=True))
+        is_crawl = usual_us > (1 + HUNG_USUAL_STEPS) * around_us
+        usual_us = pl.when(is_crawl).then(around_us).otherwise(usual_us)
         # The opening rows have too few neighbours behind them to outvote a long warm-up.
         opening_us = each_us.head(3 * _WARM_UP_ROWS).quantile(0.5, "lower")
         usual_us = pl.when(pl.row_index() < _WARM_UP_ROWS).then(opening_us).otherwise(usual_us)
@@ -68,6 +100,12 @@ def _with_pace(steps: pl.DataFrame, job_usual_us: float | None) -> pl.DataFrame:
     is_warm_up = slow_from_the_start & (pl.row_index() < _WARM_UP_ROWS)
     is_hung = excess_us > pl.max_horizontal(
         HUNG_FLOOR_US, HUNG_USUAL_STEPS * usual_us, HUNG_SHARE * usual_us * count
+    )
+    # Where the trainer's timer says that the step itself was quick, the rest was no step at all.
+    untimed_us = free_us - pl.col("reported_s") * US_PER_S
+    is_hung |= (count == 1) & (
+        pl.min_horizontal(excess_us, (untimed_us - untimed_us.median()).fill_null(0))
+        > HUNG_FLOOR_US
     )
     steps = steps.with_columns(
         pace=pl.when(is_warm_up)
@@ -94,7 +132,8 @@ def _with_fate(steps: pl.DataFrame, attempts: Sequence[Attempt], at: int) -> pl.
     resumes = [later.first_step for later in attempts[at + 1 :] if later.first_step is not None]
     resumed_from = min(resumes) - 1 if resumes else last_step
     kept_to = resumed_from
-    if not resumes and attempt.has_failed:
+    was_cut_off = attempt.state in OPEN_STATES and not attempt.has_ended and at + 1 < len(attempts)
+    if not resumes and (attempt.has_failed or was_cut_off):
         kept_to = max([(attempt.first_step or 0) - 1, *attempt.saved_steps])
     if (diverged_at := first_lasting_nan(steps)) is not None:
         kept_to = min(kept_to, diverged_at - 1)

@@ -87,6 +87,38 @@ def test_a_lasting_change_of_pace_is_no_stall(job_of):
     assert per_gpu(job) == {"productive": 1900}
 
 
+def test_a_long_crawl_that_ends_is_a_stall(job_of):
+    job = job_of(*steps(1, 30, 0), *steps(31, 45, 300, 300), *steps(46, 80, 4800), end_s=5150)
+    assert per_gpu(job) == {"productive": 800, "stall": 4350}
+
+
+def test_a_gap_outside_the_trainers_timer_is_a_stall_though_steps_are_long(job_of):
+    job = job_of(*steps(1, 20, 0, 100), *steps(21, 40, 2150, 100), end_s=4150)
+    assert per_gpu(job) == {"productive": 4000, "stall": 150}
+
+
+def test_a_save_in_the_background_costs_only_its_blocking_start(job_of):
+    save = event("checkpoint", 200, duration_s=100, step=10)
+    job = job_of(*steps(1, 10, 0), save, *steps(11, 30, 104), end_s=304)
+    assert per_gpu(job) == {"productive": 300, "checkpoint": 4}
+
+
+def test_a_short_attempt_on_fewer_gpus_has_its_own_pace(job_of):
+    resize = event("end", 200, state="PREEMPTED"), event("start", 300, gpus=1)
+    job = job_of(*steps(1, 20, 0), *resize, *steps(21, 22, 300, 20), end_s=340)
+    assert per_gpu(job) == {"productive": 220}
+
+
+def test_an_attempt_that_was_cut_off_keeps_only_its_checkpoint(job_of):
+    first = *steps(1, 20, 0), event("checkpoint", 100, step=10)
+    job = job_of(*first, event("start", 300), end_s=350, state="FAILED")
+    assert per_gpu(job) == {"productive": 100, "lost_work": 100, "startup": 50}
+
+
+def test_a_tail_that_may_hold_unlogged_steps_is_pointed_out(job_of):
+    assert has_note(job_of(*steps(0, 99, 0)[::10], end_s=1000), "up to 90 s")
+
+
 def test_steps_with_no_durations(job_of):
     events = [event("step", 30 + 10 * n, step=n) for n in range(1, 6)]
     assert per_gpu(job_of(*events, end_s=80)) == {"productive": 50, "startup": 30}
