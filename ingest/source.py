@@ -30,7 +30,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\x28\xb5\x2f\xfd": zstd.open,
     b"\xfd7zXZ\x00": lzma.open,
-    b"BZh91AY": bz2.open,
+    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
 }
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00\ufeff]")
 _NOT_TEXT = re.compile(r"[\x01-\x06\x0e-\x1a]")
@@ -50,6 +50,15 @@ def plain_line(line: str) -> str:
     return line.replace("\xa0", " ")  # from a log that was pasted from a web page
 
 
+def _skip_zeros(file: BinaryIO) -> None:
+    """A log that was truncated while its writer ran begins with zeros, as long as the lost part."""
+    while chunk := file.read(_CHUNK_BYTES):
+        if rest := chunk.lstrip(b"\0"):
+            file.seek(-len(rest), io.SEEK_CUR)
+            return
+    file.seek(0)
+
+
 class Source:
     def __init__(self, path: Path, name: str | None = None) -> None:
         self.path = path
@@ -64,6 +73,8 @@ class Source:
                 magic = file.read(8)
             opener = next((o for m, o in _DECOMPRESSORS.items() if magic.startswith(m)), None)
             with opener(self.path) if opener else self.path.open("rb") as file:
+                if magic == bytes(8) and self.path.is_file():
+                    _skip_zeros(file)
                 yield file
         except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
             reason = getattr(error, "strerror", None)
@@ -72,7 +83,10 @@ class Source:
     @cached_property
     def head(self) -> bytes:
         with self._open() as file:
-            return file.read(HEAD_BYTES)
+            head = file.read(HEAD_BYTES)
+        if head.startswith((b"ustar\0", b"ustar  \0"), 257):
+            raise InputError("a tar archive; unpack it, and name its folder")
+        return head
 
     @cached_property
     def encoding(self) -> str:

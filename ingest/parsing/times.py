@@ -12,6 +12,8 @@ LATEST_US = 4_102_444_800_000_000  # the year 2100
 _NUMBER = re.compile(r"\d+(\.\d*)?([eE]\+?\d{1,2})?")
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)[Tt _-]+(\d\d?):(\d\d.*)")
 _YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}),? +(\d.*)")
+# Go follows an offset with the zone's name, and JavaScript writes GMT before it.
+_NAMED_OFFSET = re.compile(r"(?:GMT|UTC)?([-+]\d\d:?\d\d)(?: [A-Z]{2,5}| \(.*\))?$")
 _TWELVE_HOUR = re.compile(r"(.*?) ?([AP])M", re.IGNORECASE)
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
 _MONTH = "|".join(_MONTHS)
@@ -80,6 +82,7 @@ def _parse(text: str) -> datetime:
 
 
 def _assemble(year: str, month: int, day: str, clock: str) -> datetime:
+    clock = _NAMED_OFFSET.sub(r"\1", clock)
     hour, _, rest = re.sub(r" ?(UTC|GMT|z)$", "Z", clock).partition(":")
     hours = int(hour)
     if half := _TWELVE_HOUR.fullmatch(rest):

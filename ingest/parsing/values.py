@@ -24,6 +24,7 @@ def real(value: object, name: str) -> float:
     """Any float, NaN included."""
     try:
         if isinstance(value, str):
+            value = value.strip()
             if _AMBIGUOUS_COMMA.fullmatch(value):
                 raise InputError(f"the comma in {name} {value!r} could mark thousands or decimals")
             if grouped := _GROUPED.fullmatch(value):
@@ -44,7 +45,7 @@ def amount(value: object, name: str, highest: float = MAX_COUNT) -> float:
 
 
 def count(value: object, name: str, highest: float = MAX_COUNT) -> int:
-    if isinstance(value, str) and _AMBIGUOUS_COMMA.fullmatch(value):
+    if isinstance(value, str) and _AMBIGUOUS_COMMA.fullmatch(value.strip()):
         value = value.replace(",", "")  # a count has no decimals
     number = amount(value, name, highest)
     if not number.is_integer():
