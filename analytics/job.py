@@ -14,7 +14,7 @@ from flopledger.analytics.goodput import Booked, goodput_figures
 from flopledger.analytics.job_telemetry import JobTelemetry
 from flopledger.analytics.ledger import Delay, Telemetry, attempt_ledger
 from flopledger.analytics.mfu import TERA, Run, printed_figures, throughput, with_tokens
-from flopledger.analytics.setup import Peak, find_peak, gpu_counts, job_settings
+from flopledger.analytics.setup import Peak, attempt_settings, find_peak, gpu_counts, job_settings
 from flopledger.analytics.steps import judge_steps
 from flopledger.analytics.stragglers.hangs import find_hang
 from flopledger.analytics.stragglers.slow_rank import find_slow_ranks
@@ -116,7 +116,7 @@ class _Analysis:
             return
         for at, steps in enumerate(judge_steps(self.attempts)):
             attempt = self.attempts[at]
-            settings = job_settings(self.job) | attempt.settings
+            settings = attempt_settings(self.job, attempt)
             steps = with_tokens(steps, settings, self.options)
             self.runs.append(Run(steps, settings, self.working[at]))
             self.result.steps.append(

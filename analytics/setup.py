@@ -42,6 +42,13 @@ def job_settings(job: "Job") -> dict[str, str]:
     return settings
 
 
+def attempt_settings(job: "Job", attempt: "Attempt") -> dict[str, str]:
+    """Other attempts fill its gaps, except in what may well differ from one to the next."""
+    own_only = ("printed_", "recompute", "checkpoint_activations")
+    shared = {k: v for k, v in job_settings(job).items() if not k.startswith(own_only)}
+    return shared | attempt.settings
+
+
 def whole_setting(settings: Mapping[str, str], name: str, digits: int = 10) -> int | None:
     text = settings.get(name, "").removesuffix(".0")
     return int(text) or None if text.isdecimal() and len(text) <= digits else None

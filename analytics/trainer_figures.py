@@ -1,7 +1,7 @@
 """A trainer's own TFLOP/s and MFU, and the likely reason that they differ from ours."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -34,63 +34,52 @@ class Ours(NamedTuple):
 
 class _Convention(NamedTuple):
     words: str
-    trainers: tuple[str, ...]
-    """Those known to count this way."""
+    is_known: bool
+    """The trainer at hand is known to count this way."""
     change: Callable[[Workload], Workload] = lambda workload: workload
     extra_flops: Callable[[Workload], float] = lambda workload: 0.0
-    is_general: bool = True
-    """Whether other trainers might do so too."""
 
 
-def _with_model(workload: Workload, **changes: Any) -> Workload:
-    return replace(workload, model=workload.model and replace(workload.model, **changes))
+def _conventions(trainer: str) -> Iterator[_Convention]:
+    """Ways to count that differ from ours."""
+    is_deepspeed = trainer == "megatrondeepspeed"
+    is_square = is_deepspeed or trainer in ("torchtitan", "nanogpt")
+    yield _Convention("counts the full square of attention", is_square, _with(attention="full"))
+    yield _Convention("counts causal attention", not is_square, _with(attention="causal"))
+    yield _Convention("leaves out attention", False, _with(attention="none"))
+    yield _Convention("ignores the window", trainer == "megatron", _with_model(window=None))
+    yield _Convention("leaves out multi-token prediction", False, _with_model(mtp_modules=0))
+    yield _Convention("counts frozen weights as trained", False, _with(lora=None))
+    yield _Convention("counts the input embedding", False, extra_flops=_embedding_flops)
+    if is_deepspeed:
+        yield _Convention("drops the key and value projections", True, _without_keys_and_values)
+    recomputed = _deepspeed_recomputed if is_deepspeed else Workload.recomputed_flops_per_token
+    yield _Convention("counts recomputation", is_deepspeed, extra_flops=recomputed)
 
 
-def _without_keys_and_values(workload: Workload) -> Workload:
-    """Megatron-DeepSpeed divides 2 by the size of a query group, in whole numbers."""
-    model = workload.model
-    return (
-        _with_model(workload, kv_heads=0)
-        if model and model.heads > 2 * model.kv_heads
-        else workload
-    )
+def _with(**changes: Any) -> Callable[[Workload], Workload]:
+    return lambda workload: replace(workload, **changes)
+
+
+def _with_model(**changes: Any) -> Callable[[Workload], Workload]:
+    return lambda old: replace(old, model=old.model and replace(old.model, **changes))
 
 
 def _embedding_flops(workload: Workload) -> float:
     return 6 * workload.model.hidden * workload.model.vocab if workload.model else 0
 
 
-_FULL_SQUARE = ("torchtitan", "nanogpt", "megatrondeepspeed")
-_CONVENTIONS = (
-    _Convention(
-        "counts the full square of attention", _FULL_SQUARE, lambda w: replace(w, attention="full")
-    ),
-    _Convention("counts causal attention", ("llmc",), lambda w: replace(w, attention="causal")),
-    _Convention("leaves out attention", (), lambda w: replace(w, attention="none")),
-    _Convention(
-        "ignores the attention window", ("megatron",), lambda w: _with_model(w, window=None)
-    ),
-    _Convention("leaves out multi-token prediction", (), lambda w: _with_model(w, mtp_modules=0)),
-    _Convention("counts frozen weights as trained", (), lambda w: replace(w, lora=None)),
-    _Convention(
-        "drops the key and value projections",
-        ("megatrondeepspeed",),
-        _without_keys_and_values,
-        is_general=False,
-    ),
-    _Convention("counts the input embedding", (), extra_flops=_embedding_flops),
-    _Convention(
-        "counts recomputation",
-        ("megatrondeepspeed",),
-        extra_flops=Workload.recomputed_flops_per_token,
-    ),
-    _Convention(
-        "counts the output projection as recomputed",
-        ("megatrondeepspeed",),
-        extra_flops=lambda w: _embedding_flops(w) / 3 if w.recompute == FULL_RECOMPUTE else 0,
-        is_general=False,
-    ),
-)
+def _without_keys_and_values(workload: Workload) -> Workload:
+    """Megatron-DeepSpeed divides 2 by the size of a query group, in whole numbers."""
+    is_dropped = workload.model and workload.model.heads > 2 * workload.model.kv_heads
+    return _with_model(kv_heads=0)(workload) if is_dropped else workload
+
+
+def _deepspeed_recomputed(workload: Workload) -> float:
+    """Under full recomputation it adds a whole forward pass, the output projection's too."""
+    if workload.recompute and workload.recompute.parts == FULL_RECOMPUTE.parts:
+        return workload.flops_per_token() / 3
+    return workload.recomputed_flops_per_token()
 
 
 def trainer_figures(settings: Mapping[str, str], ours: Ours | None, peak: Peak) -> TrainerFigures:
@@ -166,17 +155,12 @@ def _best_fit(workload: Workload, flops_per_token: float, trainer: str) -> list[
         return changed.flops_per_token() + sum(c.extra_flops(changed) for c in conventions)
 
     unchanged = count(())
-    possible = [
-        convention
-        for convention in _CONVENTIONS
-        if (convention.is_general or trainer in convention.trainers)
-        and count((convention,)) != unchanged
-    ]
+    possible = [one for one in _conventions(trainer) if count((one,)) != unchanged]
     best: tuple[float, list[str]] = (math.inf, [])
     for size in range(1, len(possible) + 1):
         for chosen in combinations(possible, size):
             error = abs(count(chosen) / flops_per_token - 1)
-            guesses = sum(trainer not in convention.trainers for convention in chosen)
+            guesses = sum(not convention.is_known for convention in chosen)
             cost = error + guesses * _COST_OF_A_GUESS
             if error <= _FITS and guesses <= 2 and cost < best[0]:
                 best = (cost, [convention.words for convention in chosen])

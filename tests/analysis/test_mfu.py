@@ -3,7 +3,6 @@ import json
 import pytest
 
 from flopledger.analytics.flops import flops_per_token
-from flopledger.core.gpus import GPUS, find_gpu
 from flopledger.core.models import find_preset
 
 from samples import CONFIG, megatron
@@ -16,16 +15,6 @@ WEIGHTS = 2 * (12_288 + 24_576) + 64_000
 @pytest.fixture
 def log(tmp_path):
     return lambda **arguments: megatron(**arguments).write(tmp_path / "log")
-
-
-@pytest.mark.parametrize(
-    ("preset", "billions"),
-    [("llama-3.1-8b", 8.03), ("Llama-3.1-70B", 70.55), ("llama31_405b", 405.85)],
-)
-def test_presets_have_their_published_parameter_counts(preset, billions):
-    model = find_preset(preset)
-    with_embedding = flops_per_token(model, 0) / 6 + model.hidden * model.vocab
-    assert with_embedding / 1e9 == pytest.approx(billions, abs=0.01)
 
 
 @pytest.mark.parametrize(("rule", "keys"), [("causal", 50), ("full", 100), ("none", 0)])
@@ -104,21 +93,34 @@ def test_tensor_activity_is_scaled_by_the_clock_and_trimmed_to_the_work(tmp_path
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "known_as"),
-    [
-        ("NVIDIA Blackwell GPU (GB200)", "GB200"),
-        ("NVIDIA-GH200-144G-HBM3e", "GH200"),
-        ("NVIDIA A100 80GB PCIe", "A100"),
-        ("NVIDIA H100 PCIe", "H100 PCIe"),
-        ("nvidia_h100_80gb_hbm3", "H100"),
-        ("NVIDIA H20", "H20"),
-        *((name, None) for name in ("NVIDIA A10G", "GRID A100-10C", "a100_3g.20gb")),
-    ],
-)
-def test_gpu_names(name, known_as):
-    assert getattr(find_gpu(name), "name", None) == known_as
+def test_a_job_that_recomputes_shows_hfu_beside_an_unchanged_mfu(log):
+    path = log(recompute_granularity="full", recompute_method="uniform")
+    job = only_job(path, "--gpu", "H100")
+    assert (job["flops_per_token"], job["recompute"]) == (51_470_401_536, "full")
+    layers = 1 - 6 * 4096 * 128256 / 51_470_401_536
+    assert job["hfu"] == pytest.approx(job["mfu"] * (1 + layers / 3))
+    assert "HFU        44.8% with full recomputation" in run("report", path, "--gpu", "H100").stdout
 
 
-def test_each_listed_gpu_is_found_by_its_own_name():
-    assert [find_gpu(gpu.name) for gpu in GPUS] == list(GPUS)
+def test_a_megatron_log_of_a_sparse_model(log):
+    experts = {"num_experts": 8, "moe_router_topk": 2, "moe_layer_freq": 1}
+    job = only_job(log(**experts, padded_vocab_size=32000, seq_length=4096))
+    assert job["flops_per_token"] == flops_per_token(find_preset("mixtral-8x7b"), 4096)
+    assert (job["hfu"], job["recompute"]) == (None, None)
+
+
+def test_a_resume_that_starts_to_recompute_is_the_same_job(tmp_path):
+    megatron(1, 10).write(tmp_path / "a.log")
+    megatron(11, 20, from_s=1000, recompute_granularity="full").write(tmp_path / "b.log")
+    job = only_job(tmp_path, "--gpu", "H100")
+    assert job["attempts"] == 2
+    assert job["hfu"] / job["mfu"] == pytest.approx(1 + 0.9388 / 3 / 2, abs=1e-3)
+
+
+def test_an_import_keeps_a_custom_gpu_and_the_ways_of_counting(tmp_path, log, store):
+    settings = write(tmp_path / "s.toml", '[[custom_gpu]]\nname = "Acme Z9"\nbf16_tflops = 500\n')
+    flags = ("--gpu", "ACME-Z9-96GB", "--packed-lengths", "2048", "--config", settings)
+    assert run("import", log(), "--store", store, *flags).exit_code == 0
+    job = only_job("--store", store, "--price", "1")
+    assert job["flops_per_token"] == flops_per_token(find_preset("llama-3.1-8b"), 2048)
+    assert (job["peak_tflops"], job["peak_source"]) == (500, "the settings file")

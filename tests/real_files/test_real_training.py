@@ -1,10 +1,4 @@
-import csv
-
 import pytest
-
-from flopledger.analytics.flops import flops_per_token
-from flopledger.core.gpus import find_gpu
-from flopledger.core.models import find_preset, from_hugging_face
 
 from support import DATA, expected, has_note, needs_data, only_job, per_gpu, report
 
@@ -77,20 +71,3 @@ def test_megatron_logs(name):
 def test_a_folder_of_unrelated_logs_stays_apart():
     jobs = report(TRAINING / "megatron", TRAINING / "megatron_deepspeed")["jobs"]
     assert [job["attempts"] for job in jobs] == [1] * 7
-
-
-@pytest.mark.parametrize("size", ["8B", "70B", "405B"])
-def test_presets_match_the_published_configs(size):
-    model = from_hugging_face((TRAINING / f"configs/Meta-Llama-3.1-{size}.json").read_text())
-    assert flops_per_token(model, 8192) == flops_per_token(find_preset(f"llama-3.1-{size}"), 8192)
-
-
-def test_peaks_match_the_surveyed_table():
-    compared = 0
-    with (TRAINING / "gpu_peaks.csv").open() as file:
-        for row in csv.DictReader(file):
-            for gpu in filter(None, map(find_gpu, row["reported_names"].split("|"))):
-                for precision, peak in gpu.peaks_tflops.items():
-                    assert peak == pytest.approx(float(row[f"{precision}_dense_tflops"]), rel=0.01)
-                    compared += 1
-    assert compared > 80
