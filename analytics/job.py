@@ -240,6 +240,8 @@ class _Analysis:
             "gpus": self.gpus,
             "attempts": len(rows),
             "time_to_train_s": self.attempts[-1].time_to_train_s if rows else None,
+            "benchmark": settings.get("benchmark"),
+            "score_factor": float(settings.get("score_factor", 0)) or None,
             "ranks": self.telemetry.ranks,
             "collectives": self.telemetry.collectives,
             "collective_coverage": self.telemetry.collective_coverage,

@@ -4,9 +4,10 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import click
@@ -41,7 +42,7 @@ def report_files(
         tempfile.TemporaryDirectory(prefix="flopledger-") as folder,
         open_store(folder, create=True) as store,
     ):
-        inputs = _import(store, paths, options)
+        inputs = import_with_warnings(store, paths, options)
         results = analyse_all(store)
         gpus = store.read_view(GPUS)
     _flag_stray_error_streams(inputs, results)
@@ -82,7 +83,7 @@ def report_store(location: str, options: Options, *, as_json: bool, every_job: b
 def import_files(location: str, paths: Sequence[Path], options: Options) -> None:
     remote = _service_writer(location)
     with open_store(location, create=True) as store:
-        inputs = _import(remote or store, paths, options)
+        inputs = import_with_warnings(remote or store, paths, options)
         if all(one.error for one in inputs):
             raise _nothing_read(inputs)
         # Also when nothing is new: an earlier import may have been stopped before its analysis.
@@ -121,7 +122,7 @@ def _bring_up_to_date(store: Store) -> None:
     drop_replaced_results(store)
 
 
-def _import(store: FactSink, paths: Sequence[Path], options: Options) -> list[Input]:
+def import_with_warnings(store: FactSink, paths: Sequence[Path], options: Options) -> list[Input]:
     with closing(ImportProgress()) as progress:
         inputs = import_paths(store, paths, options, progress)
     for one in inputs:
@@ -153,10 +154,14 @@ def _nothing_read(inputs: Sequence[Input]) -> FlopledgerError:
 
 
 def _print(document: Document, as_json: bool, every_job: bool) -> None:
+    print_document(document, as_json, partial(render, document, every_job=every_job))
+
+
+def print_document(document: Document, as_json: bool, as_text: Callable[..., str]) -> None:
     if as_json:
         click.echo(orjson.dumps(document, option=orjson.OPT_INDENT_2))
         return
     width = min(max(shutil.get_terminal_size((_MAX_WIDTH, 0)).columns, _MIN_WIDTH), _MAX_WIDTH)
-    text = render(document, width=width, every_job=every_job)
+    text = as_text(width=width)
     encoding = sys.stdout.encoding or "utf-8"
     click.echo(text.encode(encoding, "replace").decode(encoding))

@@ -76,6 +76,8 @@ JOBS = Table(
         "collective_coverage": REAL,
         "slowdown": REAL,
         "counter_mfu": REAL,
+        "benchmark": TEXT,
+        "score_factor": REAL,
         "inputs": pl.List(TEXT),
         "missing_inputs": pl.List(TEXT),
         "notes": pl.List(TEXT),

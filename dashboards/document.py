@@ -40,11 +40,15 @@ def report_document(
 
 def _rows(frame: pl.DataFrame) -> list[dict[str, Any]]:
     return [
-        {name: _plain(value) for name, value in row.items()} for row in frame.iter_rows(named=True)
+        {name: plain(value) for name, value in row.items()} for row in frame.iter_rows(named=True)
     ]
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: plain(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [plain(part) for part in value]
     if isinstance(value, datetime):
         return value.isoformat().replace("+00:00", "Z")
     if isinstance(value, float):

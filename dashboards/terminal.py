@@ -16,6 +16,7 @@ from flopledger.dashboards.wording import (
     number,
     percent,
     printable,
+    table,
 )
 
 Row = dict[str, Any]
@@ -190,17 +191,6 @@ def _inputs(paths: Sequence[str], formats: dict[str, str]) -> str:
     return ", ".join(dict.fromkeys(parts))
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int) -> Iterator[str]:
-    """The first `left` columns hold text, and the rest numbers."""
-    lines = [[printable(cell) for cell in line] for line in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        yield "  ".join(
-            cell.ljust(w) if at < left else cell.rjust(w)
-            for at, (cell, w) in enumerate(zip(line, widths, strict=True))
-        )
-
-
 def _job_table(jobs: list[Row], width: int, every_job: bool) -> Iterator[str]:
     known = [job["gpu_hours"] for job in jobs if job["gpu_hours"] is not None]
     total = number(sum(known) if known else None)
@@ -217,7 +207,7 @@ def _job_table(jobs: list[Row], width: int, every_job: bool) -> Iterator[str]:
         )
         for job in (jobs if every_job else jobs[:_MAX_LISTED])
     ]
-    yield from _table(("Job", "State", "GPUs", "GPU-hours", "Goodput", "MFU", "Files"), rows, 2)
+    yield from table(("Job", "State", "GPUs", "GPU-hours", "Goodput", "MFU", "Files"), rows, 2)
     if not every_job:
         yield "The first is shown below; --all shows every job."
 
@@ -243,7 +233,7 @@ def _gpu_table(gpus: list[Row], every_gpu: bool, *, has_jobs: bool) -> Iterator[
         )
         for gpu in shown
     ]
-    yield from _table(("Host", "GPU", "Model", "Util", "Tensor", "Watts", "MHz", "Xids"), rows, 3)
+    yield from table(("Host", "GPU", "Model", "Util", "Tensor", "Watts", "MHz", "Xids"), rows, 3)
     for note, count in Counter(note for gpu in gpus for note in gpu["notes"]).items():
         yield f"{counted(count, 'GPU')}: {note}"
     if len(shown) < len(gpus):

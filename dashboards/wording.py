@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Iterator, Sequence
 
 UNKNOWN = "unknown"
 LABEL_WIDTH = 11
@@ -40,3 +41,14 @@ def percent(ratio: float | None) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int) -> Iterator[str]:
+    """The first `left` columns hold text, and the rest numbers."""
+    lines = [[printable(cell) for cell in line] for line in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        yield "  ".join(
+            cell.ljust(w) if at < left else cell.rjust(w)
+            for at, (cell, w) in enumerate(zip(line, widths, strict=True))
+        )

@@ -84,6 +84,9 @@ class Store:
     def read_view(self, view: Table) -> pl.DataFrame:
         return self.select(view, "")
 
+    def read_job_rows(self, view: Table, job_ids: Collection[str]) -> pl.DataFrame:
+        return self._among(view, "WHERE job_id IN %(keys)s", job_ids)
+
     def query(self, sql: str, output_format: str) -> tuple[bytes, str]:
         """A user's query, which may only read: its output, and the format of that."""
         return run_read_only(self._client, sql, output_format)

@@ -38,6 +38,7 @@ def _runs(facts: Sequence[Fact]) -> Iterator[list[Fact]]:
 
 def _attempt(facts: list[Fact]) -> Attempt:
     settings = settings_of(facts)
+    settings |= {"benchmark": settings["model"]} if "model" in settings else {}
     batch_text = settings.get("global_batch", "").removesuffix(".0")
     batch = int(batch_text) if batch_text.isdecimal() else 0
     began_us, stopped_us = _first_time(facts, Kind.LOOP_START), _first_time(facts, Kind.END)

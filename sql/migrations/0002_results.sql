@@ -83,6 +83,8 @@ CREATE TABLE IF NOT EXISTS result_jobs (
     collective_coverage Nullable(Float64),
     slowdown Nullable(Float64),
     counter_mfu Nullable(Float64),
+    benchmark Nullable(String),
+    score_factor Nullable(Float64),
     inputs Array(String),
     missing_inputs Array(String),
     notes Array(String)

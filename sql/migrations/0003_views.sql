@@ -50,6 +50,8 @@ CREATE OR REPLACE VIEW jobs (
     collective_coverage Nullable(Float64) COMMENT 'Inspector records present over those that the sequence numbers imply',
     slowdown Nullable(Float64) COMMENT 'Traced time over the same without the slow ranks; null when none was found',
     counter_mfu Nullable(Float64) COMMENT 'The estimate from tensor activity, also where the steps give mfu',
+    benchmark Nullable(String) COMMENT 'The MLPerf benchmark that this is a result of',
+    score_factor Nullable(Float64) COMMENT 'What MLPerf multiplies the time to train by, from scaling.json',
     inputs Array(String) COMMENT 'Paths of the inputs that make this job',
     missing_inputs Array(String) COMMENT 'Further inputs that would sharpen the answer, most useful first',
     notes Array(String) COMMENT 'Assumptions made, and the reasons for unknown figures'

@@ -1,0 +1,1 @@
+"""Runs, or sets of runs, side by side."""
