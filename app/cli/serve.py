@@ -1,6 +1,7 @@
 """`flopledger serve`."""
 
 import re
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -115,23 +116,15 @@ def serve(**flags: Any) -> None:
     """Receive OTLP, analyse it as it comes, and answer SQL.
 
     Each flag up to --cluster can also be set in the environment, as FLOPLEDGER_SQL_PORT and so
-    on. Those after it are defaults for jobs whose inputs and flags do not say.
+    on. Those after it are defaults for jobs that were not imported with their own.
     """
-    own = {name: flags.pop(name) for name in _OWN_FLAGS}
     if any(flags[name] for name in _FOR_FILES_ONLY):
         raise click.UsageError("--job and --columns act on files, and mean nothing to serve")
-    defaults = options_from(flags)
     from flopledger.app.service import run
     from flopledger.app.service.settings import ServiceSettings
     from flopledger.ingest.formats import FORMATS
 
-    own["interval_s"] = own.pop("interval")
+    flags["interval_s"] = flags.pop("interval")
+    own = {f.name: flags.pop(f.name) for f in fields(ServiceSettings) if f.name in flags}
     trainers = [found for found in FORMATS if found.parse_line]
-    run.serve(ServiceSettings(**own, defaults=defaults), trainers)
-
-
-_OWN_FLAGS = (
-    *("store", "listen", "otlp_http_port", "otlp_grpc_port", "sql_port", "dashboard_port"),
-    *("public_url", "interval", "retention_days", "write_token", "read_token", "tls_cert"),
-    *("tls_key", "roles", "worker", "cluster"),
-)
+    run.serve(ServiceSettings(**own, defaults=options_from(flags)), trainers)

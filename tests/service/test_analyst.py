@@ -1,0 +1,193 @@
+"""The analysis loop's passes, on a real store, with the clock passed in."""
+
+import random
+import time
+
+import polars as pl
+import pytest
+from live import events_request, line_records, logs_request, metrics_request, point
+
+from flopledger.app.analyst import Analyst, analyse_all
+from flopledger.core.facts import GPU_SAMPLES
+from flopledger.core.results import ATTEMPTS, JOBS, LEDGER
+from flopledger.ingest.formats import FORMATS
+from flopledger.ingest.otlp.committer import Committer
+from flopledger.ingest.otlp.logs import read_logs
+from flopledger.ingest.otlp.metrics import read_metrics
+from flopledger.sql import publishing, upkeep
+from flopledger.sql.store import open_store
+
+from samples import inspector_line, megatron
+from support import T0, event, steps, worked_example
+
+TRAINERS = [found for found in FORMATS if found.parse_line]
+
+
+class Cluster:
+    def __init__(self, store):
+        self.store, self.analyst = store, Analyst(store)
+        self.committer = Committer(store)
+
+    def send(self, request):
+        is_logs = hasattr(request, "resource_logs")
+        batch = read_logs(request, TRAINERS, "UTC") if is_logs else read_metrics(request)
+        self.committer.submit(batch).result()
+
+    def events(self, name, events):
+        self.send(events_request([one | {"job": name} for one in events]))
+
+    def log(self, path, log, host="n1"):
+        self.send(logs_request(line_records(path, log.lines), host))
+
+    def utilisation(self, host, times_s, percent=90.0):
+        self.send(
+            metrics_request(
+                [point("DCGM_FI_DEV_GPU_UTIL", T0 + s, percent, gpu="0") for s in times_s], host
+            )
+        )
+
+    def redone(self, later_s=0):
+        outcome = self.analyst.run_pass(round((time.time() + later_s) * 1e6))
+        assert outcome.failed == {}
+        return sorted(outcome.redone)
+
+    def jobs(self):
+        return {job["job_id"]: job for job in self.store.read_view(JOBS).to_dicts()}
+
+    def ledger(self):
+        totals = self.store.read_view(LEDGER).group_by("entry").agg(pl.col("gpu_seconds").sum())
+        return dict(totals.iter_rows())
+
+
+@pytest.fixture
+def cluster(store):
+    with open_store(str(store), create=True) as opened:
+        running = Cluster(opened)
+        yield running
+        running.committer.close()
+
+
+def held(host, start_s, end_s):
+    return [event("start", start_s, gpus=1, hosts=host), event("end", end_s, state="COMPLETED")]
+
+
+def test_only_what_changed_is_redone(cluster):
+    cluster.events("a", held("n1", 0, 100))
+    cluster.events("b", held("n1", 200, 300))
+    cluster.log("/logs/c.out", megatron(planned=10, from_s=5000))
+    cluster.utilisation("n1", range(0, 301, 10))
+    assert cluster.redone() == ["a", "b", "c"]
+    assert cluster.redone() == []
+    cluster.events("a", steps(1, 3, 0))
+    assert cluster.redone() == ["a"]
+    cluster.utilisation("n1", [255])
+    assert cluster.redone() == ["b"]
+    cluster.utilisation("n1", [9000])
+    assert cluster.redone() == []
+
+
+def test_a_job_is_retracted_when_its_log_turns_out_to_be_an_allocations(cluster):
+    cluster.log("/logs/slurm-4711.out", megatron(planned=10))
+    cluster.redone()
+    assert list(cluster.jobs()) == ["slurm-4711"]
+    cluster.events("4711", [event("start", -40, gpus=8), event("end", 160, state="COMPLETED")])
+    cluster.redone()
+    assert list(cluster.jobs()) == ["4711"]
+    assert cluster.ledger() == {"productive": 800, "startup": 800}
+
+
+def test_passes_between_shuffled_pieces_end_where_one_whole_analysis_does(cluster):
+    events = [*worked_example(), *(one | {"job": "4711", "gpus": 8} for one in held("n1", -5, 170))]
+    lines = line_records("/logs/slurm-4711.out", megatron().lines)
+    traces = line_records("/t/n1-pid70.log", [inspector_line(0, 60 + n) for n in range(20)])
+    requests = [events_request(events[n::3]) for n in range(3)]
+    requests += [logs_request(records[n::2], "n1") for records in (lines, traces) for n in range(2)]
+    random.Random(3).shuffle(requests)
+    for request in requests:
+        cluster.send(request)
+        cluster.redone()
+    whole = analyse_all(cluster.store)
+    assert cluster.jobs()["4711"]["collectives"] == 20
+    for view, order in ((JOBS, ["job_id"]), (LEDGER, ["job_id", "attempt", "entry"])):
+        assert cluster.store.read_view(view).sort(order).equals(whole[view].sort(order))
+
+
+def test_a_running_job_lasts_until_now_and_stalls_only_while_its_collector_is_current(cluster):
+    began_s = round(time.time()) - T0 - 1000
+    cluster.events("4711", [event("start", began_s, gpus=8, hosts="n1")])
+    cluster.log("/logs/slurm-4711.out", megatron(from_s=began_s))
+    cluster.redone()
+    job = cluster.jobs()["4711"]
+    assert (job["state"], job["stalled_since"].timestamp()) == ("RUNNING", T0 + began_s + 160)
+    assert cluster.ledger()["stall"] == pytest.approx(
+        8 * (job["end"] - job["stalled_since"]).total_seconds()
+    )
+
+    assert cluster.redone(later_s=600) == ["4711"]
+    assert (cluster.jobs()["4711"]["stalled_since"], "stall" in cluster.ledger()) == (None, False)
+    assert cluster.ledger()["unknown"] >= 8 * 1439
+
+
+def test_a_log_with_no_scheduler_stops_running_after_an_hours_silence(cluster):
+    cluster.log("/logs/solo.out", megatron(from_s=round(time.time()) - T0 - 170))
+    cluster.redone()
+    assert cluster.jobs()["solo"]["state"] == "RUNNING"
+    cluster.redone(later_s=4000)
+    assert cluster.ledger() == {"productive": 800, "startup": 480}
+
+
+def test_workers_share_the_jobs_and_spare_one_anothers(cluster):
+    names = [f"job{n}" for n in range(8)]
+    cluster.send(
+        events_request([one | {"job": name} for name in names for one in held("n1", 0, 9)])
+    )
+    shares = [Analyst(cluster.store, index, 2).run_pass().redone for index in range(2)]
+    assert all(shares)
+    assert sorted(shares[0] + shares[1]) == sorted(cluster.jobs()) == names
+
+
+def test_one_jobs_failure_spares_the_others(cluster, monkeypatch):
+    from flopledger.app import analyst
+
+    def result_of(job, *more, real=analyst.result_of):
+        return 1 / 0 if job.job_id == "bad" else real(job, *more)
+
+    monkeypatch.setattr(analyst, "result_of", result_of)
+    cluster.events("bad", held("n1", 0, 9))
+    cluster.events("good", held("n2", 0, 9))
+    assert list(cluster.analyst.run_pass().failed) == ["bad"]
+    assert list(cluster.jobs()) == ["good"]
+
+
+def test_results_and_hours_outlive_the_samples(cluster):
+    store = cluster.store
+    cluster.events("a", held("n1", 0, 100))
+    cluster.utilisation("n1", range(0, 101, 10))
+    cluster.redone()
+    upkeep.roll_up(store)
+    upkeep.set_retention(store, 7)
+    assert len(store.read_table(GPU_SAMPLES)) == 11, "old times alone must not expire a sample"
+
+    aged = store.read_table(GPU_SAMPLES).with_columns(received=pl.lit(T0, pl.UInt32))
+    store.command("TRUNCATE TABLE gpu_samples")
+    store.insert("gpu_samples", aged)
+    store.command("OPTIMIZE TABLE gpu_samples FINAL")
+    assert store.read_table(GPU_SAMPLES).is_empty()
+    publishing.write_state(store, "defaults", '{"price": 1}')
+    cluster.analyst = Analyst(store)
+    assert cluster.redone(later_s=8 * 86_400) == []
+    assert cluster.ledger() == {"productive": 100}
+    assert store.frame("SELECT samples, round(util, 3) FROM gpu_hourly").rows() == [(11, 0.9)]
+
+
+def test_replaced_results_are_dropped_and_current_ones_kept(cluster, monkeypatch):
+    for end_s in (9, 19):
+        cluster.events("a", held("n1", end_s - 9, end_s))
+        cluster.redone()
+    monkeypatch.setattr(publishing, "_KEEP_UNPOINTED_NS", 0)
+    publishing.drop_replaced_results(cluster.store)
+    assert (
+        len(cluster.store.frame("SELECT 1 FROM result_attempts"))
+        == 2
+        == len(cluster.store.read_view(ATTEMPTS))
+    )
