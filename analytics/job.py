@@ -17,7 +17,6 @@ from flopledger.analytics.mfu import TERA, Run, printed_figures, throughput, wit
 from flopledger.analytics.setup import Peak, attempt_settings, find_peak, gpu_counts, job_settings
 from flopledger.analytics.steps import judge_steps
 from flopledger.analytics.stragglers.hangs import find_hang
-from flopledger.analytics.stragglers.slow_rank import find_slow_ranks
 from flopledger.analytics.verdict import missing_inputs, verdict
 from flopledger.core.frames import S_PER_HOUR, US_PER_S
 from flopledger.core.options import Options
@@ -99,7 +98,7 @@ class _Analysis:
         delays: list[Delay] = []
         notes = []
         for launch in self.telemetry.launches:
-            found = find_slow_ranks(launch, max(self.gpus or 0, launch.ranks))
+            found = self.telemetry.slow_ranks(launch, max(self.gpus or 0, launch.ranks))
             self.result.findings += found.findings
             delays += found.delays
             notes += found.notes

@@ -9,6 +9,8 @@ from flopledger.analytics.activity import collective_activity, counter_activity
 from flopledger.analytics.assembly.model import Attempt, Job, Stream
 from flopledger.analytics.stragglers.dump_sets import DumpSet, split_dump_sets
 from flopledger.analytics.stragglers.launches import Launch, record_coverage, split_launches
+from flopledger.analytics.stragglers.sampling import Sampling, find_slow_ranks_in_sample
+from flopledger.analytics.stragglers.slow_rank import SlowRanks, find_slow_ranks
 from flopledger.core.facts import COLLECTIVES, GPU_DEVICES, RECORDER_ENTRIES, RECORDER_GROUPS
 from flopledger.core.frames import Frames, with_epoch_us
 from flopledger.core.hosts import short_host
@@ -26,8 +28,7 @@ class JobTelemetry:
     dump_sets: list[DumpSet] = field(default_factory=list)
     metrics: pl.DataFrame | None = None
     gpu_models: list[str] = field(default_factory=list)
-    sampling_us: tuple[int, int] = (0, 0)
-    """Window and period, if the collector kept only some of the collectives."""
+    sampling: Sampling | None = None
     ranks: int | None = None
     collectives: int | None = None
     collective_coverage: float | None = None
@@ -36,6 +37,11 @@ class JobTelemetry:
     def collective_activity(self) -> pl.DataFrame | None:
         timed = [launch.collectives for launch in self.launches if launch.span_us]
         return collective_activity(pl.concat(timed)) if timed else None
+
+    def slow_ranks(self, launch: Launch, gpus: int) -> SlowRanks:
+        if self.sampling:
+            return find_slow_ranks_in_sample(launch, gpus, self.sampling)
+        return find_slow_ranks(launch, gpus)
 
     def counter_activity(self) -> pl.DataFrame | None:
         return None if self.metrics is None else counter_activity(self.metrics)
@@ -74,7 +80,8 @@ def job_telemetry(job: Job, facts: Frames, streams: Mapping[int, Stream]) -> Job
         found.ranks = max(dumps.ranks for dumps in found.dump_sets)
         found.collectives = sum(dumps.collectives for dumps in found.dump_sets)
     if COLLECTIVES in rows:
-        found.sampling_us = max(streams[s].sampling_us or (0, 0) for s in job.streams)
+        if sampled := [lengths for s in job.streams if (lengths := streams[s].sampling_us)]:
+            found.sampling = Sampling(*max(sampled))
         _add_collectives(found, rows[COLLECTIVES])
     return found
 
@@ -83,12 +90,18 @@ def _while_held(job: Job, metrics: pl.DataFrame, devices: pl.DataFrame) -> pl.Da
     """A GPU on one of the job's hosts counts only during the attempts that held it."""
     hosts = {short_host(host) for attempt in job.attempts for host in attempt.hosts}
     places = devices.select("gpu", "host", "index").unique().rows()
-    placed = [place for place in places if short_host(place[1] or "") in hosts]
+    named = [(gpu, short_host(host or ""), index) for gpu, host, index in places]
+    placed = [place for place in named if place[1] in hosts]
     if not placed:
         return metrics
     is_held = ~pl.col("gpu").is_in([gpu for gpu, _, _ in placed])
     for attempt in job.attempts:
-        own = [gpu for gpu, host, index in placed if attempt.holds(host, index)]
+        indices = dict.fromkeys(map(short_host, attempt.hosts)) | attempt.gpu_indices
+        own = [
+            gpu
+            for gpu, host, index in placed
+            if host in indices and index in (indices[host] or (index,))
+        ]
         if own and attempt.duration_us is not None:
             during = pl.col("time_us").is_between(attempt.start_us, attempt.end_us)
             is_held |= pl.col("gpu").is_in(own) & during
@@ -98,6 +111,13 @@ def _while_held(job: Job, metrics: pl.DataFrame, devices: pl.DataFrame) -> pl.Da
 def _add_collectives(found: JobTelemetry, collectives: pl.DataFrame) -> None:
     found.launches = split_launches(collectives)
     found.ranks = max(found.ranks or 0, *(launch.ranks for launch in found.launches))
+    if found.sampling:
+        # Only the numbers within a window are expected.
+        collectives = collectives.with_columns(
+            comm=pl.format("{} {}", "comm", found.sampling.period)
+        )
+        share = found.sampling.window_us / found.sampling.period_us
+        found.notes.append(f"The collector keeps the collectives of {share:.0%} of the time.")
     found.collectives, present, implied = record_coverage(collectives)
     found.collective_coverage = present / implied if implied else None
     if present < implied:

@@ -149,7 +149,9 @@ def _server(location: str) -> tuple[Callable[[], Client], str]:
             with clickhouse_errors(f"cannot reach the store {public_name(location)}"):
                 # With no session, requests may overlap and may go to any server behind a balancer.
                 client = clickhouse_connect.get_client(
-                    dsn=url._replace(path="").geturl(), autogenerate_session_id=False
+                    dsn=url._replace(path="").geturl(),
+                    interface=url.scheme,
+                    autogenerate_session_id=False,
                 )
         except ValueError:
             raise malformed from None
@@ -170,6 +172,7 @@ def may_set(client: Client, setting: str) -> bool:
 def _service_client(service: Service) -> Client:
     return clickhouse_connect.get_client(
         dsn=service.sql_url,
+        interface=urlsplit(service.sql_url or "").scheme,  # the client guesses it from the port
         username="default",
         password=service.read_token or "",
         autogenerate_session_id=False,

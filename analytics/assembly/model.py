@@ -7,7 +7,6 @@ from typing import NamedTuple
 import polars as pl
 
 from flopledger.core.frames import INT, REAL, Table
-from flopledger.core.hosts import short_host
 from flopledger.core.options import Options
 from flopledger.core.results import Entry
 
@@ -98,12 +97,6 @@ class Attempt:
     def copy(self) -> "Attempt":
         """One that grouping may change, while this one stays cached."""
         return replace(self, settings=dict(self.settings), notes=list(self.notes))
-
-    def holds(self, host: str | None, index: int | None) -> bool:
-        """Whether that GPU could be one of its own, going by what the scheduler says."""
-        name = short_host(host or "")
-        indices = self.gpu_indices.get(name)
-        return name in map(short_host, self.hosts) and (not indices or index in indices)
 
     def overlap_us(self, start_us: int | None, end_us: int | None) -> int:
         """Negative when they are apart, or when either has no date."""

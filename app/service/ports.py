@@ -13,6 +13,7 @@ from flopledger.app.service.settings import ServiceSettings
 from flopledger.core.errors import FlopledgerError
 
 _DRAIN_S = 20
+_SETTLE_S = 1
 
 
 def _taken(settings: ServiceSettings, port: int, flag: str, reason: str) -> FlopledgerError:
@@ -46,7 +47,11 @@ def http_port(app: ASGIApp, settings: ServiceSettings, port: int, flag: str) -> 
         yield bound_port
     finally:
         server.should_exit = True
-        thread.join()
+        thread.join(_SETTLE_S)
+        while thread.is_alive():
+            # An idle TLS client need not answer a close, and must not hold up the stop.
+            server.force_exit = not server.server_state.tasks
+            thread.join(0.1)
         listener.close()
 
 

@@ -1,5 +1,6 @@
 """OTLP over HTTP."""
 
+import asyncio
 import zlib
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -18,6 +19,7 @@ from flopledger.ingest.source import zstd
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 RETRY_AFTER_S = 5
+_SILENT_SENDER_S = 30
 # OTLP's JSON writes these in hex where protobuf's has base64, and nothing here needs them.
 _ID_KEYS = ("traceId", "spanId", "parentSpanId", "trace_id", "span_id", "parent_span_id")
 _RPC_CODES = {400: 3, 401: 16, 413: 8, 415: 3, 429: 8, 503: 14}
@@ -80,15 +82,16 @@ def _too_large() -> RefusalError:
 async def _body(request: Request) -> bytes:
     body, size_bytes = bytearray(), 0
     try:
-        async for chunk in request.stream():
+        chunks = request.stream()
+        while (chunk := await asyncio.wait_for(anext(chunks, None), _SILENT_SENDER_S)) is not None:
             size_bytes += len(chunk)
             if size_bytes <= MAX_BODY_BYTES:
                 body += chunk
             # A sender that is cut off mid-body sees a dropped connection, and retries for ever.
             elif size_bytes > 16 * MAX_BODY_BYTES:
                 break
-    except ClientDisconnect:
-        raise RefusalError(400, "cut_short", "the sender hung up") from None
+    except (ClientDisconnect, TimeoutError):
+        raise RefusalError(503, "cut_short", "the body stopped coming; retry") from None
     if size_bytes > MAX_BODY_BYTES:
         raise _too_large()
     return bytes(body)

@@ -9,11 +9,13 @@ from live import events_request, line_records, logs_request, metrics_request, po
 
 from flopledger.app.analyst import Analyst, analyse_all
 from flopledger.core.facts import GPU_SAMPLES
-from flopledger.core.results import ATTEMPTS, JOBS, LEDGER
+from flopledger.core.results import ATTEMPTS, FINDINGS, JOBS, LEDGER
 from flopledger.ingest.formats import FORMATS
 from flopledger.ingest.otlp.committer import Committer
 from flopledger.ingest.otlp.logs import read_logs
 from flopledger.ingest.otlp.metrics import read_metrics
+from flopledger.simulator.nccl_files import write_inspector
+from flopledger.simulator.ranks import Layout, Ranks
 from flopledger.sql import publishing, upkeep
 from flopledger.sql.store import open_store
 
@@ -191,3 +193,24 @@ def test_replaced_results_are_dropped_and_current_ones_kept(cluster, monkeypatch
         == 2
         == len(cluster.store.read_view(ATTEMPTS))
     )
+
+
+@pytest.mark.parametrize("slowness", [1, 1.25])
+def test_sampled_windows_give_the_whole_runs_verdict_and_price(cluster, tmp_path, slowness):
+    ranks, twin = (Ranks(Layout(2, 2, 2), T0, 1.0, seed=1) for _ in range(2))
+    ranks.work = lambda rank: slowness if rank == 5 else 1
+    for _ in range(600):
+        ranks.step()
+        twin.step()
+    write_inspector(tmp_path, (op for op in ranks.operations if op.end_s % 100 < 20))
+    sampled = {"flopledger.sample_window_s": "20", "flopledger.sample_period_s": "100"}
+    for path in tmp_path.iterdir():
+        cluster.send(logs_request(line_records(path, [path.read_text()], **sampled)))
+    cluster.redone()
+    findings = cluster.store.read_view(FINDINGS)
+    assert findings["ranks"].to_list() == [[5]] * (slowness > 1)
+    lost_gpu_hours = (ranks.now_s - twin.now_s) * 8 / 3600
+    assert findings["cost_gpu_hours"].sum() == pytest.approx(lost_gpu_hours, rel=0.15)
+    (job,) = cluster.jobs().values()
+    assert job["collective_coverage"] == 1
+    assert (job["coverage"] < 0.3, "stall" in cluster.ledger()) == (True, False)

@@ -121,14 +121,20 @@ def test_a_running_job_on_its_own_clock_then_overload(store):
 
         request = events_request(steps(1, 2, 0))
         with ExitStack() as slow_senders:
-            for _ in range(MAX_REQUESTS):
-                held = slow_senders.enter_context(
-                    socket.create_connection(("127.0.0.1", service.ports["otlp-http"]))
-                )
-                held.sendall(b"POST /v1/logs HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n")
-            refused = wait_for(
-                lambda: (r := service.post("/v1/logs", b"")).status != 200 and r, "overload"
-            )
+
+            def hold(count):
+                for _ in range(count):
+                    address = "127.0.0.1", service.ports["otlp-http"]
+                    held = slow_senders.enter_context(socket.create_connection(address))
+                    held.sendall(b"POST /v1/logs HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n")
+
+            def refusal():
+                hold(1)
+                reply = service.post("/v1/logs", b"")
+                return reply.status != 200 and reply
+
+            hold(MAX_REQUESTS)
+            refused = wait_for(refusal, "overload", 20)
             assert (refused.status, "retry-after" in refused.headers) == (429, True)
             with (
                 grpc.insecure_channel(service.grpc_address) as channel,
