@@ -1,4 +1,13 @@
+import os
+import uuid
+from contextlib import closing, contextmanager
+from urllib.parse import urlsplit
+
+import clickhouse_connect
 import pytest
+from clickhouse_connect.driver.binding import format_str
+
+TEST_SERVER = os.environ.get("FLOPLEDGER_TEST_SERVER")
 
 
 @pytest.fixture(autouse=True)
@@ -10,6 +19,28 @@ def _private_default_store(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data-home")))
 
 
+@contextmanager
+def _new_store(tmp_path_factory, server):
+    if not server:
+        yield tmp_path_factory.mktemp("stores") / "store"
+        return
+    database, url = f"flopledger_test_{uuid.uuid4().hex}", urlsplit(server)
+    yield url._replace(path=f"/{database}").geturl()
+    with closing(clickhouse_connect.get_client(dsn=url._replace(path="").geturl())) as client:
+        cluster = os.environ.get("FLOPLEDGER_STORE_CLUSTER")
+        everywhere = f" ON CLUSTER {format_str(cluster)}" if cluster else ""
+        client.command(f"DROP DATABASE IF EXISTS {database}{everywhere} SYNC")
+
+
 @pytest.fixture
-def store(tmp_path_factory):
-    return tmp_path_factory.mktemp("stores") / "store"
+def store(request, tmp_path_factory):
+    """Where a new store can be made: a folder, or a database on FLOPLEDGER_TEST_SERVER."""
+    server = None if request.node.get_closest_marker("embedded") else TEST_SERVER
+    with _new_store(tmp_path_factory, server) as location:
+        yield location
+
+
+@pytest.fixture(scope="module")
+def module_store(tmp_path_factory):
+    with _new_store(tmp_path_factory, TEST_SERVER) as location:
+        yield location

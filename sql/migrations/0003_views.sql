@@ -341,3 +341,236 @@ CREATE OR REPLACE VIEW inputs (
     imported DateTime64(6, 'UTC') COMMENT 'When it was imported'
 ) COMMENT 'One imported file'
 AS SELECT path, format, records, skipped, warnings, imported FROM streams FINAL;
+
+CREATE OR REPLACE VIEW node_outages (
+    host String COMMENT 'The node, as in `nodes`',
+    cluster Nullable(String) COMMENT 'The cluster that its events name',
+    reason String COMMENT 'Why it was taken out, in the words of the scheduler',
+    start DateTime64(6, 'UTC') COMMENT 'The first node_down with this reason',
+    end Nullable(DateTime64(6, 'UTC')) COMMENT 'The next node_up with this reason, or with none; null while it is still down',
+    down_s Float64 COMMENT 'Seconds from start to end, or else to the latest event or attempt in the store'
+) COMMENT 'One stretch of a node out of service for one reason. Those with different reasons can overlap'
+AS WITH (
+    SELECT max(latest) FROM (
+        SELECT toNullable(max(time)) AS latest FROM job_events
+        WHERE stream IN (SELECT stream FROM streams)
+        UNION ALL SELECT max(end) FROM attempts
+    )
+) AS as_of
+SELECT
+    host, nullIf(named_cluster, '') AS cluster, reason, min(time) AS start, next_up AS end,
+    dateDiff('microsecond', start, coalesce(end, as_of, start)) / 1e6 AS down_s
+FROM (
+    SELECT
+        host, named_cluster, reason, time, event,
+        arrayReduce('min', [
+            min(if(event = 'node_up', time, NULL))
+                OVER (PARTITION BY named_cluster, host, reason ORDER BY time DESC),
+            min(if(event = 'node_up' AND reason = '', time, NULL))
+                OVER (PARTITION BY named_cluster, host ORDER BY time DESC)
+        ]) AS next_up
+    FROM (
+-- Each item of a Slurm host list, such as r[1-2]n[08-10,12], is the product of its pieces.
+        SELECT
+            toString(cluster) AS named_cluster, reason, time, event,
+            arrayJoin(extractAll(hosts, '(?:[^,\\s\\[\\]]|\\[[^\\]]*\\])+')) AS item,
+            arrayJoin(arrayFold(
+                (names, choices) -> arrayFlatten(arrayMap(n -> arrayMap(c -> concat(n, c), choices), names)),
+                arrayMap(
+                    piece -> if(startsWith(piece, '['), arrayFlatten(arrayMap(
+                        ends -> arrayMap(
+                            n -> leftPad(toString(n), greatest(length(ends[1]), length(toString(n))), '0'),
+                            range(toUInt64(ends[1]), toUInt64(ends[-1]) + 1)
+                        ),
+                        arrayMap(r -> splitByChar('-', r), extractAll(if(startsWith(piece, '['), piece, ''), '[0-9-]+'))
+                    )), [piece]),
+                    extractAll(item, '\\[[^\\]]*\\]|[^\\[]+')
+                ),
+                ['']
+            )) AS name,
+            if(match(name, '^[0-9]+\\.'), name, lower(splitByChar('.', name)[1])) AS host
+        FROM job_events
+        WHERE job = '' AND event IN ('node_down', 'node_up') AND stream IN (SELECT stream FROM streams)
+    )
+)
+WHERE event = 'node_down'
+GROUP BY host, named_cluster, reason, next_up;
+
+CREATE OR REPLACE VIEW nodes (
+    host String COMMENT 'The name in lower case and without its domain, so that all sources agree',
+    clusters Array(String) COMMENT 'Clusters that have a node of this name; if several, the row sums them',
+    gpus Nullable(Int64) COMMENT 'Physical GPUs that telemetry has shown in it',
+    gpu_model Nullable(String) COMMENT 'The name that the driver gives them',
+    down_since Nullable(DateTime64(6, 'UTC')) COMMENT 'Start of its oldest open outage; null when none is known',
+    down_reasons Array(String) COMMENT 'The reasons of its open outages',
+    outages Int64 COMMENT 'Its rows in `node_outages`',
+    down_s Float64 COMMENT 'Seconds out of service, with overlapping outages counted once',
+    jobs Int64 COMMENT 'Jobs that held it',
+    attempts Int64 COMMENT 'Attempts that held it',
+    node_fail_attempts Int64 COMMENT 'Those that ended in NODE_FAIL, whichever of their nodes failed',
+    gpu_hours Nullable(Float64) COMMENT 'Allocated GPU-hours, with each attempt split evenly over its nodes',
+    last_held Nullable(DateTime64(6, 'UTC')) COMMENT 'End of the latest attempt on it, or its last evidence',
+    findings Int64 COMMENT 'Findings that blame it',
+    blamed_gpu_hours Nullable(Float64) COMMENT 'What those cost, with each split evenly over the nodes that it blames',
+    last_blamed Nullable(DateTime64(6, 'UTC')) COMMENT 'When the latest of them was last seen'
+) COMMENT 'One node, with its history over all jobs'
+AS SELECT
+    if(match(name, '^[0-9]+\\.'), name, lower(splitByChar('.', name)[1])) AS host,
+    arraySort(groupUniqArray(in_cluster)) AS clusters,
+    nullIf(toInt64(uniqExactIf(id, source = 'gpu')), 0) AS gpus,
+    maxIf(label, source = 'gpu') AS gpu_model,
+    minIf(began, source = 'outage' AND ended IS NULL) AS down_since,
+    arraySort(groupUniqArrayIf(label, source = 'outage' AND ended IS NULL)) AS down_reasons,
+    toInt64(countIf(source = 'outage')) AS outages,
+    intervalLengthSumIf(
+        toFloat64(ifNull(toUnixTimestamp64Micro(began), 0)),
+        ifNull(toUnixTimestamp64Micro(began) + amount * 1e6, 0),
+        source = 'outage'
+    ) / 1e6 AS down_s,
+    toInt64(uniqExactIf(id, source = 'attempt')) AS jobs,
+    toInt64(countIf(source = 'attempt')) AS attempts,
+    toInt64(countIf(source = 'attempt' AND ifNull(label, '') = 'NODE_FAIL')) AS node_fail_attempts,
+    sumIf(amount, source = 'attempt') AS gpu_hours,
+    maxIf(ended, source = 'attempt') AS last_held,
+    toInt64(countIf(source = 'finding')) AS findings,
+    sumIf(amount, source = 'finding') AS blamed_gpu_hours,
+    maxIf(ended, source = 'finding') AS last_blamed
+FROM (
+    SELECT
+        'outage' AS source, host AS name, cluster AS in_cluster, '' AS id, reason AS label,
+        start AS began, end AS ended, down_s AS amount
+    FROM node_outages
+    UNION ALL
+    SELECT 'attempt', arrayJoin(a.hosts), j.cluster, a.job_id, a.state, a.start, a.end, a.gpu_hours / length(a.hosts)
+    FROM attempts AS a LEFT JOIN jobs AS j ON a.job_id = j.job_id
+    UNION ALL
+    SELECT 'finding', arrayJoin(hosts), NULL, job_id, kind, start, coalesce(end, start), cost_gpu_hours / length(hosts)
+    FROM findings
+    UNION ALL
+    SELECT 'gpu', assumeNotNull(host), NULL, gpu, model, NULL, NULL, NULL
+    FROM gpu_devices WHERE host != '' AND stream IN (SELECT stream FROM streams)
+)
+GROUP BY host;
+
+CREATE OR REPLACE VIEW fleet_daily (
+    day Nullable(Date) COMMENT 'The UTC day; null for attempts with no dates, so that the totals are those of `ledger`',
+    cluster Nullable(String) COMMENT 'The cluster, as in `jobs`',
+    provider Nullable(String) COMMENT 'Who supplies the GPUs',
+    team Nullable(String) COMMENT 'The team, or the Slurm account',
+    gpu_model Nullable(String) COMMENT 'The GPU, as its source names it',
+    jobs Int64 COMMENT 'Jobs that held GPUs on this day; a sum over days counts a job once for each',
+    attempts_started Int64 COMMENT 'Attempts that began on this day',
+    interruptions Int64 COMMENT 'Attempts that ended on this day in FAILED, NODE_FAIL, BOOT_FAIL or OUT_OF_MEMORY',
+    gpu_hours Float64 COMMENT 'Allocated GPU-hours, the sum of the twelve entries that follow',
+    productive_gpu_hours Float64 COMMENT 'On steps whose progress was kept',
+    startup_gpu_hours Float64 COMMENT 'From allocation to the first step, and warming up',
+    restore_gpu_hours Float64 COMMENT 'Blocked on loading a checkpoint',
+    checkpoint_gpu_hours Float64 COMMENT 'Blocked on saving a checkpoint',
+    eval_gpu_hours Float64 COMMENT 'Blocked on evaluation',
+    data_wait_gpu_hours Float64 COMMENT 'Blocked on input',
+    straggler_gpu_hours Float64 COMMENT 'Waiting on a slow rank or link',
+    stall_gpu_hours Float64 COMMENT 'Making no progress',
+    lost_work_gpu_hours Float64 COMMENT 'On steps whose progress was thrown away',
+    teardown_gpu_hours Float64 COMMENT 'After the last step of an attempt that ended in good order',
+    idle_gpu_hours Float64 COMMENT 'Held, and shown by telemetry to be unused',
+    unknown_gpu_hours Float64 COMMENT 'With no evidence',
+    cost Nullable(Float64) COMMENT 'The cost of priced_gpu_hours; null when none has a price',
+    priced_gpu_hours Float64 COMMENT 'Those of gpu_hours that have a price',
+    goodput Nullable(Float64) COMMENT 'productive over allocated less unknown, for this row. Over several rows, divide the sums',
+    coverage Nullable(Float64) COMMENT '1 less unknown over allocated, for this row'
+) COMMENT 'One UTC day of one team on one kind of GPU. An attempt that crosses midnight has every entry apportioned by its time in each day'
+AS SELECT
+    d.day AS day, j.cluster AS cluster, j.provider AS provider, j.team AS team, j.gpu_model AS gpu_model,
+    toInt64(uniqExact(d.job_id)) AS jobs,
+    toInt64(uniqExactIf((d.job_id, d.attempt), d.is_first)) AS attempts_started,
+    toInt64(uniqExactIf((d.job_id, d.attempt), d.is_interrupted)) AS interruptions,
+    sum(l.gpu_seconds * d.share / 3600 AS hours) AS gpu_hours,
+    sumIf(hours, l.entry = 'productive') AS productive_gpu_hours,
+    sumIf(hours, l.entry = 'startup') AS startup_gpu_hours,
+    sumIf(hours, l.entry = 'restore') AS restore_gpu_hours,
+    sumIf(hours, l.entry = 'checkpoint') AS checkpoint_gpu_hours,
+    sumIf(hours, l.entry = 'eval') AS eval_gpu_hours,
+    sumIf(hours, l.entry = 'data_wait') AS data_wait_gpu_hours,
+    sumIf(hours, l.entry = 'straggler') AS straggler_gpu_hours,
+    sumIf(hours, l.entry = 'stall') AS stall_gpu_hours,
+    sumIf(hours, l.entry = 'lost_work') AS lost_work_gpu_hours,
+    sumIf(hours, l.entry = 'teardown') AS teardown_gpu_hours,
+    sumIf(hours, l.entry = 'idle') AS idle_gpu_hours,
+    sumIf(hours, l.entry = 'unknown') AS unknown_gpu_hours,
+    sum(l.cost * d.share) AS cost,
+    sumIf(hours, l.cost IS NOT NULL) AS priced_gpu_hours,
+    productive_gpu_hours / nullIf(sumIf(hours, l.entry != 'unknown'), 0) AS goodput,
+    1 - unknown_gpu_hours / nullIf(gpu_hours, 0) AS coverage
+FROM (
+    WITH
+        86400000000 AS day_us,
+        ifNull(toUnixTimestamp64Micro(start), 0) AS start_us,
+        greatest(ifNull(toUnixTimestamp64Micro(end), 0), start_us + 1) AS end_us,
+        intDiv(start_us, day_us) AS first_day,
+        if(start IS NULL, first_day, intDiv(end_us - 1, day_us)) AS last_day
+    SELECT
+        job_id, attempt,
+        arrayJoin(range(first_day, last_day + 1)) AS n,
+        if(start IS NULL, NULL, addDays(toDate('1970-01-01'), n)) AS day,
+        if(first_day = last_day, 1, (least(end_us, (n + 1) * day_us) - greatest(start_us, n * day_us)) / (end_us - start_us)) AS share,
+        n = first_day AS is_first,
+        n = last_day AND ifNull(state, '') IN ('FAILED', 'NODE_FAIL', 'BOOT_FAIL', 'OUT_OF_MEMORY') AS is_interrupted
+    FROM attempts
+    WHERE gpus > 0
+) AS d
+LEFT JOIN ledger AS l ON d.job_id = l.job_id AND d.attempt = l.attempt
+LEFT JOIN jobs AS j ON d.job_id = j.job_id
+GROUP BY day, cluster, provider, team, gpu_model;
+
+-- One row for each state of an incident, of which the latest stands.
+CREATE TABLE IF NOT EXISTS incidents (
+    alert_id String,
+    alertname LowCardinality(String),
+    severity LowCardinality(String),
+    cluster Nullable(String),
+    job_id Nullable(String),
+    host Nullable(String),
+    user Nullable(String),
+    team Nullable(String),
+    start DateTime64(6, 'UTC'),
+    end Nullable(DateTime64(6, 'UTC')),
+    updated DateTime64(6, 'UTC'),
+    summary String,
+    suspect_ranks Array(Int64),
+    suspect_hosts Array(String),
+    suspect_gpus Array(String),
+    gpu_hours_lost_per_hour Nullable(Float64),
+    action String,
+    silenced_until Nullable(DateTime64(6, 'UTC')),
+    delivered Int64,
+    failed_deliveries Int64,
+    delivery_error Nullable(String)
+) ENGINE = ReplacingMergeTree(updated)
+ORDER BY alert_id
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+CREATE OR REPLACE VIEW alerts (
+    status String COMMENT 'firing or resolved',
+    alert_id String COMMENT 'The incident, the same in every notification of it',
+    alertname String COMMENT 'The rule that fired',
+    severity String COMMENT 'How urgent it is',
+    cluster Nullable(String) COMMENT 'The cluster',
+    job_id Nullable(String) COMMENT 'The job, as in `jobs`; null for an incident of a node',
+    host Nullable(String) COMMENT 'The node, as in `nodes`; null for an incident of a job',
+    user Nullable(String) COMMENT 'Who submitted the job',
+    team Nullable(String) COMMENT 'The team, or the Slurm account',
+    start DateTime64(6, 'UTC') COMMENT 'When the symptom began',
+    end Nullable(DateTime64(6, 'UTC')) COMMENT 'When it was resolved',
+    updated DateTime64(6, 'UTC') COMMENT 'When this row last changed',
+    summary String COMMENT 'The symptom, in a sentence',
+    suspect_ranks Array(Int64) COMMENT 'Global ranks suspected',
+    suspect_hosts Array(String) COMMENT 'Hosts suspected',
+    suspect_gpus Array(String) COMMENT 'GPUs suspected',
+    gpu_hours_lost_per_hour Nullable(Float64) COMMENT 'What each further hour of it costs',
+    action String COMMENT 'What to do, with the command',
+    silenced_until Nullable(DateTime64(6, 'UTC')) COMMENT 'When its silence expires',
+    delivered Int64 COMMENT 'Notifications that a receiver accepted',
+    failed_deliveries Int64 COMMENT 'Notifications that a receiver has not accepted',
+    delivery_error Nullable(String) COMMENT 'The latest failure to deliver, with no address or key'
+) COMMENT 'One incident of a job or a node'
+AS SELECT if(end IS NULL, 'firing', 'resolved') AS status, * FROM incidents FINAL;

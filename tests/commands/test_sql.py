@@ -56,3 +56,24 @@ def test_a_mistake_is_explained(sql):
     result = sql("SELECT godput FROM jobs")
     assert result.exit_code == 1
     assert "godput" in result.stderr
+
+
+def test_a_parameter_stays_text(sql):
+    query = (
+        "SELECT count(), {odd:String}, {list:Array(UInt8)} FROM jobs WHERE job_id = {job:String}"
+    )
+    odd = "a'\\n\t=b"
+    flags = ["--param", "job==1+1", "--param", f"odd={odd}", "--param", "list=[1,2]"]
+    assert json.loads(sql(query, *flags, "--format", "JSONCompactEachRow").stdout) == [
+        1,
+        odd,
+        [1, 2],
+    ]
+    assert sql(query, "--param", "job").exit_code == 2
+
+
+def test_files_are_out_of_reach_and_results_are_bounded(sql, tmp_path, monkeypatch):
+    assert "was refused" in sql(f"SELECT file('{tmp_path / 'e.csv'}')").stderr
+    monkeypatch.setenv("FLOPLEDGER_SQL_MAX_ROWS", "1")
+    result = sql("SELECT * FROM jobs")
+    assert (result.exit_code, result.stdout, "max rows: 1" in result.stderr) == (1, "", True)
