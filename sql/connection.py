@@ -1,6 +1,7 @@
 """Open the ClickHouse behind a store: embedded in a folder, or a server at a URL."""
 
 import json
+import os
 import re
 import threading
 import weakref
@@ -23,6 +24,7 @@ from flopledger.sql.folder import hold
 from flopledger.sql.folder import running_service as running_service
 
 DATABASE = "flopledger"
+CLUSTER_VARIABLE = "FLOPLEDGER_STORE_CLUSTER"
 MARKER_FILE = "flopledger-store.json"
 _ENGINE_FOLDER = "clickhouse"
 _SETTINGS = {"max_partitions_per_insert_block": 0}
@@ -103,6 +105,7 @@ def connect(
             database, service = DATABASE, None
             if is_url(location):
                 make, database = _server(location)
+                cluster = cluster or os.environ.get(CLUSTER_VARIABLE)
             elif (service := running_service(location)) and service.sql_url:
                 make = partial(_service_client, service)
             else:

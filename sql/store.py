@@ -22,6 +22,7 @@ from flopledger.core.facts import (
 )
 from flopledger.core.frames import Frames, Table
 from flopledger.core.results import GPU_METRICS
+from flopledger.sql import schema
 from flopledger.sql.connection import clickhouse_errors, connect
 from flopledger.sql.read_only import run_read_only
 from flopledger.sql.summaries import changes_of, spans_of
@@ -100,7 +101,7 @@ class Store:
 
     def command(self, sql: str) -> None:
         with clickhouse_errors("cannot change the store"):
-            self._client.command(sql)
+            schema.execute(self._client, sql)
 
     def frame(self, sql: str, parameters: Mapping[str, Any] | None = None) -> pl.DataFrame:
         with clickhouse_errors("cannot read the store"):

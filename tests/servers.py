@@ -8,6 +8,18 @@ import sys
 import tempfile
 from contextlib import closing, contextmanager
 from dataclasses import asdict
+from pathlib import Path
+
+# A replica at the engine's own tcp_port is the engine itself, and is reached with no connection.
+_ONE_NODE_CLUSTER = """<clickhouse>
+  <zookeeper><implementation>testkeeper</implementation></zookeeper>
+  <macros><shard>1</shard><replica>a</replica></macros>
+  <tcp_port>{port}</tcp_port>
+  <remote_servers><main><shard>
+    <internal_replication>true</internal_replication>
+    <replica><host>127.0.0.1</host><port>{port}</port></replica>
+  </shard></main></remote_servers>
+</clickhouse>"""
 
 
 @contextmanager
@@ -27,9 +39,14 @@ def sql_port(location, token, limits):
     return _started("port", location, token or "", *asdict(limits).values())
 
 
-def engine_server(folder, config=""):
-    """Stands where a ClickHouse server would: the real engine, writable, behind HTTP."""
-    return _started("engine", folder, config)
+def engine_server(folder):
+    """Stands where a ClickHouse server would: the real engine, writable, behind HTTP.
+
+    It is also the one node of a cluster, `main`, as far as the engine can be. It has no queue for
+    ON CLUSTER, so that clause is dropped. It can make replicated tables but not write to them, so
+    they are made plain, unless a request's log_comment is `replicated`.
+    """
+    return _started("engine", folder)
 
 
 def _serve(app, listener, url):
@@ -50,7 +67,7 @@ def _run_port(listener, url, location, token, *limits):
         _serve(app, listener, url)
 
 
-def _run_engine(listener, url, folder, config):
+def _run_engine(listener, url, folder):
     import chdb
     from clickhouse_connect.driver.binding import format_str, quote_identifier
     from starlette.applications import Starlette
@@ -73,6 +90,9 @@ def _run_engine(listener, url, folder, config):
                 rows.write(text[head.end() :])
                 rows.flush()
                 text = b"%s FROM INFILE '%s' FORMAT %s" % (head[1], rows.name.encode(), head[2])
+            text = text.replace(b" ON CLUSTER 'main'", b"", 1)
+            if text.startswith(b"CREATE") and fields.get("log_comment") != "replicated":
+                text = re.sub(rb"Replicated(\w+\()'[^']*', '\{replica\}',?", rb"\1", text)
             output_format = fields.get("default_format", "TSV")
             return session._conn.query(text.decode(), output_format, params=values).bytes()
 
@@ -87,7 +107,9 @@ def _run_engine(listener, url, folder, config):
             code = re.search(r"Code: (\d+)", str(error))[1]
             return Response(str(error), 500, {"X-ClickHouse-Exception-Code": code})
 
-    with closing(chdb.connect(f"{folder}?config-file={config}" if config else folder)) as engine:
+    config = Path(folder) / "cluster.xml"
+    config.write_text(_ONE_NODE_CLUSTER.format(port=listener.getsockname()[1]))
+    with closing(chdb.connect(f"{folder}?config-file={config}")) as engine:
         settings = set(engine.query("SELECT name FROM system.settings", "TSV").data().split())
         routes = [Route("/", answer, methods=["GET", "POST"])]
         _serve(Starlette(routes=routes), listener, url)

@@ -29,6 +29,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("command", [["report"], ["sql", "SELECT 1"], ["import", "-"]])
+@pytest.mark.embedded
 def test_a_newer_store_is_refused_untouched(filled, command):
     newer = schema.format_version() + 1
     (filled / MARKER_FILE).write_text(json.dumps({"format": newer}))
@@ -109,6 +110,7 @@ def test_importing_again_with_another_zone_moves_the_facts(tmp_path, store):
     assert run("sql", query, "--format", "TSV", "--store", store).stdout == "5\t1\n"
 
 
+@pytest.mark.embedded
 def test_a_store_in_use_is_refused_by_name(filled):
     command = [sys.executable, "-c", "from flopledger.app.cli import main; main()", "report"]
     with open_store(str(filled)):
@@ -116,6 +118,7 @@ def test_a_store_in_use_is_refused_by_name(filled):
     assert (other.returncode, "in use by another process" in other.stderr) == (1, True)
 
 
+@pytest.mark.embedded
 def test_reading_makes_no_store(store):
     assert "there is no store" in run("report", "--store", store).stderr
     assert not store.exists()
