@@ -2,13 +2,14 @@
 
 import polars as pl
 
-from flopledger.core.facts import FACT_TABLES, SPANS
+from flopledger.core.facts import FACT_TABLES, GPU_DEVICES, SPANS
 from flopledger.sql.store import Store
 from flopledger.sql.upkeep import row_sizes
 
 _RATE_WINDOW_S = 3600
 _MIN_RATE_WINDOW_S = 20
 _S_PER_DAY = 86_400
+_ONE_ROW_FOR_EACH_GPU = (SPANS, GPU_DEVICES)
 
 
 def stream_ages(store: Store) -> pl.DataFrame:
@@ -43,7 +44,7 @@ def daily_growth_bytes(store: Store) -> dict[str, float]:
         return {}
     sizes = row_sizes(store)
     growth = {}
-    for table in (table for table in FACT_TABLES if table is not SPANS):
+    for table in (table for table in FACT_TABLES if table not in _ONE_ROW_FOR_EACH_GPU):
         rows = store.frame(f"SELECT count() FROM {table.name} WHERE {live}").item()
         if rows and table.name in sizes:
             growth[table.name] = rows / watched_s * _S_PER_DAY * sizes[table.name]

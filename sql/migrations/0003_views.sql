@@ -149,9 +149,10 @@ CREATE OR REPLACE VIEW gpu_metrics (
     holders Array(String) COMMENT 'The pods, as namespace/pod, or Slurm jobs that the exporter named',
     is_shared Bool COMMENT 'True when several holders took turns on the GPU, or on one of its slices'
 ) COMMENT 'One sample of one GPU. Over MIG slices, shares are averaged by size, memory is summed and the rest is the largest'
-AS SELECT
+AS WITH merged AS (SELECT
     s.gpu AS gpu,
-    if(s.page = 0, s.time, NULL) AS time,
+    s.time AS time,
+    s.page AS page,
     avg(s.util) AS util,
     avg(s.memory_util) AS memory_util,
     sum(s.tensor_active * ifNull(s.slice_size, 1)) / sumIf(ifNull(s.slice_size, 1), s.tensor_active IS NOT NULL) AS tensor_active,
@@ -182,7 +183,12 @@ AS SELECT
     toBool(max(position(ifNull(s.holders, ''), ',') > 0)) AS is_shared
 FROM gpu_samples AS s FINAL
 WHERE s.stream IN (SELECT stream FROM streams)
-GROUP BY s.gpu, s.time, s.page;
+GROUP BY s.gpu, s.time, s.page)
+-- Two branches, since a filter on time cannot reach the table's index through an if().
+SELECT * EXCEPT page FROM merged WHERE page = 0
+UNION ALL
+SELECT * EXCEPT page REPLACE (NULL AS time)
+FROM (SELECT * FROM merged WHERE page != 0 AND time = toDateTime64(0, 6, 'UTC'));
 
 CREATE OR REPLACE VIEW gpu_slices (
     gpu String COMMENT 'The physical GPU, as in `gpus`',
