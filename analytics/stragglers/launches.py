@@ -6,6 +6,9 @@ from typing import Any
 
 import polars as pl
 
+_RESTART_US = 5_000_000
+_MIN_RESTART_COLLECTIVES = 8
+
 
 @dataclass
 class Launch:
@@ -52,7 +55,35 @@ def split_launches(collectives: pl.DataFrame) -> list[Launch]:
     launch_of = dict(spans.select("island", is_later.fill_null(True).cum_sum()).iter_rows())
     launch = pl.col("comm").replace_strict({comm: launch_of[i] for comm, i in island.items()})
     parts = collectives.with_columns(launch=launch).partition_by("launch", as_dict=True)
-    return [Launch(parts[key]) for key in sorted(parts)]
+    return [Launch(run) for key in sorted(parts) for run in _split_restarts(parts[key])]
+
+
+def _split_restarts(records: pl.DataFrame) -> list[pl.DataFrame]:
+    """A restarted container has its old name and pids, but does its work in new communicators."""
+    time_us = pl.col("time_us")
+    is_later = pl.col("start_us") > pl.col("end_us").cum_max().shift(1) + _RESTART_US
+    comms = (
+        records.group_by("comm")
+        .agg(start_us=time_us.min(), end_us=time_us.max())
+        .sort("start_us", "comm")
+        .select("comm", stretch=is_later.fill_null(False).cum_sum())
+    )
+    if not comms["stretch"][-1]:
+        return [records]
+    runs: list[list[pl.DataFrame]] = [[]]
+    seen: set[tuple[int, str]] = set()
+    stretches = records.join(comms, on="comm").sort("stretch", maintain_order=True)
+    for stretch in stretches.partition_by("stretch", include_key=False):
+        # Set-up and training also follow one another, but are busy with different operations.
+        counts = stretch.group_by("comm_size", "op").agg(pl.col("seq").n_unique())
+        size, op, collectives = counts.sort("seq", "comm_size", "op").row(-1)
+        if collectives >= _MIN_RESTART_COLLECTIVES:
+            if (size, op) in seen:
+                runs.append([])
+                seen.clear()
+            seen.add((size, op))
+        runs[-1].append(stretch)
+    return [pl.concat(run) for run in runs]
 
 
 def linked_comms(records: pl.DataFrame) -> dict[str, str]:

@@ -147,3 +147,12 @@ def test_too_few_records_are_said_to_be_too_few(judge):
     job = judge(simulate(DATA_PARALLEL, slow(1, by=2), steps=3))
     assert job["findings"] == []
     assert has_note(job, "too few")
+
+
+def test_a_restart_under_the_same_hosts_and_pids_is_another_attempt(judge):
+    first, second = simulate(DATA_PARALLEL, slow(1)), simulate(DATA_PARALLEL, slow(6), seed=2)
+    first.operations += [
+        op._replace(start_s=op.start_s + 500, end_s=op.end_s + 500) for op in second.operations
+    ]
+    job = judge(first)
+    assert (job["attempts"], blamed(job, "slow_rank")) == (2, [1, 6])
