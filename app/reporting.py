@@ -15,6 +15,7 @@ import orjson
 import polars as pl
 
 from flopledger.app.analyst import Analyst, analyse_all
+from flopledger.app.cli.settings import section
 from flopledger.app.progress import ImportProgress
 from flopledger.core.errors import FlopledgerError
 from flopledger.core.frames import Frames
@@ -124,7 +125,7 @@ def _bring_up_to_date(store: Store) -> None:
 
 def import_with_warnings(store: FactSink, paths: Sequence[Path], options: Options) -> list[Input]:
     with closing(ImportProgress()) as progress:
-        inputs = import_paths(store, paths, options, progress)
+        inputs = import_paths(store, paths, options, progress, section("log_pattern"))
     for one in inputs:
         for message in one.warnings:
             _warn("not read" if one.error else "warning", one.path, message)

@@ -19,9 +19,11 @@ class Kind(StrEnum):
     FRAGMENT = "fragment"  # `value` may be part of a setting's line, from the task `name`
     CLOCK = "clock"  # the trainer was alive at `time`
     SHELL_CLOCK = "shell_clock"  # the same from the batch script, whose zone can differ
+    YEARLESS_CLOCK = "yearless_clock"  # `value` is the line's epoch microseconds, in ANY_YEAR
     LAUNCH = "launch"  # a trainer process began
-    LOOP_START = "loop_start"  # set-up is over and the first step begins
+    LOOP_START = "loop_start"  # set-up is over, and the step after `step` begins
     STEP = "step"  # training reached `step` or `samples`; `duration_s` is one step's
+    FIGURE = "figure"  # the trainer's own `tflops`, printed apart from its step
     SAVE_START = "save_start"
     SAVED = "saved"  # a checkpoint that holds `step` is complete
     LOADED = "loaded"  # a checkpoint that holds `step` was read
@@ -30,6 +32,9 @@ class Kind(StrEnum):
     TIMER = "timer"  # the ledger entry `name` just blocked training for `duration_s`
     END = "end"  # the attempt ended in the state `value`, for the reason `name`
 
+
+ANY_YEAR = 2024
+"""Stands in for the year that a line does not give. It is a leap year, so every date fits."""
 
 STREAMS = Table(
     "streams",
@@ -65,6 +70,11 @@ LOG_FACTS = Table(
         "global_batch": INT,
         "duration_s": REAL,
         "loss": REAL,
+        "tokens": REAL,
+        # The trainer's own figures, for one GPU.
+        "tokens_per_s": REAL,
+        "tflops": REAL,
+        "mfu": REAL,
         "digest": INT,
         "observed": TIME,
     },

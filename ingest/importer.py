@@ -20,7 +20,7 @@ from flopledger.core.facts import STREAMS
 from flopledger.core.frames import ID, Frames, Table
 from flopledger.core.options import Options
 from flopledger.ingest.discovery import find_files
-from flopledger.ingest.formats import detect
+from flopledger.ingest.formats import Patterns, detect, log_pattern
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
@@ -58,10 +58,16 @@ class Progress(Protocol):
 
 
 def import_paths(
-    store: FactSink, paths: Sequence[Path], options: Options, progress: Progress | None = None
+    store: FactSink,
+    paths: Sequence[Path],
+    options: Options,
+    progress: Progress | None = None,
+    patterns: Patterns = (),
 ) -> list[Input]:
     """A file that cannot be read leaves nothing in the store, and does not stop the others."""
+    log_pattern.formats(patterns)  # a bad pattern stops the import before it begins
     importer = _Importer(store, options, progress)
+    importer.patterns = patterns
     files = find_files(paths)
     if progress:
         progress.begin(len(files))
@@ -76,6 +82,7 @@ def import_paths(
 class _Importer:
     def __init__(self, store: FactSink, options: Options, progress: Progress | None) -> None:
         self.inputs: dict[tuple[str, str], Input] = {}
+        self.patterns: Patterns = ()
         self._store = store
         self._options = options
         self._progress = progress
@@ -94,7 +101,7 @@ class _Importer:
         try:
             with _rereadable(file) as readable:
                 source = Source(readable, path)
-                found = detect(source)
+                found = detect(source, self.patterns)
                 outcome.format, outcome.is_side_file = found.name, found.is_side_file
                 self._read(source, found, folder, outcome)
         except InputError as error:
@@ -114,6 +121,10 @@ class _Importer:
         stored = self._stored.get(stream)
         earlier = Options.from_json(stored["options"]) if stored else Options()
         options = self._options.over(earlier)
+        # The pattern that read it may have been edited since.
+        if stored and log_pattern.NAME in (stored["format"], found.name):
+            self._reread.append(stream)
+            stored = None
         row = stored
         if not row or (options.tz, options.columns) != (earlier.tz, earlier.columns):
             row = self._parse(source, found, stream, options)

@@ -3,30 +3,39 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePosixPath
-from typing import NamedTuple
 
 import polars as pl
 
-from flopledger.analytics.assembly import megatron, mllog
+from flopledger.analytics.assembly import mllog
+from flopledger.analytics.assembly.copies import Logged, without_copies
 from flopledger.analytics.assembly.endings import Fact, apply_stderr, settings_of
 from flopledger.analytics.assembly.model import Attempt, Job, Stream
+from flopledger.analytics.assembly.trainers import (
+    maxtext,
+    megatron,
+    own_pattern,
+    small_gpts,
+    torchtitan,
+    trainer_state,
+)
 from flopledger.core.frames import US_PER_S
 from flopledger.core.models import MEGATRON_IDENTITY_ARGUMENTS
 
 ASSEMBLERS: dict[str, Callable[[Sequence[Fact]], list[Attempt]]] = {
+    "llmc": small_gpts.llmc_attempts,
+    "log_pattern": own_pattern.attempts,
+    "maxtext": maxtext.attempts,
     "megatron": megatron.attempts,
     "mllog": mllog.attempts,
+    "nanogpt": small_gpts.nanogpt_attempts,
+    "nemo": megatron.nemo_attempts,
+    "tensorboard": megatron.tensorboard_attempts,
+    "torchtitan": torchtitan.attempts,
+    "trainer_state": trainer_state.attempts,
 }
 _ONE_JOB_FOR_EACH_RUN = ("mllog",)
 _ENDINGS = re.compile(r"(\.(out|err|log|txt|stdout|stderr|gz|zst|xz|bz2))+$")
 _CLOCK_SLACK_US = 60 * US_PER_S
-
-
-class _Logged(NamedTuple):
-    attempt: Attempt
-    stream: Stream
-    streams: set[int]
-    """Also its copies, and its error stream."""
 
 
 def facts_by_stream(log_facts: pl.DataFrame) -> dict[int, list[Fact]]:
@@ -44,8 +53,8 @@ def jobs(
     streams: Mapping[int, Stream],
 ) -> list[Job]:
     """`assembled` holds each log's attempts, and `facts` those of the error streams."""
-    chains: list[list[_Logged]] = []
-    for logged in _in_order(_without_copies(_logged_attempts(assembled, facts, streams))):
+    chains: list[list[Logged]] = []
+    for logged in _in_order(without_copies(_logged_attempts(assembled, facts, streams))):
         candidates = [chain for chain in reversed(chains) if _follows(logged, chain)]
         same_file = [chain for chain in candidates if chain[-1].stream is logged.stream]
         if candidates:
@@ -59,7 +68,7 @@ def _logged_attempts(
     assembled: Mapping[int, list[Attempt]],
     facts: Mapping[int, list[Fact]],
     streams: Mapping[int, Stream],
-) -> list[_Logged]:
+) -> list[Logged]:
     errors = [stream for stream in streams.values() if stream.format == "job_stderr"]
     found = []
     for stream in sorted(streams.values(), key=lambda stream: (stream.path, stream.stream)):
@@ -74,7 +83,7 @@ def _logged_attempts(
                 own.add(error.stream)
                 for attempt in attempts:
                     attempt.settings = settings_of(error_facts) | attempt.settings
-        found += [_Logged(attempt, stream, set(own)) for attempt in attempts]
+        found += [Logged(attempt, stream, set(own)) for attempt in attempts]
     return found
 
 
@@ -87,25 +96,7 @@ def _is_stderr_of(log: Stream, error: Stream) -> bool:
     return log.folder == error.folder and neutral(log) == neutral(error)
 
 
-def _without_copies(attempts: list[_Logged]) -> list[_Logged]:
-    """A log that was copied, or imported again after it grew, opens with the same first step."""
-    longest: dict[object, _Logged] = {}
-    for logged in attempts:
-        attempt = logged.attempt
-        opening = repr(attempt.steps.head(1).rows() or attempt.start_us)
-        key = (opening, attempt.settings.get("gpus"), logged.stream.options.job)
-        rival = longest.setdefault(key, logged)
-        if _extent(attempt) > _extent(rival.attempt):
-            longest[key] = logged
-        longest[key].streams.update(rival.streams, logged.streams)
-    return list(longest.values())
-
-
-def _extent(attempt: Attempt) -> tuple[int, int, bool]:
-    return len(attempt.steps), attempt.duration_us or 0, attempt.state is not None
-
-
-def _in_order(attempts: list[_Logged]) -> list[_Logged]:
+def _in_order(attempts: list[Logged]) -> list[Logged]:
     """By time. Logs with no dates keep their own order, and go by the step that they start at."""
     opening: dict[int, int] = {}
     for attempt, stream, _ in attempts:
@@ -120,7 +111,7 @@ def _in_order(attempts: list[_Logged]) -> list[_Logged]:
     )
 
 
-def _follows(later: _Logged, chain: list[_Logged]) -> bool:
+def _follows(later: Logged, chain: list[Logged]) -> bool:
     previous, attempt = chain[-1], later.attempt
     same_file = previous.stream is later.stream
     if {previous.stream.format, later.stream.format} & {*_ONE_JOB_FOR_EACH_RUN}:
@@ -131,7 +122,12 @@ def _follows(later: _Logged, chain: list[_Logged]) -> bool:
     if attempt.first_step is None or not trained:
         return same_file
     earlier = trained[-1]
+    if earlier.settings.get("trainer") != attempt.settings.get("trainer"):
+        return False
     if _model(earlier) != _model(attempt):
+        return False
+    # With no model to go by, only their place says that two logs are of one run.
+    if not _model(attempt) and not _are_neighbours(previous.stream, later.stream):
         return False
     if attempt.is_dated and earlier.is_dated and not same_file:  # noqa: SIM102
         if (attempt.start_us or 0) < (earlier.end_us or 0) - _CLOCK_SLACK_US:
@@ -146,20 +142,29 @@ def _follows(later: _Logged, chain: list[_Logged]) -> bool:
     return same_file or (trained[0].first_step or 0) <= attempt.first_step <= reach
 
 
+def _are_neighbours(one: Stream, other: Stream) -> bool:
+    """In one folder, or in two beside one another."""
+    folders = [PurePosixPath(stream.folder) for stream in (one, other)]
+    return bool({folders[0], folders[0].parent} & {folders[1], folders[1].parent})
+
+
 def _model(attempt: Attempt) -> dict[str, str]:
     """Only what is switched on, since newer versions print more arguments."""
     return {
         name: value
         for name, value in attempt.settings.items()
-        if name in (*MEGATRON_IDENTITY_ARGUMENTS, "model") and value not in ("None", "False")
+        if name in (*MEGATRON_IDENTITY_ARGUMENTS, "model", "model_config", "parameters")
+        and value not in ("None", "False")
     }
 
 
 def _setup(attempt: Attempt) -> dict[str, str]:
-    return {name: value for name, value in attempt.settings.items() if name != "slurm_job_id"}
+    """What it was launched with, and not what it measured."""
+    own = ("slurm_job_id", "printed_tflops", "printed_mfu")
+    return {name: value for name, value in attempt.settings.items() if name not in own}
 
 
-def _job(chain: list[_Logged]) -> Job:
+def _job(chain: list[Logged]) -> Job:
     first = chain[0].stream
     name = stem(first.path)
     if first.format in _ONE_JOB_FOR_EACH_RUN and (folder := PurePosixPath(first.path).parent.name):

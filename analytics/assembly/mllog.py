@@ -37,8 +37,11 @@ def _runs(facts: Sequence[Fact]) -> Iterator[list[Fact]]:
 
 
 def _attempt(facts: list[Fact]) -> Attempt:
-    settings = settings_of(facts)
+    settings = {name: value for name, value in settings_of(facts).items() if "." not in name}
+    settings["trainer"] = "mllog"
     settings |= {"benchmark": settings["model"]} if "model" in settings else {}
+    if "lora" in settings.get("model", ""):
+        settings["lora"] = "True"
     batch_text = settings.get("global_batch", "").removesuffix(".0")
     batch = int(batch_text) if batch_text.isdecimal() else 0
     began_us, stopped_us = _first_time(facts, Kind.LOOP_START), _first_time(facts, Kind.END)

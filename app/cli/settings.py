@@ -14,7 +14,7 @@ import click
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-SECTIONS: tuple[str, ...] = ("custom_gpu",)
+SECTIONS: tuple[str, ...] = ("custom_gpu", "log_pattern")
 """Names of the lists of tables, written `[[name]]`, that a file may hold."""
 _FILE_KEY = "flopledger.settings"
 

@@ -1,5 +1,8 @@
 """One module for each format: bytes in, frames out. A file's name never decides its format."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from flopledger.core.errors import InputError
 from flopledger.ingest.formats import (
     amd_exporter,
@@ -12,22 +15,46 @@ from flopledger.ingest.formats import (
     inspector,
     job_stderr,
     kernel_log,
+    llmc,
+    log_pattern,
+    maxtext,
     megatron,
     mllog,
     mlperf_scaling,
     mlperf_system,
     model_config,
+    nanogpt,
     nccl_ras,
+    nemo,
     nvidia_smi,
     prometheus_api,
     sacct,
+    tensorboard,
+    torchtitan,
+    trainer_state,
 )
+from flopledger.ingest.parsing.logs import LogFormat, whose_log
 from flopledger.ingest.reading import Format
 from flopledger.ingest.source import Source
 
+Patterns = Sequence[Mapping[str, Any]]
+"""The `[[log_pattern]]` tables of the settings."""
+
+# An MLPerf result often holds its trainer's own lines too.
+_LOG_FORMATS = (
+    mllog.FORMAT,
+    megatron.FORMAT,
+    torchtitan.FORMAT,
+    nemo.FORMAT,
+    maxtext.FORMAT,
+    llmc.FORMAT,
+    nanogpt.FORMAT,
+)
 # The first match wins. Logs come last, because recognising one can take a pass over all of it.
 FORMATS = (
+    tensorboard.FORMAT,
     flight_recorder.FORMAT,
+    trainer_state.FORMAT,
     inspector.FORMAT,
     nccl_ras.FORMAT,
     mlperf_system.FORMAT,
@@ -42,19 +69,27 @@ FORMATS = (
     sacct.FORMAT,
     nvidia_smi.FORMAT,
     dcgm_table.FORMAT,
-    mllog.FORMAT,
-    megatron.FORMAT,
+    *_LOG_FORMATS,
     kernel_log.FORMAT,
     job_stderr.FORMAT,
 )
-_BINARY_FORMATS = (flight_recorder.FORMAT,)
+_BINARY_FORMATS = (tensorboard.FORMAT, flight_recorder.FORMAT)
 
 
-def detect(source: Source) -> Format:
+def line_formats(patterns: Patterns = ()) -> tuple[Format, ...]:
+    """Every trainer format that is read a line at a time, the user's own first."""
+    return (*log_pattern.formats(patterns), *_LOG_FORMATS)
+
+
+def detect(source: Source, patterns: Patterns = ()) -> Format:
     if not source.head.strip():
         raise InputError("the file is empty")
     for candidate in FORMATS if source.is_text else _BINARY_FORMATS:
-        if candidate.recognises(source):
+        if candidate is _LOG_FORMATS[0]:
+            own = log_pattern.formats(patterns)
+            if found := (own and whose_log(source, own)) or whose_log(source, _LOG_FORMATS):
+                return found
+        elif not isinstance(candidate, LogFormat) and candidate.recognises(source):
             return candidate
     what = "text" if source.is_text else "binary data"
     raise InputError(f"{what} in no format that flopledger reads; no step or sample was found")

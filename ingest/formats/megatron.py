@@ -1,23 +1,23 @@
-"""Megatron-LM's standard output, from 2021 to now."""
+"""The standard output of Megatron-LM (2021 to now), Megatron-DeepSpeed and Megatron-Bridge."""
 
+import math
 import re
 from collections.abc import Iterator
 
 from flopledger.core.errors import InputError
-from flopledger.core.facts import LOG_FACTS, Kind
-from flopledger.core.frames import Frames
+from flopledger.core.facts import Kind
 from flopledger.core.models import MEGATRON_MODEL_ARGUMENTS
-from flopledger.ingest.parsing import launcher
+from flopledger.ingest.parsing import config_lines, launcher
 from flopledger.ingest.parsing.launcher import STAMP
-from flopledger.ingest.parsing.logs import fact, read_log, require_steps, setting
+from flopledger.ingest.parsing.logs import fact, figure, log_format, setting
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.parsing.values import amount, count, real
-from flopledger.ingest.reading import Fact, Format, Reading
-from flopledger.ingest.source import Source
+from flopledger.ingest.reading import Fact
 
-_ARGUMENTS = MEGATRON_MODEL_ARGUMENTS | {
+ARGUMENTS = MEGATRON_MODEL_ARGUMENTS | {
     *("world_size", "seq_length", "global_batch_size", "log_interval", "train_iters"),
     *("bf16", "fp16", "fp8", "fp8_hybrid", "fp8_e4m3", "fp4"),
+    *("recompute_granularity", "checkpoint_activations", "deepspeed"),
 }
 _N = r"(\d{1,12})"
 _ARGUMENT = re.compile(r"(?<![\w-])([a-z]\w{2,40}) (\.{2,}) (\S.*?)\s*$")
@@ -27,7 +27,10 @@ _FRAGMENT = re.compile(
 )
 _ARGUMENT_WIDTH = 48
 _STEP = re.compile(rf"(?:\[({STAMP})\] +)?iteration +{_N}/ *{_N} \|")
-_FIELD = re.compile(r"\s*([^|:]+): *([^|\s]+) *\|")
+# Some forks put an average after a value: `120.5/118.2`, `120.5 (avg 118.2)`.
+_FIELD = re.compile(r"\s*([^|:]{1,80}): *([^|\s/]+)[^|]{0,80}\|")
+_ELAPSED_UNITS = {"elapsed time per iteration (ms)": 1e3, "elapsed time per iteration (s)": 1}
+_BRIDGE_FIGURE = re.compile(r"GPU utilization: ([\d.]+) ?(?:MODEL_)?TFLOP/s/GPU")
 _TIMER = re.compile(
     r"(save-checkpoint|load-checkpoint|evaluate)(?:-non-persistent)?"
     r"(?: \.+)?: (?:\([\d.]+, )?(\d{1,12}\.\d+)"
@@ -39,23 +42,11 @@ _STEP_EVENTS = {
     Kind.SAVE_START: re.compile(rf"{_AT}saving (?:\w+ )?checkpoint at iteration +{_N}"),
     Kind.SAVED: re.compile(rf"{_AT}successfully saved (?:\w+ )?checkpoint \w+ iteration +{_N}"),
     Kind.LOADED: re.compile(rf"{_AT}successfully loaded checkpoint from .* at iteration +{_N}"),
+    Kind.LOOP_START: re.compile(rf"{_AT}Starting training loop at iteration {_N}"),
     Kind.EVAL_END: re.compile(rf"{_AT}validation(?:-\w+)? loss at iteration +{_N}"),
 }
 _WORLD_SIZE = re.compile(rf"using world size: {_N}\b(?!$)")
 _PADDED_VOCAB = re.compile(rf"padded vocab \(size: \d+\).*\(new size: {_N}\)")
-
-
-def recognises(source: Source) -> bool:
-    return any(
-        "elapsed time per iteration (ms)" in text or "using world size: " in text
-        for _, text in source.lines()
-    )
-
-
-def read(reading: Reading) -> Frames:
-    facts = read_log(reading, parse_line)
-    require_steps(reading, facts, "'iteration 1/100 | elapsed time per iteration (ms): …'")
-    return {LOG_FACTS: facts}
 
 
 def parse_line(text: str, times: TimeReader) -> Iterator[Fact]:
@@ -69,7 +60,7 @@ def parse_line(text: str, times: TimeReader) -> Iterator[Fact]:
     is_whole = match and len(match[1]) + len(match[2]) == _ARGUMENT_WIDTH
     if len(text) < 100 and not is_whole and (piece := _FRAGMENT.fullmatch(text)):
         yield fact(Kind.FRAGMENT, piece[1], value=piece[2] or piece[3])
-    elif match and match[1] in _ARGUMENTS:
+    elif match and match[1] in ARGUMENTS:
         yield setting(match[1], match[3])
     elif "] datetime: " in text and (match := _MARK.search(text)):
         yield _mark(match[1], times.epoch_us(match[2]))
@@ -81,26 +72,33 @@ def parse_line(text: str, times: TimeReader) -> Iterator[Fact]:
         yield setting("world_size", match[1])
     elif match := _PADDED_VOCAB.search(text):
         yield setting("padded_vocab_size", match[1])
+    elif match := _BRIDGE_FIGURE.search(text):
+        yield fact(Kind.FIGURE, tflops=figure(match[1]))
+    else:
+        yield from config_lines.parse_line(text)
     yield from launcher.parse_line(text, times)
 
 
 def _iteration_facts(text: str, times: TimeReader) -> Iterator[Fact]:
     if match := _STEP.search(text):
         fields = dict(_FIELD.findall(text, match.end()))
-        if (elapsed_ms := fields.get("elapsed time per iteration (ms)")) is None:
-            if launcher.shows_an_end(text):
+        if (timer := next((name for name in _ELAPSED_UNITS if name in fields), None)) is None:
+            if launcher.shows_an_end(text) or "Training epoch" in text:  # the latter is NeMo's
                 return
             raise InputError(f"the line of iteration {match[2]} is cut short before its time")
         samples, batch = fields.get("consumed samples"), fields.get("global batch size")
-        loss = fields.get("lm loss") or fields.get("loss")
+        tflops = next((value for name, value in fields.items() if "TFLOP" in name), None)
         yield fact(
             Kind.STEP,
+            launcher.rank(text[: match.start()]),
+            value="deepspeed" if "TFLOPs" in fields else None,
             step=int(match[2]),
             time=times.epoch_us(match[1]) if match[1] else None,
-            duration_s=amount(elapsed_ms, "the elapsed time", 1e10) / 1e3,
+            duration_s=amount(fields[timer], "the elapsed time", 1e10) / _ELAPSED_UNITS[timer],
             samples=count(samples, "consumed samples") if samples else None,
             global_batch=count(batch, "the global batch size", 2**31) if batch else None,
-            loss=real(loss, "the loss") if loss else None,
+            loss=_loss(fields),
+            tflops=figure(tflops),
         )
         if match[2] == match[3]:
             yield fact(Kind.END, "trainer", value="COMPLETED")
@@ -111,6 +109,17 @@ def _iteration_facts(text: str, times: TimeReader) -> Iterator[Fact]:
             yield fact(kind, step=int(match[2]), time=time)
 
 
+def _loss(fields: dict[str, str]) -> float | None:
+    if loss := fields.get("lm loss") or fields.get("lm-loss") or fields.get("loss"):
+        return real(loss, "the loss")
+    # Megatron leaves out a loss that is not a number.
+    had_nan = figure(fields.get("number of nan iterations"))
+    was_skipped = figure(fields.get("number of skipped iterations"))
+    names_a_loss = any(name.endswith("loss") for name in fields)
+    is_nan = had_nan or (fields.get("grad norm") == "nan" and not was_skipped)
+    return math.nan if is_nan and not names_a_loss else None
+
+
 def _mark(label: str, time_us: int) -> Fact:
     if label == "before the start of training step":
         return fact(Kind.LOOP_START, time=time_us)
@@ -119,4 +128,10 @@ def _mark(label: str, time_us: int) -> Fact:
     return fact(Kind.CLOCK, time=time_us)
 
 
-FORMAT = Format("megatron", recognises, read, parse_line=parse_line)
+FORMAT = log_format(
+    "megatron",
+    parse_line,
+    step_line=r"elapsed time per iteration \(m?s\)",
+    opening_line="using world size: ",
+    example="'iteration 1/100 | elapsed time per iteration (ms): …'",
+)

@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from flopledger.core.errors import InputError
-from flopledger.core.facts import LOG_FACTS, Kind
-from flopledger.core.frames import Frames
-from flopledger.ingest.parsing.logs import fact, read_log, require_steps, setting
+from flopledger.core.facts import Kind
+from flopledger.ingest.parsing.logs import fact, log_format, setting
 from flopledger.ingest.parsing.times import TimeReader, checked_us
 from flopledger.ingest.parsing.values import amount, count, json_object
-from flopledger.ingest.reading import Fact, Format, Reading
-from flopledger.ingest.source import Source
+from flopledger.ingest.reading import Fact
 
 _MARKER = ":::MLLOG"
 _SETTINGS = {
@@ -20,6 +18,7 @@ _SETTINGS = {
     "global_batch_size": "global_batch",
     "max_sequence_length": "seq_len",
     "lowest_numerical_precision_linear": "precision",
+    "lora_rank": "lora_rank",
 }
 _MARKS = {
     "init_start": Kind.LAUNCH,
@@ -27,10 +26,6 @@ _MARKS = {
     "eval_start": Kind.EVAL_START,
     "eval_stop": Kind.EVAL_END,
 }
-
-
-def recognises(source: Source) -> bool:
-    return any(_MARKER in text and '"key"' in text for _, text in source.lines())
 
 
 def companions(path: Path) -> list[Path]:
@@ -41,12 +36,6 @@ def companions(path: Path) -> list[Path]:
         if system.parent.name == "results":
             systems.append(system.parent.parent / "systems" / f"{system.name}.json")
     return [file for file in (*systems, folder / "scaling.json") if file.is_file()]
-
-
-def read(reading: Reading) -> Frames:
-    facts = read_log(reading, parse_line)
-    require_steps(reading, facts, "a loss or an eval_start with its samples_count")
-    return {LOG_FACTS: facts}
 
 
 def parse_line(text: str, times: TimeReader) -> Iterator[Fact]:
@@ -105,4 +94,10 @@ def _loss(value: object) -> float | None:
         raise InputError("the loss is too large to be a number") from None
 
 
-FORMAT = Format("mllog", recognises, read, parse_line=parse_line, companions=companions)
+FORMAT = log_format(
+    "mllog",
+    parse_line,
+    step_line=rf'{_MARKER}.{{0,2000}}"key"',
+    example="a loss or an eval_start with its samples_count",
+    companions=companions,
+)
