@@ -6,6 +6,7 @@ import pickle
 from flopledger.simulator.megatron_log import MegatronLog
 from flopledger.simulator.nccl_files import recorder_entry
 
+import trainer_samples
 from support import T0
 
 
@@ -97,6 +98,7 @@ CONFIG = {
 }
 
 TEXT_SAMPLES = {
+    **trainer_samples.TEXT_SAMPLES,
     "dcgm_exporter": "# TYPE DCGM_FI_DEV_GPU_UTIL gauge\n"
     + "".join(exporter_line("DEV_GPU_UTIL", 40 + gpu, gpu, Hostname="n1") for gpu in range(4)),
     "amd_exporter": "".join(
@@ -138,4 +140,5 @@ TEXT_SAMPLES = {
 SAMPLES = [
     *((name, text.encode()) for name, text in TEXT_SAMPLES.items()),
     ("flight_recorder", pickle.dumps(_dump(), 2)),
+    ("tensorboard", trainer_samples.megatron_events(last=5)),
 ]

@@ -142,9 +142,9 @@ def _is_same_run(one: Logged, other: Logged) -> bool:
 def _keep_time(shared: pl.DataFrame) -> bool:
     """A log's local time is some quarters of an hour from TensorBoard's UTC."""
     offsets_us = (shared["end_us"] - shared["end_us_b"]).fill_null(2**62)
-    zone_us = round(offsets_us[0] / _ZONE_US) * _ZONE_US
+    zone_us = round(int(offsets_us[0]) / _ZONE_US) * _ZONE_US
     is_near = (offsets_us - zone_us).abs() <= _TOGETHER_US
-    return abs(zone_us) <= 14 * 4 * _ZONE_US and is_near.sum() >= 0.9 * len(shared)
+    return abs(zone_us) <= 14 * 4 * _ZONE_US and int(is_near.sum()) >= 0.9 * len(shared)
 
 
 def _agree(shared: pl.DataFrame, column: str, enough: int, margin: float) -> bool | None:

@@ -49,7 +49,7 @@ class Dialect(NamedTuple):
     saves_end_silently: bool = False
     """It prints the start of a save and perhaps no end, so carrying on proves the save."""
     marks_loop_start: bool = False
-    """Without that mark nothing dates its steps; for others, the last timestamp before them does."""
+    """Only that mark dates steps with no stamp. For others, the last time before them does."""
 
 
 def attempts(facts: Sequence[Fact], dialect: Dialect) -> list[Attempt]:
@@ -161,8 +161,10 @@ def _thinned(facts: list[Fact]) -> list[Fact]:
 
 
 def _usual_us(steps: list[Fact]) -> int | None:
-    timers_us = [step["duration_s"] * US_PER_S for step in steps if step["duration_s"] is not None]
-    gaps_us = [
+    timers_us: list[float] = [
+        step["duration_s"] * US_PER_S for step in steps if step["duration_s"] is not None
+    ]
+    gaps_us: list[float] = [
         max(later["time_us"] - earlier["time_us"], 0) / (later["step"] - earlier["step"])
         for earlier, later in pairwise(steps)
         if earlier["time_us"] and later["time_us"]
@@ -227,6 +229,9 @@ class _Timeline:
                 }
             )
             cursor_us = end_us
+        if 2 * sum(row["reported_s"] is not None for row in rows) < len(rows):
+            # A median of a few timers would pass for that of all the steps.
+            rows = [row | {"reported_s": None} for row in rows]
         tail = self._facts[self._at[-1] + 1 :]
         return rows, phases + closing_phases(tail, cursor_us, self.is_dated)
 
@@ -234,7 +239,7 @@ class _Timeline:
         """What the step's timer says of all the steps since the line before."""
         if step["duration_s"] is None:
             return self._usual_us * count
-        own_us = int(round(step["duration_s"] * US_PER_S))
+        own_us: int = round(step["duration_s"] * US_PER_S)
         is_one_off = has_pauses or own_us > 2 * self._usual_us
         if self._dialect.timer is not Timer.MEAN and is_one_off:
             return own_us + self._usual_us * (count - 1)

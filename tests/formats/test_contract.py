@@ -10,7 +10,7 @@ from polars.testing import assert_frame_equal
 
 from flopledger.core.errors import InputError
 from flopledger.core.facts import FACT_TABLES, LOG_FACTS
-from flopledger.ingest.formats import FORMATS, detect, megatron, mllog
+from flopledger.ingest.formats import FORMATS, detect, line_formats
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.reading import Reading
 from flopledger.ingest.source import Source, zstd
@@ -117,10 +117,10 @@ def test_importing_twice_changes_nothing(tmp_path, store, name, data):
     assert states[0] == states[1] != ""
 
 
-@pytest.mark.parametrize("module", [megatron, mllog])
-def test_log_parsers_keep_no_state(tmp_path, module):
-    text = TEXT_SAMPLES[module.FORMAT.name]
+@pytest.mark.parametrize("found", line_formats(), ids=lambda found: found.name)
+def test_log_parsers_keep_no_state(tmp_path, found):
+    text = TEXT_SAMPLES[found.name]
     lines = list(enumerate(text.splitlines(), 1))
     random.Random(1).shuffle(lines)
-    apart = [f | {"line": n} for n, line in lines for f in module.parse_line(line, TimeReader())]
+    apart = [f | {"line": n} for n, line in lines for f in found.parse_line(line, TimeReader())]
     assert_same_facts({LOG_FACTS: LOG_FACTS.from_rows(apart)}, read(tmp_path, text.encode())[2])

@@ -71,3 +71,42 @@ def test_megatron_logs(name):
 def test_a_folder_of_unrelated_logs_stays_apart():
     jobs = report(TRAINING / "megatron", TRAINING / "megatron_deepspeed")["jobs"]
     assert [job["attempts"] for job in jobs] == [1] * 7
+
+
+@pytest.mark.parametrize("name", named("torchtitan/*.*", "torchtitan/crash_chain/*"))
+def test_torchtitan_logs(name):
+    job, facts = only_job(TRAINING / name), facts_of(name)
+    spans = [one["last_logged_step"] - one["starts_at_step"] + 1 for one in facts["attempts"]]
+    assert (job["attempts"], job["steps"]) == (len(spans), sum(spans))
+    assert job["repeated_steps"] == facts["repeated_steps_at_least"]
+    assert job["median_step_s"] == pytest.approx(facts["median_step_s"], rel=0.03)
+    assert job["gpu_model"] == facts["gpu"]
+    if facts["gpu"]:
+        each_gpu = job["tokens_per_s"] / job["gpus"]
+        assert each_gpu == pytest.approx(facts["printed_tps_per_gpu_median"], rel=0.01)
+
+
+def test_torchtitan_logs_in_one_folder_join_only_where_they_continue():
+    jobs = report(TRAINING / "torchtitan")["jobs"]
+    found = [(job["attempts"], job["repeated_steps"]) for job in jobs]
+    assert found == [(3, 460), (2, 0), (6, 712), (1, 0), (1, 0)]
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "step_s"),
+    [
+        *((name, "complete_step_lines", "median_step_s") for name in named("llmc/*")),
+        *((name, "step_lines", "median_step_s") for name in named("nemo/*", "maxtext/*")),
+        *((name, "global_step", "mean_step_s") for name in named("hf/*")),
+        *((name, "last_step", "median_step_s_by_wall_time") for name in named("megatron/*/ev*")),
+    ],
+)
+def test_other_trainers_logs(name, steps, step_s):
+    job, facts = only_job(TRAINING / name), facts_of(name)
+    assert job["steps"] == facts[steps]
+    assert job["median_step_s"] == (facts[step_s] and pytest.approx(facts[step_s], rel=0.03))
+    assert facts[step_s] or has_note(job, "there is no step time")
+    if facts.get("nan_loss_steps"):
+        assert (job["goodput"], job["mfu"]) == (0, pytest.approx(0.37, abs=0.006))
+    if printed := facts.get("printed_tflops_median"):
+        assert job["tflops_per_gpu"] == pytest.approx(printed, rel=0.01)

@@ -111,7 +111,7 @@ def _common_settings(stated: dict[str, str]) -> dict[str, str]:
         settings["recompute"] = "full" if policy == "full" else "selective"
     if "decoder_block" in stated:
         settings["model_config"] = _config(stated)
-    elif "model_name" in stated:
+    if stated.get("model_name", "default") != "default":
         settings["model"] = stated["model_name"]
     return settings
 

@@ -75,7 +75,7 @@ def _with_common_names(arguments: dict[str, str]) -> dict[str, str]:
 
 
 def _is_one_model(facts: Sequence[Fact]) -> bool:
-    """The nesting of a printed config is lost, so a vision tower's sizes would mix with the rest."""
+    """A printed config's nesting is lost, so a vision tower's sizes would mix with the rest."""
     values = defaultdict(set)
     for fact in of_kind(facts, Kind.SETTING):
         if fact["name"] in ("config.hidden_size", "config.num_layers") and is_set(fact["value"]):

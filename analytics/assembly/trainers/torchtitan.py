@@ -51,7 +51,7 @@ def attempts(facts: Sequence[Fact]) -> list[Attempt]:
 
 
 def _model(stated: dict[str, str]) -> dict[str, str]:
-    """A flavour's name is used only without a shape: `8B` can have another vocabulary."""
+    """The shape matters beside the name, because `8B` can have another vocabulary."""
     family, _, flavour = stated["model"].partition(" ")
     has_experts = stated.get("moe_enabled") == "True" or "-A" in flavour or "moe" in flavour
     model_type = "llama" if family in _LLAMAS else family
@@ -68,7 +68,7 @@ def _model(stated: dict[str, str]) -> dict[str, str]:
     else:
         shape = {}
     if "hidden_size" in shape:
-        return {"model_config": config_text(model_type, shape)}
+        return {"model": stated["model"], "model_config": config_text(model_type, shape)}
     if model_type in ("llama", "qwen3") or find_preset(stated["model"]):
         return {"model": stated["model"]}
     # The name of its kind keeps it from being counted as dense from its parameters.

@@ -79,7 +79,7 @@ def _sessions(facts: Sequence[Fact], losses: dict[int, float | None]) -> Iterato
 
 
 def _resumed_after(after: int, end: Fact, losses: dict[int, float | None]) -> int:
-    """train_loss sums the last session's losses but divides by all steps, which betrays a resume."""
+    """train_loss sums only the last session's losses but divides by all steps, which dates it."""
     logged = {s: loss for s, loss in sorted(losses.items()) if loss and after < s <= end["step"]}
     if not logged or not end["loss"] or not all(0 < x < math.inf for x in logged.values()):
         return after
