@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from flopledger.app.cli.flags import job_flags, options_from, store_flag
-from flopledger.app.cli.settings import config_flag, setting
+from flopledger.app.cli.settings import config_flag, section, setting
 
 ROLES = ("receiver", "analysis", "sql", "dashboard")
 _PORT = click.IntRange(0, 65535)
@@ -122,9 +122,9 @@ def serve(**flags: Any) -> None:
         raise click.UsageError("--job and --columns act on files, and mean nothing to serve")
     from flopledger.app.service import run
     from flopledger.app.service.settings import ServiceSettings
-    from flopledger.ingest.formats import FORMATS
+    from flopledger.ingest.formats import line_formats
 
     flags["interval_s"] = flags.pop("interval")
     own = {f.name: flags.pop(f.name) for f in fields(ServiceSettings) if f.name in flags}
-    trainers = [found for found in FORMATS if found.parse_line]
+    trainers = list(line_formats(section("log_pattern")))
     run.serve(ServiceSettings(**own, defaults=options_from(flags)), trainers)
