@@ -51,7 +51,8 @@ class JobTelemetry:
         spans = [(*launch.span_us, launch.ranks) for launch in self.launches if launch.span_us]
         if self.metrics is not None:
             spans += _series_spans(self.metrics)
-        for dumps in self.dump_sets:
+        # Dumps alone span only the last few operations, which says nothing of the job's length.
+        for dumps in self.dump_sets if spans else ():
             if not dumps.entries.is_empty():
                 times_us = dumps.entries["time_us"].sort()
                 spans.append((times_us[0], times_us[-1], dumps.ranks))

@@ -259,6 +259,7 @@ SPANS = Table(
         "start": TIME,
         "end": TIME,
         "samples": INT,
+        "mark": TEXT,
     },
 )
 

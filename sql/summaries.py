@@ -18,6 +18,7 @@ from flopledger.core.frames import ID, Frames
 from flopledger.core.results import GPU_METRICS
 
 _EXTENT = (pl.col("time").min().alias("start"), pl.col("time").max().alias("end"))
+_WIDEST_COMM = pl.format("{} {}", pl.col("comm_size").cast(pl.String).str.zfill(8), "comm").max()
 _ANALYSED_FIELDS = [name for name in GPU_METRICS.columns if name in GPU_SAMPLES.columns][2:]
 
 
@@ -25,11 +26,11 @@ def spans_of(facts: Frames) -> pl.DataFrame:
     parts = [SPANS.empty()]
     for table, frame in facts.items():
         if table is COLLECTIVES:
-            spans = frame.group_by("stream").agg(*_EXTENT, pl.col("host").min())
+            spans = frame.group_by("stream").agg(*_EXTENT, pl.col("host").min(), mark=_WIDEST_COMM)
         elif table is RECORDER_ENTRIES:
             spans = frame.group_by("stream").agg(*_EXTENT)
         elif table is RECORDER_GROUPS:
-            spans = frame.select(pl.col("stream").unique())
+            spans = frame.group_by("stream").agg(mark=pl.col("rank").first())
         elif table is GPU_SAMPLES:
             times_with = (pl.col("time").filter(pl.col(f).is_not_null()) for f in _ANALYSED_FIELDS)
             samples = pl.max_horizontal(times.n_unique() for times in times_with)

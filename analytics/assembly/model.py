@@ -28,7 +28,16 @@ STEP_ROWS = Table(
 _NO_STEPS = STEP_ROWS.empty()
 
 # ABORTED is an MLPerf run that stopped in good order without reaching its target.
-ORDERLY_STATES = ("COMPLETED", "SUCCEEDED", "SUCCESS", "ABORTED")
+ORDERLY_STATES = (
+    "COMPLETED",
+    "COMPLETE",
+    "SUCCEEDED",
+    "SUCCESS",
+    "FINISHED",
+    "DONE",
+    "OK",
+    "ABORTED",
+)
 OPEN_STATES = (None, "RUNNING", "PENDING", "SUSPENDED", "COMPLETING", "CONFIGURING")
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -9,7 +10,10 @@ import polars as pl
 
 from flopledger.analytics.assembly.matching import Directory, job_beside, jobs_by_folder
 from flopledger.analytics.assembly.model import Job, Stream
-from flopledger.core.frames import with_epoch_us
+from flopledger.core.facts import COLLECTIVES, RECORDER_GROUPS
+from flopledger.core.frames import US_PER_S, Table, with_epoch_us
+
+_ONE_HANG_US = 1800 * US_PER_S
 
 
 class Piece(NamedTuple):
@@ -22,6 +26,8 @@ class Piece(NamedTuple):
     gpu: str | None
     start_us: int | None
     end_us: int | None
+    mark: str
+    """A trace's widest communicator, or a dump's rank."""
 
 
 def bind(jobs: list[Job], pieces: Sequence[Piece], streams: Mapping[int, Stream]) -> list[Job]:
@@ -61,15 +67,54 @@ def bind(jobs: list[Job], pieces: Sequence[Piece], streams: Mapping[int, Stream]
         # The rest of a fleet's file is GPUs that no job held.
         if piece.stream not in bound_by_host:
             folders[streams[piece.stream].folder].append(piece)
-    for folder, held in sorted(folders.items()):
-        times_us = [t for piece in held for t in (piece.start_us, piece.end_us) if t]
-        span = (min(times_us, default=None), max(times_us, default=None))
-        if not (job := job_beside(folder, *span, by_folder)):
+    for folder, held in _hosts_folders_joined(folders):
+        if not (job := job_beside(folder, *_span_us(held), by_folder)):
             job = Job(PurePosixPath(folder).name or "stdin")
             made.append(job)
         for piece in held:
             _give(piece, job)
     return made
+
+
+def _span_us(pieces: Sequence[Piece]) -> tuple[int | None, int | None]:
+    times_us = [
+        time_us for piece in pieces for time_us in (piece.start_us, piece.end_us) if time_us
+    ]
+    return min(times_us, default=None), max(times_us, default=None)
+
+
+def _hosts_folders_joined(folders: Mapping[str, list[Piece]]) -> list[tuple[str, list[Piece]]]:
+    """Where each host wrote to a folder of its own, they count as the folder above them."""
+    joined: list[tuple[str, list[Piece]]] = []
+    for folder, held in sorted(folders.items()):
+        for at, (other, others) in enumerate(joined):
+            is_near = PurePosixPath(folder).parent.is_relative_to(PurePosixPath(other).parent)
+            if _share_a_communicator(held, others) or (is_near and _one_set_of_dumps(held, others)):
+                pairs = zip(PurePosixPath(folder).parts, PurePosixPath(other).parts, strict=False)
+                common = [part for part, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+                others += held
+                joined[at] = (str(PurePosixPath(*common)), others)
+                break
+        else:
+            joined.append((folder, held))
+    return joined
+
+
+def _marks(pieces: Sequence[Piece], table: Table) -> set[str]:
+    return {piece.mark for piece in pieces if piece.source == table.name}
+
+
+def _share_a_communicator(these: Sequence[Piece], those: Sequence[Piece]) -> bool:
+    comms = _marks(these, COLLECTIVES)
+    return any(piece.mark in comms for piece in those if piece.source == COLLECTIVES.name)
+
+
+def _one_set_of_dumps(these: Sequence[Piece], those: Sequence[Piece]) -> bool:
+    """Different ranks, at about the same time. A frozen rank's dump has no time at all."""
+    ranks, other_ranks = _marks(these, RECORDER_GROUPS), _marks(those, RECORDER_GROUPS)
+    last_us, other_last_us = _span_us(these)[1], _span_us(those)[1]
+    is_apart = last_us and other_last_us and abs(last_us - other_last_us) > _ONE_HANG_US
+    return bool(ranks and other_ranks) and ranks.isdisjoint(other_ranks) and not is_apart
 
 
 def _give(piece: Piece, job: Job) -> None:

@@ -22,7 +22,8 @@ CREATE TABLE IF NOT EXISTS streams (
 ORDER BY stream
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
 
--- Only `samples` grows with a repeat, and it is only asked whether it is above one.
+-- Only `samples` grows with a repeat, and it is only asked whether it is above one. `mark`
+-- links streams in different folders: it is a trace's widest communicator, or a dump's rank.
 CREATE TABLE IF NOT EXISTS spans (
     stream UInt64,
     source LowCardinality(String),
@@ -31,6 +32,7 @@ CREATE TABLE IF NOT EXISTS spans (
     start SimpleAggregateFunction(min, Nullable(DateTime64(6, 'UTC'))),
     end SimpleAggregateFunction(max, Nullable(DateTime64(6, 'UTC'))),
     samples SimpleAggregateFunction(sum, Int64),
+    mark SimpleAggregateFunction(max, String),
     received SimpleAggregateFunction(max, DateTime('UTC')) DEFAULT now()
 ) ENGINE = AggregatingMergeTree
 ORDER BY (stream, source, gpu)

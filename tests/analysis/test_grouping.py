@@ -3,9 +3,10 @@ import shutil
 import pytest
 
 from flopledger.simulator.megatron_log import stamp
+from flopledger.simulator.nccl_files import recorder_entry, write_dump
 
 from samples import inspector_line, megatron
-from support import T0, has_note, only_job, per_gpu, report, run, write
+from support import T0, blamed, has_note, only_job, per_gpu, report, run, write
 
 
 def sacct(path, *jobs, gpus=8):
@@ -143,3 +144,14 @@ def test_a_trace_from_another_time_in_another_folder_is_its_own_job(tmp_path):
     megatron(from_s=10**6).write(tmp_path / "logs" / "train.log")
     trace(tmp_path / "nccl")
     assert attempts(tmp_path) == {"nccl": 1, "train": 1}
+
+
+def test_a_folder_for_each_host_is_still_one_job(tmp_path):
+    for rank in range(2):
+        lines = "".join(inspector_line(rank, seq) for seq in range(5))
+        write(tmp_path / "traced" / f"n{rank}" / "trace.log", lines)
+        pending = [recorder_entry("0", 1, T0 + 10**6)] * rank
+        write_dump(tmp_path / "hung" / f"n{rank}" / f"dump_{rank}", {"0": range(2)}, pending)
+    hung, traced = report(tmp_path)["jobs"]
+    assert (traced["job_id"], traced["collective_coverage"]) == ("traced", 1)
+    assert (hung["job_id"], blamed(hung, "hang"), hung["gpu_hours"]) == ("hung", [0], None)
