@@ -64,7 +64,7 @@ def _holdings(events: list[Event]) -> Iterator[_Holding]:
     starts = [event for event in events if event["event"] == "start"]
     if not (firsts := [event for event in starts if event["reason"] != "restart"] or starts[:1]):
         return
-    start = firsts[-1] | {"gpu_indices": max(event["gpu_indices"] or "" for event in starts)}
+    start: Event = firsts[-1] | {"gpu_indices": max(event["gpu_indices"] or "" for event in starts)}
     end = next((event for event in reversed(events) if event["event"] == "end"), None)
     submit_us = next((event["time_us"] for event in events if event["event"] == "submit"), None)
     start_us = start["time_us"]

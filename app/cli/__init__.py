@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from flopledger.app.cli import compare, doctor, env, files, mfu, serve, sql
+from flopledger.app.cli import agent, compare, doctor, env, files, mfu, serve, sql
 from flopledger.core.errors import FlopledgerError
 from flopledger.dashboards.wording import printable
 
@@ -34,3 +34,4 @@ main.add_command(sql.sql)
 main.add_command(env.env)
 main.add_command(serve.serve)
 main.add_command(doctor.doctor)
+main.add_command(agent.agent)

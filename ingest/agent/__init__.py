@@ -1,0 +1,1 @@
+"""The agent: it asks schedulers, folders and Prometheus, and tells the service."""

@@ -1,0 +1,80 @@
+"""Send the spool to the service. The SDK's exporters cannot tell "later" from "never"."""
+
+import logging
+import time
+from typing import Any
+
+import requests
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
+
+from flopledger.ingest.agent.state import AgentError, Request, State
+
+_log = logging.getLogger(__name__)
+_HEADERS = {"Content-Type": "application/x-protobuf", "Content-Encoding": "gzip"}
+_NEVER = (400, 413)
+
+
+def ask(method: str, url: str, token: str | None, what: str, **more: Any) -> requests.Response:
+    """No error repeats the address, which can hold a password."""
+    headers = more.pop("headers", {}) | ({"Authorization": f"Bearer {token}"} if token else {})
+    try:
+        return requests.request(
+            method, url, headers=headers, timeout=(5, 60), allow_redirects=False, **more
+        )
+    except requests.exceptions.SSLError:
+        cause = "its certificate is not trusted, or it has no TLS; see REQUESTS_CA_BUNDLE"
+    except requests.Timeout:
+        cause = "it did not answer in time"
+    except requests.ConnectionError:
+        cause = "no connection could be made"
+    except (OSError, ValueError) as error:
+        cause = f"its address or token is not usable ({type(error).__name__})"
+    raise AgentError(f"cannot reach {what}: {cause}")
+
+
+def refusal(response: requests.Response, what: str, token_name: str) -> AgentError:
+    remedy = f"; check {token_name}" if response.status_code in (401, 403) else ""
+    return AgentError(f"{what} answered {response.status_code} {response.reason}{remedy}")
+
+
+class Delivery:
+    name = "delivery"
+
+    def __init__(self, state: State, endpoint: str, token: str | None) -> None:
+        self._state, self._endpoint, self._token = state, endpoint, token
+
+    def poll(self) -> bool:
+        if not (oldest := self._state.oldest()):
+            return False
+        request_id, request = oldest
+        url = self._endpoint + request.path
+        response = ask("POST", url, self._token, "the service", headers=_HEADERS, data=request.body)
+        if response.status_code in _NEVER:
+            self._set_aside(request, response)
+        elif response.status_code != 200:
+            raise refusal(response, "the service", "FLOPLEDGER_TOKEN")
+        else:
+            _check_answer(response)
+        self._state.delivered(request_id)
+        return True
+
+    def _set_aside(self, request: Request, response: requests.Response) -> None:
+        """It must not block the requests behind it."""
+        signal = request.path.rpartition("/")[2]
+        path = self._state.folder / "refused" / f"{time.time_ns()}-{signal}.pb.gz"
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(request.body)
+        _log.warning(
+            "the service answered %s; the request is kept in %s", response.status_code, path
+        )
+
+
+def _check_answer(response: requests.Response) -> None:
+    try:
+        # The answer for metrics has the same fields.
+        partial = ExportLogsServiceResponse.FromString(response.content).partial_success
+    except DecodeError:
+        raise AgentError("the answer is not OTLP; --endpoint must be the OTLP/HTTP port") from None
+    if rejected := partial.rejected_log_records:
+        _log.warning("the service rejected %d records: %r", rejected, partial.error_message[:300])

@@ -1,0 +1,182 @@
+"""What a pod, its owner, a Kueue workload or a node says, read from that object alone."""
+
+import re
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from flopledger.ingest.agent.outages import Outage
+from flopledger.ingest.parsing.job_labels import usable_labels
+
+Object = dict[str, Any]
+
+POD_GROUP = "kueue.x-k8s.io/pod-group-name"
+# Exact names: `nvidia.com/gpumem` and its like are shares of one device.
+_GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
+_OUR_KEY = re.compile(r"flopledger[./](\w+)")
+_DISRUPTIONS = {
+    "PreemptionByScheduler": "PREEMPTED",
+    "Preempted": "PREEMPTED",
+    "DeletionByTaintManager": "NODE_FAIL",
+    "DeletionByPodGC": "NODE_FAIL",
+    "NodeFailures": "NODE_FAIL",
+}
+_VERDICTS = {"Complete": "COMPLETED", "Completed": "COMPLETED", "Succeeded": "COMPLETED"}
+_VERDICTS |= {"Failed": "FAILED"}
+
+
+def epoch_s(text: str) -> int:
+    return int(datetime.fromisoformat(text).timestamp())
+
+
+def _conditions(item: Object, status: str | None = "True") -> dict[str, Object]:
+    found = (item.get("status") or {}).get("conditions") or ()
+    dated = (one for one in found if one.get("lastTransitionTime"))
+    return {one["type"]: one for one in dated if status in (None, one["status"])}
+
+
+def _container_gpus(container: Object) -> int:
+    resources = container.get("resources") or {}
+    asked = (resources.get("requests") or {}) | (resources.get("limits") or {})
+    return sum(int(n) for name in _GPU_RESOURCES if (n := str(asked.get(name, ""))).isdecimal())
+
+
+def pod_gpus(spec: Object) -> int:
+    """Init containers run one at a time before the rest, except those that stay as sidecars."""
+    inits = spec.get("initContainers") or []
+    sidecars = [one for one in inits if one.get("restartPolicy") == "Always"]
+    running = sum(map(_container_gpus, [*(spec.get("containers") or ()), *sidecars]))
+    return max([running, *map(_container_gpus, inits)])
+
+
+def pod_templates(value: object) -> Iterator[Object]:
+    """Each kind nests them in its own way."""
+    if isinstance(value, dict):
+        if isinstance(spec := value.get("spec"), dict) and "containers" in spec:
+            yield value
+            return
+        value = list(value.values())
+    for inner in value if isinstance(value, list) else ():
+        yield from pod_templates(inner)
+
+
+def is_slurm_node(pod: Object) -> bool:
+    """A worker of SUNK, Slinky or Soperator. Slurm accounts for the jobs inside it."""
+    owners = (pod.get("metadata") or {}).get("ownerReferences") or ()
+    names = {container.get("name") for container in pod["spec"].get("containers") or ()}
+    return "slurmd" in names or any(owner["kind"] == "NodeSet" for owner in owners)
+
+
+def is_ours_to_count(pod: Object) -> bool:
+    """A pod that Slurm placed has a job there too."""
+    metadata = pod.get("metadata") or {}
+    return bool(pod_gpus(pod["spec"])) and not (
+        is_slurm_node(pod)
+        or "slurm" in (pod["spec"].get("schedulerName") or "")
+        or "slurm.coreweave.com/job-id" in (metadata.get("annotations") or {})
+        or "scheduler.slinky.slurm.net/slurm-jobid" in (metadata.get("labels") or {})
+    )
+
+
+def controller(item: Object) -> Object | None:
+    owners = item["metadata"].get("ownerReferences") or []
+    return next((owner for owner in owners if owner.get("controller")), None)
+
+
+def job_id(namespace: str, named: Object) -> str:
+    """`named` is an owner reference or an object's metadata. Names are reused, and UIDs are not."""
+    return f"{namespace}/{named['name']}-{named['uid'][:8]}"
+
+
+def job_labels(item: Object) -> dict[str, Any]:
+    metadata = item["metadata"]
+    pairs = (metadata.get("labels") or {}) | (metadata.get("annotations") or {})
+    ours = ((key[1], value) for name, value in pairs.items() if (key := _OUR_KEY.fullmatch(name)))
+    return usable_labels(ours)
+
+
+def scheduled_s(pod: Object) -> int | None:
+    """A pod holds its GPUs from when it has a node, even while it is Pending."""
+    if not pod["spec"].get("nodeName"):
+        return None
+    placed = _conditions(pod).get("PodScheduled", {})
+    return epoch_s(placed.get("lastTransitionTime") or pod["metadata"]["creationTimestamp"])
+
+
+def _terminations(pod: Object, which: str, *, only_gpus: bool = False) -> list[Object]:
+    status = pod.get("status") or {}
+    with_gpus = {one["name"] for one in pod["spec"]["containers"] if _container_gpus(one)}
+    containers = [*status.get("containerStatuses", ()), *status.get("initContainerStatuses", ())]
+    return [
+        ended
+        for container in containers
+        if not only_gpus or container["name"] in with_gpus
+        if (ended := (container.get(which) or {}).get("terminated")) and ended.get("finishedAt")
+    ]
+
+
+def restarted_s(pod: Object) -> int | None:
+    """When its trainer last died and was started again in the same pod."""
+    ended = _terminations(pod, "lastState", only_gpus=True)
+    return max((epoch_s(one["finishedAt"]) for one in ended), default=None)
+
+
+def pod_ending(pod: Object, is_deleted: bool, now_s: int) -> tuple[int, str, str] | None:
+    """When, in what state and why it let go of its GPUs."""
+    metadata, status = pod["metadata"], pod.get("status") or {}
+    ended = _terminations(pod, "state")
+    deadline_s = epoch_s(text) if (text := metadata.get("deletionTimestamp")) else None
+    has_stopped = status.get("phase") in ("Succeeded", "Failed")
+    if has_stopped:
+        times = [one["finishedAt"] for one in ended]
+        times = times or [one["lastTransitionTime"] for one in _conditions(pod, None).values()]
+        end_s = epoch_s(max(times or [status.get("startTime") or metadata["creationTimestamp"]]))
+    elif is_deleted:
+        end_s = min(deadline_s or now_s, now_s)
+    else:
+        return None
+    asked_s = deadline_s and deadline_s - metadata.get("deletionGracePeriodSeconds", 0)
+    if disruption := _conditions(pod).get("DisruptionTarget"):
+        reason = disruption.get("reason", "")
+        if epoch_s(disruption["lastTransitionTime"]) <= end_s or status.get("phase") != "Succeeded":
+            return end_s, _DISRUPTIONS.get(reason, "EVICTED"), reason
+    if status.get("reason") == "Evicted":
+        return end_s, "EVICTED", "Evicted"
+    # A pod that finished is often cleaned up within the same second.
+    if status.get("phase") == "Succeeded" and not (asked_s and asked_s < end_s):
+        return end_s, "COMPLETED", ""
+    if not has_stopped or (asked_s and asked_s < end_s):
+        return end_s, "CANCELLED", "Deleted"
+    if any(one.get("reason") == "OOMKilled" for one in ended):
+        return end_s, "OUT_OF_MEMORY", "OOMKilled"
+    reason = status.get("reason", "")
+    return end_s, "TIMEOUT" if reason == "DeadlineExceeded" else "FAILED", reason
+
+
+def owner_ending(owner: Object) -> tuple[int, str, str] | None:
+    for name, condition in _conditions(owner).items():
+        if state := _VERDICTS.get(name):
+            reason = condition.get("reason") or name
+            state = "TIMEOUT" if reason == "DeadlineExceeded" else state
+            return epoch_s(condition["lastTransitionTime"]), state, reason
+    return None
+
+
+def workload_eviction(workload: Object) -> tuple[int, str, str] | None:
+    """Kueue suspends the job, and its pods are then deleted with no word of why."""
+    if not (evicted := _conditions(workload).get("Evicted")):
+        return None
+    reason = evicted.get("reason") or "Evicted"
+    return epoch_s(evicted["lastTransitionTime"]), _DISRUPTIONS.get(reason, "EVICTED"), reason
+
+
+def node_outage(node: Object) -> Outage | None:
+    name, ready = node["metadata"]["name"], _conditions(node, None).get("Ready")
+    if ready and ready["status"] != "True":
+        return Outage(name, "DOWN", "NotReady", epoch_s(ready["lastTransitionTime"]))
+    spec = node.get("spec") or {}
+    if not spec.get("unschedulable"):
+        return None
+    taints = {taint["key"]: taint.get("timeAdded") for taint in spec.get("taints") or ()}
+    since = taints.get("node.kubernetes.io/unschedulable")
+    return Outage(name, "DRAIN", "Cordoned", epoch_s(since) if since else None)

@@ -1,0 +1,108 @@
+"""Follow trainers' logs on shared storage, a line to a record."""
+
+import glob
+import hashlib
+import logging
+import os
+import socket
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from flopledger.ingest.agent.encoding import line_requests
+from flopledger.ingest.agent.state import Request, State
+
+_log = logging.getLogger(__name__)
+_CHUNK_BYTES = 2**21
+_LINE_CHARS = 2**16
+_MARK_BYTES = 1024
+
+
+def matching_files(patterns: Sequence[str]) -> Iterator[Path]:
+    for pattern in patterns:
+        found = glob.iglob(os.path.expanduser(pattern), recursive=True)  # noqa: PTH111, PTH207
+        yield from (Path(path).absolute() for path in found)
+
+
+class Logs:
+    name = "logs"
+
+    def __init__(
+        self,
+        state: State,
+        patterns: Sequence[str],
+        job_logs: Callable[[], Mapping[str, str]],
+        tz: str | None,
+    ) -> None:
+        self._state, self._patterns, self._job_logs, self._tz = state, patterns, job_logs, tz
+        self._unreadable: set[str] = set()
+
+    def poll(self) -> bool:
+        place = self._state.load(self.name)
+        # A file's stream is named by its host, and tomorrow's login node may be another.
+        host = place.setdefault("host", socket.gethostname())
+        wanted = dict.fromkeys(map(str, matching_files(self._patterns)), "") | dict(
+            self._job_logs()
+        )
+        # A job's log is read to its end, even when the job has dropped out of sight.
+        behind = {
+            path: at["job"] for path, at in place.items() if path != "host" and at["is_behind"]
+        }
+        has_more = False
+        for path, job in sorted((behind | wanted).items()):
+            at = place.get(path) or {"offset": 0, "line": 0, "mark": "", "job": ""}
+            at = at | {"job": job or at["job"], "is_behind": True}
+            if self._state.is_full():
+                self._state.save(self.name, place := place | {path: at})
+                continue
+            requests = self._read(host, path, at)
+            if at != place.get(path) and at["offset"]:
+                self._state.save(self.name, place := place | {path: at}, requests)
+                has_more |= at["is_behind"]
+        return has_more
+
+    def _read(self, host: str, path: str, at: dict[str, Any]) -> list[Request]:
+        at["is_behind"] = False
+        try:
+            if not Path(path).is_file():
+                return []
+            with Path(path).open("rb") as file:
+                lines = _next_lines(file, at)
+        except OSError as error:
+            if path not in self._unreadable:
+                self._unreadable.add(path)
+                _log.warning("logs: cannot read %r: %s", path, error.strerror)
+            return []
+        attributes = {
+            "log.file.path": path.encode(errors="replace").decode(),
+            "flopledger.format": "trainer",
+            "flopledger.job": at["job"],
+            "flopledger.tz": self._tz,
+        }
+        return list(line_requests(host, {k: v for k, v in attributes.items() if v}, lines))
+
+
+def _mark(file: BinaryIO, offset: int) -> str:
+    """Of the bytes before `offset`, which change when a file is overwritten or replaced."""
+    file.seek(start := max(offset - _MARK_BYTES, 0))
+    return hashlib.sha256(file.read(offset - start)).hexdigest()[:16]
+
+
+def _next_lines(file: BinaryIO, at: dict[str, Any]) -> list[tuple[int, str]]:
+    if _mark(file, at["offset"]) != at["mark"]:
+        # A requeue overwrites the log. Numbers keep rising, so the new lines replace no old ones.
+        at["offset"] = 0
+    file.seek(at["offset"])
+    chunk = file.read(_CHUNK_BYTES)
+    at["is_behind"] = len(chunk) == _CHUNK_BYTES
+    # A last line may be half written. A final \r may be half of \r\n.
+    whole = max(chunk.rfind(b"\n"), chunk.rfind(b"\r", 0, -1)) + 1
+    whole = whole or (len(chunk) if at["is_behind"] else 0)
+    lines = [
+        (number, line.decode(errors="replace")[:_LINE_CHARS])
+        for number, line in enumerate(chunk[:whole].splitlines(), at["line"] + 1)
+    ]
+    at["offset"] += whole
+    at["line"] += len(lines)
+    at["mark"] = _mark(file, at["offset"])
+    return lines

@@ -1,0 +1,27 @@
+"""Read back what the agent has spooled."""
+
+import gzip
+
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+
+
+def take_records(state):
+    """Empty the spool, and give each log record's body and attributes."""
+    records = []
+    while oldest := state.oldest():
+        message = ExportLogsServiceRequest.FromString(gzip.decompress(oldest[1].body))
+        for resource in message.resource_logs:
+            for record in (r for scope in resource.scope_logs for r in scope.log_records):
+                values = {
+                    a.key: getattr(a.value, a.value.WhichOneof("value")) for a in record.attributes
+                }
+                records.append((record.body.string_value, values))
+        state.delivered(oldest[0])
+    return records
+
+
+def take_events(state):
+    return [
+        {key.removeprefix("flopledger."): value for key, value in attributes.items()}
+        for _, attributes in take_records(state)
+    ]
