@@ -1,7 +1,10 @@
 """Read back what the agent has spooled."""
 
 import gzip
+import os
+import subprocess
 
+from live import FLOPLEDGER
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
 
@@ -25,3 +28,21 @@ def take_events(state):
         {key.removeprefix("flopledger."): value for key, value in attributes.items()}
         for _, attributes in take_records(state)
     ]
+
+
+def agent_command(service, state_dir, *flags):
+    flags = ["--endpoint", service.otlp_url, "--state-dir", state_dir, *flags]
+    return [*FLOPLEDGER, "agent", *map(str, flags)]
+
+
+def agent_once(service, state_dir, *flags, environment=(), status=0):
+    """Run the real command, and give what it said."""
+    done = subprocess.run(
+        agent_command(service, state_dir, "--once", *flags),
+        env=os.environ | {"FLOPLEDGER_TOKEN": service.write_token or ""} | dict(environment),
+        capture_output=True,
+        text=True,
+        timeout=180,
+    )
+    assert done.returncode == status, done.stderr
+    return done.stderr

@@ -17,7 +17,10 @@ def record(job="7", submit=0, start=10, end=None, state="RUNNING", **changes):
     return {
         **dict.fromkeys(slurm_commands._FIELDS, ""),
         **{name: "Unknown" if at is None else str(T0 + at) for name, at in times.items()},
-        "cluster": "c", "jobid": job, "jobidraw": job, "state": state,
+        "cluster": "c",
+        "jobid": job,
+        "jobidraw": job,
+        "state": state,
         "nodelist": "None assigned" if start is None else "n[1-2]",
         "alloctres": "" if start is None else "cpu=8,gres/gpu:h100=4,gres/gpu=4",
         "reqtres": "cpu=8,gres/gpu=4",
