@@ -4,8 +4,9 @@ import gzip
 import os
 import subprocess
 
-from live import FLOPLEDGER
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+
+from live import FLOPLEDGER
 
 
 def take_records(state):

@@ -23,8 +23,7 @@ _UNNUMBERED = "The step events have no numbers; each was counted as one step."
 
 
 def jobs(events: pl.DataFrame) -> list[Job]:
-    events = events.filter(pl.col("job") != "", ~pl.col("event").str.starts_with("node_"))
-    ordered = _under_one_id(events).sort(
+    ordered = events.filter(pl.col("job") != "", ~pl.col("event").str.starts_with("node_")).sort(
         "job",
         "time_us",
         pl.col("event").replace_strict(_ORDER_AT_A_TIE, default=1),
@@ -35,16 +34,6 @@ def jobs(events: pl.DataFrame) -> list[Job]:
     ordered = ordered.with_columns(cluster=named.fill_null(""))
     groups = ordered.group_by("job", "cluster", maintain_order=True)
     return [_job(frame.to_dicts()) for _, frame in groups]
-
-
-def _under_one_id(events: pl.DataFrame) -> pl.DataFrame:
-    """A trainer in an array task may know only its raw id."""
-    renamed = events.filter(pl.col("raw_id") != pl.col("job")).select("raw_id", "job").unique()
-    ids = dict(renamed.unique("raw_id", keep="none").iter_rows())
-    is_trainers = pl.col("allocation").is_null()
-    return events.with_columns(
-        job=pl.when(is_trainers).then(pl.col("job").replace(ids)).otherwise("job")
-    )
 
 
 def _job(events: list[Event]) -> Job:

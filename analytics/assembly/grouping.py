@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from flopledger.analytics.assembly import logs, scheduler, telemetry
 from flopledger.analytics.assembly.endings import Fact, settings_of
 from flopledger.analytics.assembly.evidence import Evidence
-from flopledger.analytics.assembly.matching import Directory, overlaps
+from flopledger.analytics.assembly.matching import Directory, jobs_meant, joined_by_raw_id, overlaps
 from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.assembly.running import Present, last_until_now
 from flopledger.analytics.assembly.telemetry import Piece
@@ -36,7 +36,16 @@ def assemble_jobs(
         latest = sorted((streams[stream] for stream in job.streams), key=lambda s: -s.order)
         return next((stream.options.job for stream in latest if stream.options.job), None)
 
-    jobs = _merged_by(jobs, forced_name)
+    # A name that a scheduler knows means that job, whatever it is called here.
+    meant = jobs_meant(jobs, {stream.options.job for stream in streams.values()})
+    targets = {id(job) for job in meant.values()}
+
+    def merged_name(job: Job) -> str | None:
+        if (name := forced_name(job)) in meant:
+            return meant[name].job_id
+        return name or (job.job_id if id(job) in targets else None)
+
+    jobs = _merged_by(jobs, merged_name)
     for job in jobs:
         job.attempts = scheduler.reconcile(job.attempts)
         if present:
@@ -65,7 +74,7 @@ def _merged_by(jobs: list[Job], name_of: Callable[[Job], str | None]) -> list[Jo
 def _scheduled_jobs(allocated: list[Job], from_events: list[Job]) -> list[Job]:
     jobs = list(allocated)
     directory = Directory(allocated if from_events else [])
-    for job in from_events:
+    for job in joined_by_raw_id(from_events):
         cluster = job.settings.get("cluster")
         same = [
             other

@@ -45,6 +45,31 @@ class Directory:
         return list(found.values())
 
 
+def joined_by_raw_id(jobs: list[Job]) -> list[Job]:
+    """A trainer in an array task may know only the task's raw id."""
+    by_raw_id = defaultdict(list)
+    for job in jobs:
+        for raw_id in job.aliases - {job.job_id}:
+            by_raw_id[raw_id].append(job)
+    kept = []
+    for job in jobs:
+        tasks = by_raw_id.get(job.job_id, [])
+        if len(tasks) == 1 and not any(attempt.record for attempt in job.attempts):
+            tasks[0].absorb(job)
+        else:
+            kept.append(job)
+    return kept
+
+
+def jobs_meant(jobs: list[Job], names: set[str | None]) -> dict[str | None, Job]:
+    """For each name that is the id of exactly one scheduled job, that job."""
+    found = defaultdict(list)
+    for job in jobs:
+        for name in job.aliases & names if job.is_scheduled else ():
+            found[name].append(job)
+    return {name: own[0] for name, own in found.items() if len(own) == 1}
+
+
 def overlaps(job: Job, start_us: int | None, end_us: int | None) -> bool:
     return any(attempt.overlap_us(start_us, end_us) >= 0 for attempt in job.attempts)
 

@@ -29,7 +29,14 @@ class Present:
 def last_until_now(job: Job, streams: Mapping[int, Stream], present: Present) -> None:
     if not job.attempts or not any(streams[stream].is_live for stream in job.streams):
         return
-    attempt = max(job.attempts, key=lambda attempt: attempt.start_us or 0)
+    latest = max(job.attempts, key=lambda attempt: attempt.start_us or 0)
+    # Jobs that share a run can hold GPUs side by side, and their scheduler tells of each end.
+    for attempt in job.attempts:
+        if attempt is latest or (attempt.record and attempt.record[2]):
+            _last_until_now(attempt, present)
+
+
+def _last_until_now(attempt: Attempt, present: Present) -> None:
     if attempt.has_ended or attempt.state not in OPEN_STATES or not attempt.is_dated:
         return
     silence_us = present.now_us - (attempt.end_us or 0)

@@ -61,5 +61,6 @@ def _complete(live: Attempt, saved: Attempt) -> None:
     """The file may have been saved after the agent last spoke."""
     live.allocated_gpus = live.allocated_gpus or saved.allocated_gpus
     if not live.has_ended and saved.duration_us is not None:
-        live.end_us = (live.start_us or 0) + saved.duration_us
+        end_us = (live.start_us or 0) + saved.duration_us
+        live.end_us = end_us if saved.has_ended else max(end_us, live.end_us or 0)
         live.state, live.has_ended = saved.state, saved.has_ended

@@ -170,6 +170,7 @@ def test_an_odd_object_does_not_stop_the_rest(feed, caplog):
 @needs_data
 def test_a_real_pending_pod_holds_its_gpu(feed):
     pods = json.loads((DATA / "jobs/k8s/openpai-podlist.json").read_text())["items"]
+    pods = [one for one in pods if "spec" in one]  # the capture was edited, and one has none
     held = [p for p in pods if pod_gpus(p["spec"]) and p["spec"].get("nodeName")]
     starts = [event for event in feed.send("Pod", *pods) if event["event"] == "start"]
     assert "Pending" in [one["status"]["phase"] for one in held]

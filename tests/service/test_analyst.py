@@ -5,7 +5,6 @@ import time
 
 import polars as pl
 import pytest
-from live import events_request, line_records, logs_request, metrics_request, point
 
 from flopledger.app.analyst import Analyst, analyse_all
 from flopledger.core.facts import GPU_SAMPLES
@@ -19,6 +18,7 @@ from flopledger.simulator.ranks import Layout, Ranks
 from flopledger.sql import publishing, upkeep
 from flopledger.sql.store import open_store
 
+from live import events_request, line_records, logs_request, metrics_request, point
 from samples import inspector_line, megatron
 from support import T0, event, steps, worked_example
 

@@ -11,12 +11,12 @@ from contextlib import ExitStack
 import grpc
 import pytest
 import urllib3
-from live import FLOPLEDGER, Service, events_request, line_records, logs_request, wait_for
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2_grpc import LogsServiceStub
 from prometheus_client.parser import text_string_to_metric_families
 
 from flopledger.ingest.otlp.receiver import MAX_REQUESTS
 
+from live import FLOPLEDGER, Service, events_request, line_records, logs_request, wait_for
 from samples import megatron
 from support import T0, event, only_job, run, steps, write
 

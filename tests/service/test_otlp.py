@@ -7,7 +7,6 @@ import grpc
 import pytest
 from google.protobuf import json_format
 from google.rpc.status_pb2 import Status
-from live import Service, events_request, line_records, logs_request, metrics_request, point
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.proto.collector.logs.v1 import logs_service_pb2, logs_service_pb2_grpc
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
@@ -18,6 +17,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 from flopledger.ingest.otlp.receiver import MAX_BODY_BYTES
 
+from live import Service, events_request, line_records, logs_request, metrics_request, point
 from samples import TEXT_SAMPLES, inspector_line, megatron
 from support import T0, event, only_job, per_gpu, run, steps, worked_example, write, write_events
 

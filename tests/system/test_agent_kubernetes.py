@@ -9,13 +9,13 @@ import time
 from datetime import UTC, datetime
 
 import pytest
-from live import Service
 
 from flopledger.ingest.agent.kubernetes_api import KINDS, Api
 
 from agent_support import agent_command, agent_once
 from daemons import daemon, program, wait_for
 from kubernetes_server import api_server
+from live import Service
 from support import ROOT
 
 pytestmark = pytest.mark.system
@@ -192,9 +192,13 @@ def define(server, kind):
     return create
 
 
-def test_custom_owners_and_kueues_preemption(server, token, store, tmp_path):
+@pytest.fixture(scope="module")
+def create(server):
+    return {kind: define(server, kind) for kind in ("JobSet", "PyTorchJob", "MPIJob", "Workload")}
+
+
+def test_custom_owners_and_kueues_preemption(server, token, create, store, tmp_path):
     flags = ("--no-slurm", "--kubeconfig", server.kubeconfig(token))
-    create = {kind: define(server, kind) for kind in ("JobSet", "PyTorchJob", "MPIJob", "Workload")}
     create["MPIJob"]("mpi")
     # An older JobSet does not label its pods with its UID, so their Job has to be asked.
     part = {"metadata": {"name": "set-0", "ownerReferences": [create["JobSet"]("set")]}}
@@ -226,6 +230,6 @@ def test_custom_owners_and_kueues_preemption(server, token, store, tmp_path):
     ]
 
 
-def test_a_place_that_the_server_has_forgotten_leads_to_a_list(server, token):
-    changes = Api(server.kubeconfig(token), None).changes("Node", "1")
-    assert (changes.is_everything, len(changes.updates)) == (True, 3)
+def test_a_place_that_the_server_has_forgotten_leads_to_a_list(server, token, create):
+    # Its memory of a custom kind begins when that kind was defined.
+    assert Api(server.kubeconfig(token), None).changes("JobSet", "1").is_everything

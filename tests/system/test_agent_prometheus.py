@@ -7,10 +7,10 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 import requests
-from live import Service
 
 from agent_support import agent_once
 from daemons import daemon, free_ports, program, wait_for
+from live import Service
 from samples import exporter_line
 from support import write
 

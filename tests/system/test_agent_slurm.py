@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import pytest
-from live import FLOPLEDGER, Service
 
 from agent_support import agent_command, agent_once
 from daemons import daemon, wait_for
+from live import FLOPLEDGER, Service
 from slurm_cluster import NODE, slurm_cluster
 from support import write
 
