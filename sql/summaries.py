@@ -14,12 +14,12 @@ from flopledger.core.facts import (
     RECORDER_GROUPS,
     SPANS,
 )
-from flopledger.core.frames import ID, Frames
+from flopledger.core.frames import ID, REAL, Frames
 from flopledger.core.results import GPU_METRICS
 
 _EXTENT = (pl.col("time").min().alias("start"), pl.col("time").max().alias("end"))
 _WIDEST_COMM = pl.format("{} {}", pl.col("comm_size").cast(pl.String).str.zfill(8), "comm").max()
-_ANALYSED_FIELDS = [name for name in GPU_METRICS.columns if name in GPU_SAMPLES.columns][2:]
+_ANALYSED_FIELDS = [name for name, dtype in GPU_METRICS.columns.items() if dtype == REAL]
 
 
 def spans_of(facts: Frames) -> pl.DataFrame:

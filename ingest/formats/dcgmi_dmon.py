@@ -35,7 +35,7 @@ _FIELDS = {
     "PCBID": "pci_bus_id",
     "DVNAM": "model",
 }
-_HEADER = re.compile(r"(?m)#\s*(?:Entity|GPU/Sw|GPU)((?:[ \t]+[A-Z][A-Z\d#]+)+)[ \t]*$")
+_HEADER = re.compile(r"(?m)#\s*(?:Entity(?:Id)?|GPU/Sw|GPU)((?:[ \t]+[A-Z][A-Z\d#]+)+)[ \t]*$")
 _ROW = re.compile(r"(?P<stamp>.*?)[\s,|]*\bGPU(?P<part>[-_]C?I)? (?P<id>\d+)\s+(?P<cells>.*)")
 
 

@@ -6,17 +6,19 @@ from collections.abc import Iterator
 
 from flopledger.core.errors import InputError
 from flopledger.core.frames import Frames
+from flopledger.core.gpu_fields import is_gpu_field
 from flopledger.ingest.parsing import tables
 from flopledger.ingest.parsing.gpu_cells import cell_reading
 from flopledger.ingest.parsing.gpu_samples import GpuSamples
 from flopledger.ingest.parsing.gpu_tables import TIME_NAMES
-from flopledger.ingest.parsing.series import NO_NAME, parse_labels, queried_field
+from flopledger.ingest.parsing.series import parse_labels, queried_field
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
 
 _SELECTOR = re.compile(r"([\w:]*) *\{(.*=.*)\}")
 # The legend of NVIDIA's dashboard, which teams often extend with the host.
 _LEGEND = re.compile(r"(?i)(?:(?P<host>\w[\w.:-]*?)[ :/-]+)?GPU ?(?P<gpu>\d{1,2})")
+_EARLIEST_US = 10**15  # the year 2001
 _LONG_NAMES = ["series", "time", "value"]
 
 
@@ -24,9 +26,15 @@ def _is_header(cells: list[str]) -> bool:
     names = [tables.column_name(cell) for cell in cells]
     if names == _LONG_NAMES:
         return True
-    titles = [cell for cell in cells[1:] if cell]
-    is_series = all(_SELECTOR.fullmatch(cell) or _LEGEND.fullmatch(cell) for cell in titles)
-    return names[0] in TIME_NAMES and bool(titles) and is_series
+    # Beside columns that are named for fields, `gpu0` is somebody's table and no legend.
+    is_table = any(map(is_gpu_field, names))
+    return (
+        not is_table and any(name in TIME_NAMES for name in names) and any(map(_is_series, cells))
+    )
+
+
+def _is_series(title: str) -> bool:
+    return bool(_SELECTOR.fullmatch(title) or _LEGEND.fullmatch(title))
 
 
 def recognises(source: Source) -> bool:
@@ -44,7 +52,8 @@ def read(reading: Reading) -> Frames:
             if title not in known:
                 known[title] = _series(reading, samples, *title)
         try:
-            time_us = reading.times.epoch_us(stamp)
+            if (time_us := reading.times.epoch_us(stamp)) < _EARLIEST_US:
+                raise InputError(f"{stamp!r} is no date; a spreadsheet may have made it a number")
             values = [
                 (series[1], *cell_reading(series[0], cell))
                 for title, cell in cells
@@ -65,17 +74,19 @@ def _rows(
 ) -> Iterator[tuple[int, str, list[tuple[tuple[str, int], str]]]]:
     """Each row's line, time and cells. A cell's key is its title, and which of that title it is."""
     seen: Counter[str] = Counter()
-    titles = []
-    for title in layout.titles[1:]:
-        seen[title] += 1
-        titles.append((title, seen[title]))
+    titles = {}
+    for at, title in enumerate(layout.titles):
+        if _is_series(title):
+            seen[title] += 1
+            titles[at] = title, seen[title]
+    time_at = next(at for at, name in enumerate(layout.names) if name in TIME_NAMES)
     for line, cells in tables.rows(reading, layout):
         if layout.names == _LONG_NAMES:
             yield line, cells[1], [((cells[0], 1), cells[2])]
         else:
             # Joining series by time leaves a hole wherever one had no point.
-            pairs = zip(titles, cells[1:], strict=True)
-            yield line, cells[0], [pair for pair in pairs if pair[1] not in ("", "undefined")]
+            pairs = ((title, cells[at]) for at, title in titles.items())
+            yield line, cells[time_at], [pair for pair in pairs if pair[1] not in ("", "undefined")]
 
 
 def _series(
@@ -89,7 +100,7 @@ def _series(
         if repeat > 1:
             raise InputError(f"several series are called {title[:60]!r}; clear the panel's legend")
     else:
-        raise InputError(f"{title[:60]!r} names no GPU, and {NO_NAME}")
+        raise InputError(f"the series {title[:60]!r} names no GPU; clear the panel's legend")
     field = queried_field(reading, name, labels)
     return (field, samples.device(labels)) if field else None
 

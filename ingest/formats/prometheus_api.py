@@ -15,13 +15,22 @@ from flopledger.ingest.parsing.values import real
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
 
-_REPLY = re.compile(r'"(?:resultType|errorType)"\s*:\s*"|"metric"\s*:\s*\{')
-_SPACE = re.compile(r"\s*")
+_REPLY = re.compile(r'"(?:resultType|errorType)"\s*:\s*"')
+_SERIES = re.compile(r'"metric"\s*:\s*\{')
+# A reply that was pasted can have its command above it.
+_START = re.compile(
+    r'(?m)^[ \t]*(?:\[\s*)*\{\s*"(?:status|data|result|metric|values?"|error|isPartial)'
+)
+_HEAD_CHARS = 4096
+_SPACE = re.compile(r"(?:\s|```)*")
 
 
 def recognises(source: Source) -> bool:
-    head = source.head_text.lstrip()
-    return bool(re.match(r'[\[\s]*\{\s*"', head) and _REPLY.search(head[:4096]))
+    if not (start := _START.search(source.head_text, 0, _HEAD_CHARS)):
+        return False
+    opening = source.head_text[start.start() : start.end() + _HEAD_CHARS]
+    is_first = not source.head_text[: start.start()].strip()
+    return bool(_REPLY.search(opening) or (is_first and _SERIES.search(opening)))
 
 
 def read(reading: Reading) -> Frames:
@@ -53,7 +62,8 @@ def _replies(reading: Reading) -> Iterator[object]:
         yield orjson.loads(text)
         return
     except orjson.JSONDecodeError:
-        decoder, at, found = json.JSONDecoder(), 0, 0
+        start = _START.search(text)
+        decoder, at, found = json.JSONDecoder(), start.start() if start else 0, 0
     while (space := _SPACE.match(text, at)) and space.end() < len(text):
         try:
             reply, at = decoder.raw_decode(text, space.end())

@@ -11,7 +11,7 @@ from flopledger.ingest.reading import Reading
 _LABEL = re.compile(r"""["']?([\w.]+)["']?\s*[=:]\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)')""")
 _ESCAPE = re.compile(r"\\(.)")
 _EXPORTED = re.compile(r"dcgm_|(amd_)?(gpu|pcie)_", re.IGNORECASE)
-NO_NAME = "a series has no metric name; name its field, as in --columns DCGM_FI_DEV_GPU_UTIL"
+_NO_NAME = "a series has no metric name; name its field, as in --columns DCGM_FI_DEV_GPU_UTIL"
 
 
 def parse_labels(text: str) -> dict[str, str]:
@@ -32,7 +32,7 @@ def queried_field(reading: Reading, name: str | None, labels: Mapping[str, str])
     if not name:
         # PromQL drops the name from the result of any function.
         if not reading.columns or len(reading.columns) != 1:
-            raise InputError(NO_NAME)
+            raise InputError(_NO_NAME)
         name = reading.columns[0].strip()
         if not is_gpu_field(name):
             raise InputError(f"--columns names {name[:60]!r}, which is not a GPU field")

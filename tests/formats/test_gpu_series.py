@@ -58,6 +58,8 @@ EXPORTS = {
     "date and curl": lines("# <t>\n# TYPE DCGM_FI_DEV_GPU_UTIL gauge\n" + UTIL + " <v>\n"),
     "range query": json.dumps(REPLY, indent=1),
     "instant queries": "".join(json.dumps(vector(*point)) for point in POINTS),
+    "pasted": f"$ curl prometheus/api/v1/query_range\n```json\n{json.dumps(REPLY)}\n```\n",
+    "grafana, edited": lines("x,<v>,<t>\n", f"Note,{quoted(UTIL)},Time\n"),
     "jq .data.result": json.dumps([SERIES]),
     "victoriametrics": json.dumps(
         {
@@ -242,6 +244,8 @@ def test_grafanas_legends_and_formatted_values(read):
     assert found == [("n1/0", 1980), ("n1/0", 990), ("n1/1", 345)]
     with pytest.raises(InputError, match="wrong unit"):
         read(table, ["DCGM_FI_DEV_POWER_USAGE"])
+    with pytest.raises(InputError, match="spreadsheet"):
+        read(f"Time,{quoted(UTIL)}\n46143.4167,50\n")
 
 
 @pytest.mark.parametrize(
@@ -284,6 +288,7 @@ XID = "NVRM: Xid (PCI:0000:9B:00): 79, pid='<unknown>', name=<unknown>, GPU has 
         (f"May 28 20:26:40 n1 kernel: [ 7613.977841] {XID}", "n1", 5),
         (f"May 28 20:26:40 kernel: {XID}", "sender", 5),
         (f"5月 28 20:26:40 n1 kernel: {XID}", "n1", 5),
+        (XID.replace("00):", "00 GPU-I:05):"), "sender", 5),
         (f"n1: [ 7613.977841] {XID}", "n1", 5),
         (
             json.dumps({"MESSAGE": XID, "_HOSTNAME": "n1", "__REALTIME_TIMESTAMP": f"{T0}000000"}),
