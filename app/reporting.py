@@ -20,7 +20,7 @@ from flopledger.app.progress import ImportProgress
 from flopledger.core.errors import FlopledgerError
 from flopledger.core.frames import Frames
 from flopledger.core.options import Options
-from flopledger.core.results import FINDINGS, GPUS, JOBS, LEDGER
+from flopledger.core.results import FINDINGS, JOBS, LEDGER
 from flopledger.dashboards.document import Document, report_document
 from flopledger.dashboards.terminal import render
 from flopledger.dashboards.wording import counted, printable
@@ -45,7 +45,7 @@ def report_files(
     ):
         inputs = import_with_warnings(store, paths, options)
         results = analyse_all(store)
-        gpus = store.read_view(GPUS)
+        gpus = store.read_gpus()
     _flag_stray_error_streams(inputs, results)
     rows = [{key: getattr(one, key) for key in (*_INPUT_KEYS, "error")} for one in inputs]
     document = report_document(rows, gpus, results)
@@ -64,7 +64,7 @@ def report_store(location: str, options: Options, *, as_json: bool, every_job: b
         results: Frames = {view: store.read_view(view) for view in (JOBS, LEDGER, FINDINGS)}
         if overrides != Options():
             results = analyse_all(store, overrides)
-        gpus = store.read_view(GPUS)
+        gpus = store.read_gpus()
     if streams.is_empty():
         raise FlopledgerError(
             f"the store {public_name(location)} is empty; `flopledger import PATH` fills it"

@@ -21,7 +21,7 @@ from flopledger.core.facts import (
     STREAMS,
 )
 from flopledger.core.frames import Frames, Table
-from flopledger.core.results import GPU_METRICS
+from flopledger.core.results import GPU_METRICS, GPUS
 from flopledger.sql import schema
 from flopledger.sql.connection import clickhouse_errors, connect
 from flopledger.sql.read_only import run_read_only
@@ -84,6 +84,13 @@ class Store:
 
     def read_view(self, view: Table) -> pl.DataFrame:
         return self.select(view, "")
+
+    def read_gpus(self) -> pl.DataFrame:
+        """The view is slow to plan, and many stores have no GPU in them."""
+        any_row = " UNION ALL ".join(
+            f"(SELECT 1 FROM {t} LIMIT 1)" for t in ("gpu_devices", "gpu_xids")
+        )
+        return GPUS.empty() if self.frame(any_row).is_empty() else self.read_view(GPUS)
 
     def read_job_rows(self, view: Table, job_ids: Collection[str]) -> pl.DataFrame:
         return self._among(view, "WHERE job_id IN %(keys)s", job_ids)
