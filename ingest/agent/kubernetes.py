@@ -5,6 +5,7 @@ of them. So a watch that is replayed says the same things again, and adds nothin
 """
 
 import logging
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -32,13 +33,22 @@ class Kubernetes:
         self._state, self._api, self._cluster = state, api, cluster
         self._forbidden: set[str] = set()
         self._workers = _workers(state.load(self.name))
+        self._has_tried = threading.Event()
 
     def machine_under(self, slurm_node: str, time_s: int) -> str:
         """The node that ran that Slurm worker at that time, or else the name as it was given."""
+        self._has_tried.wait()
         machine, since_s = self._workers.get(slurm_node, (slurm_node, 0))
         return machine if since_s <= time_s else slurm_node
 
     def poll(self) -> bool:
+        try:
+            self._catch_up()
+        finally:
+            self._has_tried.set()
+        return False
+
+    def _catch_up(self) -> None:
         place = self._state.load(self.name)
         marks = place.pop("marks", {})
         # Whatever happened by this time is in the answers.
@@ -53,7 +63,6 @@ class Kubernetes:
             marks[kind] = {"version": found[kind].version, "time_s": now_s}
         self._state.save(self.name, place | {"marks": marks}, event_requests(tracker.events))
         self._workers = _workers(place)
-        return False
 
     def _ask(self, kind: str, mark: Entry | None) -> Changes | None:
         try:

@@ -16,6 +16,7 @@ _log = logging.getLogger(__name__)
 _CHUNK_BYTES = 2**21
 _LINE_CHARS = 2**16
 _MARK_BYTES = 1024
+_UNREAD: dict[str, Any] = {"offset": 0, "line": 0, "mark": "", "job": "", "is_behind": False}
 
 
 def matching_files(patterns: Sequence[str]) -> Iterator[Path]:
@@ -41,24 +42,21 @@ class Logs:
         place = self._state.load(self.name)
         # A file's stream is named by its host, and tomorrow's login node may be another.
         host = place.setdefault("host", socket.gethostname())
-        wanted = dict.fromkeys(map(str, matching_files(self._patterns)), "") | dict(
-            self._job_logs()
-        )
+        wanted = dict.fromkeys(map(str, matching_files(self._patterns)), "")
+        wanted |= self._job_logs()
         # A job's log is read to its end, even when the job has dropped out of sight.
-        behind = {
-            path: at["job"] for path, at in place.items() if path != "host" and at["is_behind"]
-        }
+        unfinished = {path for path, at in place.items() if path != "host" and at["is_open"]}
         has_more = False
-        for path, job in sorted((behind | wanted).items()):
-            at = place.get(path) or {"offset": 0, "line": 0, "mark": "", "job": ""}
-            at = at | {"job": job or at["job"], "is_behind": True}
-            if self._state.is_full():
-                self._state.save(self.name, place := place | {path: at})
-                continue
-            requests = self._read(host, path, at)
-            if at != place.get(path) and at["offset"]:
-                self._state.save(self.name, place := place | {path: at}, requests)
+        for path in sorted(unfinished | wanted.keys()):
+            at = _UNREAD | place.get(path, {}) | {"is_open": True}
+            at["job"] = wanted.get(path) or at["job"]
+            requests = []
+            if not self._state.is_full():
+                requests = self._read(host, path, at)
+                at["is_open"] = at["is_behind"] or path in wanted
                 has_more |= at["is_behind"]
+            if at != place.get(path):
+                self._state.save(self.name, place := place | {path: at}, requests)
         return has_more
 
     def _read(self, host: str, path: str, at: dict[str, Any]) -> list[Request]:

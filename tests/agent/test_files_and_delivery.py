@@ -51,6 +51,13 @@ def test_a_log_waits_out_a_full_spool_even_when_its_job_is_gone(state, tmp_path,
     assert follow(state, "none") == [(n + 1, f"line {n}") for n in range(50)]
 
 
+def test_the_last_lines_of_a_job_that_ended_during_an_absence_are_sent(state, tmp_path):
+    path = write(tmp_path / "7.out", "one\n")
+    follow(state, "none", lambda: {str(path): "7"})
+    path.write_text("one\ntwo\n")
+    assert follow(state, "none") == [(2, "two")]
+
+
 class Importer:
     def __init__(self):
         self.is_away, self.got = False, []
