@@ -20,8 +20,9 @@ from flopledger.core.options import Options
 Settings = Mapping[str, str]
 
 _REMEDY = "--flops-per-token, or --params with the parameters that one token passes through"
-_DENSE_TRAINERS = ("llmc", "nanogpt")
-_TRAINERS_WITHOUT_MTP = ("hf", "hftrainerstate", "trainerstate", "torchtitan")
+# Their count of parameters is of a dense model with one embedding, or is the user's own choice.
+_COUNTS_ACTIVE_PARAMETERS = ("llmc", "nanogpt", "logpattern")
+_TRAINERS_WITHOUT_MTP = ("trainerstate", "torchtitan")
 _MEGATRON_MODULES = {
     "core_attn": SELECTIVE_RECOMPUTE.parts,
     "mlp": {Part.MLP},
@@ -81,8 +82,8 @@ def _from_shape(settings: Settings, options: Options, recompute: str | None) -> 
     if model is None:
         attention = "none"
         notes.append(
-            "FLOPs come from a count of parameters, which leaves out attention and so understates "
-            "MFU, most of all for long sequences; --model adds it."
+            "FLOPs come from a count of parameters, as if every token passed through all of them. "
+            "That leaves out attention, which weighs most in long sequences; --model adds it."
         )
     elif not lengths and attention != "none":
         raise ModelError("no input gives the sequence length: pass --seq-len")
@@ -116,9 +117,11 @@ def _model_or_parameters(settings: Settings, options: Options) -> tuple[Model | 
         if isinstance(error, ArchitectureError):
             raise ArchitectureError(f"{error}: pass {_REMEDY}") from None
         total = whole_setting(settings, "parameters", digits=15)
-        # A total says nothing of a sparse model's work, so it serves only where there are none.
-        if total and trainer_of(settings) in _DENSE_TRAINERS:
-            return None, total
+        embedding = whole_setting(settings, "embedding_parameters", digits=15) or 0
+        is_active = trainer_of(settings) in _COUNTS_ACTIVE_PARAMETERS
+        # A total says nothing of a sparse model's work.
+        if total and total > embedding and is_active:
+            return None, total - embedding
         logged = f" (the log counts {total:,} in all)" if total else ""
         raise ModelError(
             f"{error}: pass --model with a preset or a config.json, or {_REMEDY}{logged}"

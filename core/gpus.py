@@ -129,9 +129,9 @@ def _custom_gpu(table: Mapping[str, Any]) -> Gpu:
         if key not in (*peak_keys, "tensor_clock_mhz"):
             known = ", ".join(("name", *peak_keys, "tensor_clock_mhz", "source"))
             raise InputError(f"the custom GPU {name!r} has a key {key!r}; the keys are {known}")
-        if type(value) not in (int, float) or not 0 < value < 1e6:
+        if type(value) not in (int, float) or not 0.001 <= value <= 1e6:
             raise InputError(
-                f"the custom GPU {name!r} has {key} = {value!r}, not a number from 0 to a million"
+                f"the custom GPU {name!r} has {key} = {value!r}, not a number from 0.001 to 1e6"
             )
     peaks = {precision: numbers[key] for key, precision in peak_keys.items() if key in numbers}
     if not peaks:

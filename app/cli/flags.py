@@ -26,6 +26,8 @@ from flopledger.core.options import (
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_MAX_CONFIG_CHARACTERS = 10_000_000
+
 
 def _default_store() -> str:
     data_home = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share"
@@ -155,7 +157,7 @@ _MFU_FLAGS = (
     ),
     click.option(
         "--peak-tflops",
-        type=click.FloatRange(0, min_open=True),
+        type=click.FloatRange(0.001),
         callback=_finite,
         metavar="X",
         help="One GPU's dense peak, in place of the catalogue's.",
@@ -204,7 +206,10 @@ def _model_config(model: str | None) -> str | None:
         return None
     path = Path(model)
     try:
-        config = (path / "config.json" if path.is_dir() else path).read_text(encoding="utf-8-sig")
+        with (path / "config.json" if path.is_dir() else path).open(encoding="utf-8-sig") as file:
+            config = file.read(_MAX_CONFIG_CHARACTERS)
+            if file.read(1):
+                raise ModelError("the file is too large to be a config.json")
         from_hugging_face(config)
     except OSError as error:
         if find_preset(model):

@@ -10,7 +10,8 @@ from flopledger.ingest.source import Source
 
 
 def recognises(source: Source) -> bool:
-    return any(is_json_with(source, "model_type", size) for size in ("hidden_size", "n_embd"))
+    sizes = ("hidden_size", "n_embd", "n_embed", "d_model")
+    return any(is_json_with(source, "model_type", size) for size in sizes)
 
 
 def read(reading: Reading) -> Frames:

@@ -74,6 +74,7 @@ def test_a_bad_custom_gpu_is_a_wrong_call(tmp_path):
         (RATE, "--model, --params or --flops-per-token"),
         (("--model", "gpt2"), "--seq-len"),
         (("--model", "lama-3.1-8b"), "the nearest are llama-3.1-8b"),
+        (("--model", "/dev/zero"), "too large"),
         ((*LLAMA, "--step-s", 1), "--global-batch"),
         ((*LLAMA, *RATE, "--step-s", 1), "not both"),
         ((*LLAMA, "--packed-lengths", "5,0"), "not a list of lengths"),
