@@ -35,7 +35,7 @@ CREATE OR REPLACE VIEW jobs (
     effective_mfu Nullable(Float64) COMMENT 'Model FLOPs of kept steps over allocated time times the peak',
     recompute Nullable(String) COMMENT 'full or selective when the job recomputes activations',
     hfu Nullable(Float64) COMMENT 'Hardware FLOPs utilisation: mfu with the recomputed FLOPs; null when the job does not recompute',
-    trainer_tflops_per_gpu Nullable(Float64) COMMENT 'Median TFLOP/s of one GPU as the trainer printed it, in the longest attempt',
+    trainer_tflops_per_gpu Nullable(Float64) COMMENT 'Median TFLOP/s of one GPU as the trainer printed it, or as its MFU and peak imply, in the longest attempt',
     trainer_mfu Nullable(Float64) COMMENT 'Median MFU as the trainer printed it; null when it used a default peak for an unknown GPU',
     trainer_difference Nullable(String) COMMENT 'The likely reason that the figures of the trainer differ from these by over 2%',
     goodput Nullable(Float64) COMMENT 'productive over allocated less unknown, 0 to 1',

@@ -86,6 +86,7 @@ def test_any_layout_of_the_trainers_tflops_leaves_ours_to_the_step_time(tmp_path
     assert text.count(printed) == 10
     job = only_job(write(tmp_path / "log", text))
     assert job["tflops_per_gpu"] == pytest.approx(51_470_401_536 * 64 * 8192 / 10 / 8 / 1e12)
+    assert job["trainer_tflops_per_gpu"] == 999.9
 
 
 def test_no_steps_is_an_error_and_the_step_count_decides_completion(tmp_path):

@@ -8,7 +8,7 @@ from flopledger.core.gpus import find_gpu
 from flopledger.core.models import find_preset, from_hugging_face
 
 from calculations import calculate, config_file, published_rows
-from support import DATA, expected, needs_data
+from support import DATA, expected, has_note, needs_data, only_job, run
 
 pytestmark = needs_data
 TRAINING = DATA / "training"
@@ -102,3 +102,41 @@ def test_every_surveyed_name_has_every_surveyed_peak(row):
     peaks = {k.removesuffix(suffix): float(v) for k, v in row.items() if k.endswith(suffix) and v}
     for name in row["reported_names"].split("|"):
         assert find_gpu(name).peaks_tflops == pytest.approx(peaks, rel=0.01)
+
+
+def test_an_mfu_printed_against_an_a100s_peak_is_not_repeated():
+    log = TRAINING / "torchtitan/llama1b_4xRTX6000Ada_pp4.log.gz"
+    job = only_job(log)
+    assert (job["mfu"], job["peak_tflops"], job["trainer_mfu"]) == (None, None, None)
+    assert has_note(job, "against an A100's peak of 312 TFLOP/s, not that of the NVIDIA RTX 6000")
+    assert job["trainer_difference"] == "It likely counts the full square of attention."
+    # By its own rule we reach its figure, and the peak is still ours to be told.
+    text = run("report", log, "--attention", "full", "--peak-tflops", 100).stdout
+    assert "MFU        15.1%: 15.1 TFLOP/s" in text
+    assert "Trainer    By its own count, 15.1 TFLOP/s a GPU.\n" in text
+
+
+def test_megatron_deepspeeds_figure_is_explained():
+    job = only_job(
+        TRAINING / "megatron_deepspeed/qwen7b_16gpu_baseline.log.gz", "--peak-tflops", 125
+    )
+    assert job["trainer_tflops_per_gpu"] == 6.64
+    assert job["trainer_difference"] == (
+        "It likely counts the full square of attention, drops the key and value projections and "
+        "counts recomputation."
+    )
+    assert job["mfu"] < job["hfu"] < job["mfu"] * 4 / 3
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "megatron/llama1b_40gpu_killed_1861140.out.gz",
+        "maxtext/maxtext_qwen0.6b_T4.log.gz",
+        "llmc/gpt2_time_limit_11679010.log",
+    ],
+)
+def test_trainers_that_count_as_we_do_agree_with_us(name):
+    job = only_job(TRAINING / name)
+    assert job["tflops_per_gpu"] == pytest.approx(job["trainer_tflops_per_gpu"], rel=0.01)
+    assert job["trainer_difference"] is None
