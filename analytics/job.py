@@ -193,7 +193,7 @@ class _Analysis:
 
     def _measure_mfu(self) -> None:
         peak = find_peak(job_settings(self.job), self.options, self.telemetry.gpu_models)
-        self.row["gpu_model"] = peak.gpu_model
+        self.row |= {"gpu_model": peak.gpu_model, "precision_assumed": False}
         rates = throughput(self.runs, self.options)
         self.row |= asdict(rates)
         self.notes += rates.notes
