@@ -37,8 +37,8 @@ receivers:
         max_elapsed_time: 0
     # Shared storage shows every node's files, and the Inspector names each after its host.
     include:
-      - ${env:FLOPLEDGER_TRACE_DIR:-/var/log/flopledger}/**/${env:FLOPLEDGER_NODE}-pid*.log
-      - ${env:FLOPLEDGER_TRACE_DIR:-/var/log/flopledger}/**/${env:FLOPLEDGER_NODE}.*-pid*.log
+      - ${env:FLOPLEDGER_TRACE_DIR:-/var/log/flopledger}/**/${env:FLOPLEDGER_HOSTNAME:-${env:FLOPLEDGER_NODE}}-pid*.log
+      - ${env:FLOPLEDGER_TRACE_DIR:-/var/log/flopledger}/**/${env:FLOPLEDGER_HOSTNAME:-${env:FLOPLEDGER_NODE}}.*-pid*.log
     attributes:
       flopledger.format: nccl_inspector
     operators:
@@ -85,7 +85,7 @@ receivers:
   file_log/trainer:
     <<: *tail
     include:
-      - ${env:FLOPLEDGER_LOG_DIR:-/var/log/flopledger}/**/*.${env:FLOPLEDGER_NODE}.{out,err,log}
+      - ${env:FLOPLEDGER_LOG_DIR:-/var/log/flopledger}/**/*.${env:FLOPLEDGER_HOSTNAME:-${env:FLOPLEDGER_NODE}}.{out,err,log}
     exclude_older_than: 168h
     # A file is known by its first bytes, and two jobs can begin with the same long banner.
     fingerprint_size: 128KiB

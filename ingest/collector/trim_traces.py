@@ -18,20 +18,23 @@ import stat
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 HEAD_BYTES = 4096
 # A file this quiet belongs to a process that has ended, and has long been read.
 QUIET_S = 600
+# A trimmed file still holds its first block, and parts of others.
+_SLACK_BYTES = 4 * HEAD_BYTES
 _PUNCH_HOLE_KEEP_SIZE = 0x03
 _FOLDER_PREFIX = "nccl-inspector-"
 
 
 class Trace(NamedTuple):
-    path: str
-    descriptor: int
+    path: Path
+    folder_fd: int
+    """Open only until the walk leaves that folder."""
     status: os.stat_result
 
     @property
@@ -39,57 +42,49 @@ class Trace(NamedTuple):
         return min(self.status.st_blocks * 512, self.status.st_size)
 
 
-def trim(folder: Path, node: str | None, budget_bytes: int, keep_s: float) -> list[str]:
+def trim(folder: Path, host: str | None, budget_bytes: int, keep_s: float) -> list[str]:
     """One pass. Returns what could not be done; the other files are trimmed all the same."""
-    problems: list[str] = []
     now_s = time.time()
-    with ExitStack() as opened:
-        traces = []
-        for trace in _traces(folder, node, now_s - keep_s, problems):
-            opened.callback(os.close, trace.descriptor)
-            traces.append(trace)
-        for trace, share_bytes in _shares(traces, budget_bytes, now_s):
-            try:
-                _free(trace, share_bytes)
-            except OSError as error:
-                problems.append(f"{trace.path!r}: cannot free blocks: {error.strerror}")
+    oldest_s = now_s - keep_s
+    kept = [trace for trace in _traces(folder, host) if trace.status.st_mtime >= oldest_s]
+    shares_bytes = dict(_shares(kept, budget_bytes, now_s))
+    problems = []
+    for trace in _traces(folder, host):
+        try:
+            if trace.status.st_mtime < oldest_s:
+                os.unlink(trace.path.name, dir_fd=trace.folder_fd)
+            elif trace.path in shares_bytes:
+                _free(trace, shares_bytes[trace.path])
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            problems.append(f"cannot trim {str(trace.path)!r}: {error.strerror}")
+    _delete_empty_folders(folder, oldest_s)
     return problems
 
 
-def _traces(
-    folder: Path, node: str | None, oldest_s: float, problems: list[str]
-) -> Iterator[Trace]:
-    """Opens the files that hold something to free, and deletes those past their time."""
-    host = re.escape(node) + r"(\..+)?" if node else ".+"
-    pattern = re.compile(host + r"-pid\d+\.log")
+def _traces(folder: Path, host: str | None) -> Iterator[Trace]:
+    pattern = re.compile((re.escape(host) + r"(\..+)?" if host else ".+") + r"-pid\d+\.log")
     # Users own these folders and this may run as root, so no link is followed.
-    for parent, folders, names, parent_fd in os.fwalk(folder.resolve()):
+    for parent, _, names, parent_fd in os.fwalk(folder.resolve()):
         for name in filter(pattern.fullmatch, names):
-            path = f"{parent}/{name}"
             try:
                 status = os.stat(name, dir_fd=parent_fd, follow_symlinks=False)
-                if not stat.S_ISREG(status.st_mode) or status.st_nlink != 1:
-                    continue
-                if status.st_mtime < oldest_s:
-                    os.unlink(name, dir_fd=parent_fd)
-                elif status.st_blocks * 512 > 4 * HEAD_BYTES:
-                    flags = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-                    descriptor = os.open(name, flags, dir_fd=parent_fd)
-                    if os.path.samestat(status, os.fstat(descriptor)):
-                        yield Trace(path, descriptor, status)
-                    else:
-                        os.close(descriptor)
-            except FileNotFoundError:
+            except OSError:
                 continue
-            except OSError as error:
-                problems.append(f"{path!r}: {error.strerror}")
-        for name in (name for name in folders if name.startswith(_FOLDER_PREFIX)):
+            if stat.S_ISREG(status.st_mode) and status.st_nlink == 1:
+                yield Trace(Path(parent, name), parent_fd, status)
+
+
+def _delete_empty_folders(folder: Path, oldest_s: float) -> None:
+    for _, names, _, parent_fd in os.fwalk(folder.resolve()):
+        for name in (name for name in names if name.startswith(_FOLDER_PREFIX)):
             with suppress(OSError):  # It is not empty.
                 if os.stat(name, dir_fd=parent_fd).st_mtime < oldest_s:
                     os.rmdir(name, dir_fd=parent_fd)
 
 
-def _shares(traces: list[Trace], budget_bytes: int, now_s: float) -> Iterator[tuple[Trace, int]]:
+def _shares(traces: list[Trace], budget_bytes: int, now_s: float) -> Iterator[tuple[Path, int]]:
     """Files being written share the budget evenly; quiet ones get the rest, newest first."""
     active = [trace for trace in traces if now_s - trace.status.st_mtime < QUIET_S]
     quiet = [trace for trace in traces if now_s - trace.status.st_mtime >= QUIET_S]
@@ -98,21 +93,27 @@ def _shares(traces: list[Trace], budget_bytes: int, now_s: float) -> Iterator[tu
     for index, trace in enumerate(active + quiet):
         share_bytes = min(trace.used_bytes, budget_bytes // max(len(active) - index, 1))
         budget_bytes -= share_bytes
-        if share_bytes < trace.used_bytes:
-            yield trace, share_bytes
+        if share_bytes + _SLACK_BYTES < trace.used_bytes:
+            yield trace.path, share_bytes
 
 
 def _free(trace: Trace, keep_bytes: int) -> None:
-    length = trace.status.st_size - keep_bytes - HEAD_BYTES
-    if length <= 0:
-        return
     fallocate = ctypes.CDLL(None, use_errno=True).fallocate
     fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
-    if fallocate(trace.descriptor, _PUNCH_HOLE_KEEP_SIZE, HEAD_BYTES, length):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    # Freeing counts as a write, which would make a finished file look alive.
-    with suppress(PermissionError):
-        os.utime(trace.descriptor, ns=(trace.status.st_atime_ns, trace.status.st_mtime_ns))
+    flags = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    descriptor = os.open(trace.path.name, flags, dir_fd=trace.folder_fd)
+    try:
+        status = os.fstat(descriptor)
+        length = status.st_size - keep_bytes - HEAD_BYTES
+        if length <= 0 or not os.path.samestat(status, trace.status):
+            return
+        if fallocate(descriptor, _PUNCH_HOLE_KEEP_SIZE, HEAD_BYTES, length):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        # Freeing counts as a write, which would make a finished file look alive.
+        with suppress(PermissionError):
+            os.utime(descriptor, ns=(status.st_atime_ns, status.st_mtime_ns))
+    finally:
+        os.close(descriptor)
 
 
 def _positive(text: str) -> float:
@@ -124,7 +125,7 @@ def _positive(text: str) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="the folder that the collector tails")
-    parser.add_argument("--node", help="on shared storage, touch only this host's files")
+    parser.add_argument("--host", help="on shared storage, touch only this host's files")
     parser.add_argument("--budget-mib", type=_positive, default=4096, help="default: 4096")
     parser.add_argument("--keep-days", type=_positive, default=7, help="default: 7")
     parser.add_argument("--every-s", type=_positive, help="repeat without end")
@@ -133,7 +134,7 @@ def main() -> int:
         parser.error(f"{flags.folder} is not a folder")
     while True:
         budget_bytes, keep_s = int(flags.budget_mib * 2**20), flags.keep_days * 86_400
-        problems = trim(flags.folder, flags.node, budget_bytes, keep_s)
+        problems = trim(flags.folder, flags.host, budget_bytes, keep_s)
         for problem in problems:
             print(problem, file=sys.stderr)
         if flags.every_s is None:

@@ -108,7 +108,7 @@ def test_only_this_hosts_files_are_sent_and_only_whole_records(node, sink):
     for name in ("slurm-77.gpu-1.out", "slurm-78.gpu-1.out", "slurm-79.gpu-10.out"):
         append(node.files / name, f"{banner}\n {name}")
 
-    with node.collector(sink.url, tz="Asia/Tokyo"):
+    with node.collector(sink.url, tz="Asia/Tokyo", node="as-scheduled", hostname="gpu-1"):
         sink.wait("trainer", 2000)
         time.sleep(6)  # One more poll, at which a flush would tear the lines.
         append(torn, operation(4, 8)[30:] + "\n")
@@ -127,7 +127,7 @@ def test_only_this_hosts_files_are_sent_and_only_whole_records(node, sink):
     assert lines[first, 1] == lines[second, 1] == "  argument_0 .... 1 "
     assert lines[first, 1002] == " slurm-77.gpu-1.out ends "
     assert {record["flopledger.tz"] for record in sink.of("trainer")} == {"Asia/Tokyo"}
-    assert {record["host.name"] for record in sink.records} == {"gpu-1"}
+    assert {record["host.name"] for record in sink.records} == {"as-scheduled"}
     assert not any("flopledger.sample_period_s" in record for record in sink.records)
 
 
