@@ -15,7 +15,7 @@ x-helper: &helper
   pull_policy: never
   depends_on:
     flopledger:
-      condition: service_started
+      condition: service_healthy
 
 x-collector: &collector
   image: otel/opentelemetry-collector-contrib:0.165.0
@@ -121,7 +121,7 @@ services:
     cap_add: [DAC_OVERRIDE, FOWNER]
     network_mode: none
     entrypoint: [python, -m, flopledger.ingest.collector.trim_traces]
-    command: [/var/log/flopledger, "--node=${FLOPLEDGER_NODE}", --every-s=30]
+    command: [/var/log/flopledger, "--host=${FLOPLEDGER_NODE}", --every-s=30]
     volumes:
       - ${FLOPLEDGER_TRACE_DIR:-/var/log/flopledger}:/var/log/flopledger
 
@@ -129,7 +129,9 @@ services:
     <<: *helper
     profiles: [demo]
     entrypoint: [python, -m, flopledger.simulator.live_node]
-    command: [/var/log/flopledger, --listen=0.0.0.0, --port=9400]
+    command: [/var/log/flopledger, "--endpoint=http://flopledger:4318", --listen=0.0.0.0]
+    environment:
+      FLOPLEDGER_WRITE_TOKEN: *write-token
     volumes:
       - demo-files:/var/log/flopledger
     healthcheck:

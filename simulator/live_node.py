@@ -1,11 +1,15 @@
 """One simulated GPU node in real time, for a collector to scrape and tail.
 
 It runs one training job after another. In every second job, one rank is slow.
+The write token for --endpoint is read from FLOPLEDGER_WRITE_TOKEN.
 """
 
 import argparse
 import itertools
+import os
 import shutil
+import signal
+import sys
 import tempfile
 import threading
 import time
@@ -15,6 +19,7 @@ from pathlib import Path
 from flopledger.simulator.megatron_log import MegatronLog
 from flopledger.simulator.nccl_files import write_inspector
 from flopledger.simulator.ranks import GPUS_PER_HOST, Layout, Ranks
+from flopledger.simulator.scheduler_events import SchedulerEvents
 
 HOST = "simulated-01"
 SLOW_RANK = 5
@@ -47,8 +52,8 @@ class Node:
             )
         return "".join(lines)
 
-    def run_job(self, job_id: int, steps: int, *, slow: bool, start_s: float) -> float:
-        """Writes each step when its time comes, and returns the time of the last."""
+    def run_job(self, job_id: int, steps: int, *, slow: bool, start_s: float) -> None:
+        """Writes each step when its time comes."""
         folder = self.folder / f"simulated-{job_id}"
         traces = folder / f"nccl-inspector-{job_id}"
         traces.mkdir(parents=True)
@@ -77,7 +82,6 @@ class Node:
                     _append(traces / file.name, file.read_text())
             ranks.operations.clear()
         self.training = False
-        return ranks.now_s
 
     def forget_old_jobs(self) -> None:
         for folder in sorted(self.folder.glob("simulated-" + "[0-9]" * 10))[:-_JOBS_KEPT]:
@@ -108,6 +112,7 @@ def exporter(node: Node, address: str, port: int) -> ThreadingHTTPServer:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where to write logs and traces")
+    parser.add_argument("--endpoint", required=True, help="the service, for the jobs' allocations")
     parser.add_argument("--listen", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=9400)
     parser.add_argument("--steps", type=int, default=300, help="of each job, about 2 s each")
@@ -117,9 +122,19 @@ def main() -> None:
     flags = parser.parse_args()
     node = Node(flags.folder)
     exporter(node, flags.listen, flags.port)
+    scheduler = SchedulerEvents(flags.endpoint, os.environ.get("FLOPLEDGER_WRITE_TOKEN"))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     start_s = time.time() - flags.head_start_s
     for slow in itertools.cycle((True, False)):
-        node.run_job(int(start_s), flags.steps, slow=slow, start_s=start_s)
+        job_id, state = int(start_s), "CANCELLED"
+        held = {"hosts": HOST, "gpus": GPUS_PER_HOST, "gpu_model": "H100", "team": "simulated"}
+        try:
+            scheduler.send(start_s, job=job_id, event="start", **held)
+            node.run_job(job_id, flags.steps, slow=slow, start_s=start_s)
+            state = "COMPLETED"
+        finally:
+            # A job left without an end would look stalled for ever.
+            scheduler.send(time.time(), job=job_id, event="end", state=state)
         node.forget_old_jobs()
         time.sleep(60)
         start_s = time.time()
