@@ -107,6 +107,9 @@ def _with_pace(steps: pl.DataFrame, job_usual_us: float | None) -> pl.DataFrame:
         pl.min_horizontal(excess_us, (untimed_us - untimed_us.median()).fill_null(0))
         > HUNG_FLOOR_US
     )
+    # Sparse rows that are each a little slow, one after another, are a slowdown and no hang.
+    is_mild = is_hung & (each_us < (1 + HUNG_USUAL_STEPS) * usual_us)
+    is_hung &= ~(is_mild & (is_mild.shift(1) | is_mild.shift(-1))).fill_null(False)
     steps = steps.with_columns(
         pace=pl.when(is_warm_up)
         .then(pl.lit("warm_up"))

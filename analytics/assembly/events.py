@@ -1,24 +1,21 @@
 """An event table's rows to jobs and their attempts."""
 
 from collections.abc import Iterator
-from itertools import pairwise
-from statistics import median_low
-from typing import Any
 
 import polars as pl
 
 from flopledger.analytics.assembly import holdings
+from flopledger.analytics.assembly.event_steps import Event, began_us, step_rows
 from flopledger.analytics.assembly.model import STEP_ROWS, Attempt, Authority, Job, Phase
 from flopledger.analytics.assembly.scheduler import labels_of
 from flopledger.core.frames import US_PER_S
 from flopledger.core.hosts import expand_gpu_indices, expand_hosts
 from flopledger.core.results import Entry
 
-Event = dict[str, Any]
-
 # At one instant, work finishes, then its attempt ends, and only then can the next begin.
 _ORDER_AT_A_TIE = {"step": 0, "end": 2, "submit": 3, "start": 4}
 _PHASES = (Entry.CHECKPOINT, Entry.RESTORE, Entry.EVAL, Entry.DATA_WAIT)
+_ONE_START_US = 30 * US_PER_S
 _UNNUMBERED = "The step events have no numbers; each was counted as one step."
 
 
@@ -53,12 +50,16 @@ def _add_attempts(job: Job, events: list[Event]) -> None:
     has_steps = any(event["event"] == "step" for event in events)
     gpus = next((event["gpus"] for event in events if event["gpus"] is not None), None)
     kept_step = 0
-    for group in _split(events):
+    for group in _split(_ends_last(events)):
         gpus = next((e["gpus"] for e in reversed(group) if e["gpus"] is not None), gpus)
         if not (active := [event for event in group if event["event"] != "submit"]):
             job.settings["state"] = "PENDING"
             continue
-        attempt = _attempt(active, kept_step)
+        restored = [e["step"] for e in active if e["event"] == "restore" and e["step"] is not None]
+        for earlier in job.attempts:
+            earlier.saved_steps += restored  # a checkpoint that loads was saved
+        saved = [step for earlier in job.attempts for step in earlier.saved_steps]
+        attempt = _attempt(active, kept_step, restored[-1:] or saved)
         attempt.submit_us = next((e["time_us"] for e in group if e["event"] == "submit"), None)
         attempt.allocated_gpus, attempt.is_watched = gpus, has_steps
         if attempt.authority is Authority.EVIDENCE and all(e["event"] == "end" for e in active):
@@ -72,12 +73,13 @@ def _add_attempts(job: Job, events: list[Event]) -> None:
 def _split(events: list[Event]) -> Iterator[list[Event]]:
     """Cut at each start and end, and where the step counter falls back."""
     group: list[Event] = []
-    last_step, is_running, previous = None, False, None
+    last_step, is_running, previous = None, False, ("", 0)
     for event in events:
         kind = event["event"]
         if kind == "step" and event["step"] is not None and event["step"] == last_step:
             continue  # a second rank's report of the same step
-        if kind in ("start", "end") and previous == (kind, event["time_us"]):
+        is_soon = previous[0] == kind and event["time_us"] - previous[1] < _ONE_START_US
+        if kind in ("start", "end") and is_soon:
             continue  # a second host's
         previous = (kind, event["time_us"])
         falls_back = kind == "step" and None not in (last_step, event["step"])
@@ -97,20 +99,26 @@ def _split(events: list[Event]) -> Iterator[list[Event]]:
         yield group
 
 
-def _began_us(event: Event) -> int:
-    return int(event["time_us"] - round((event["duration_s"] or 0) * US_PER_S))
+def _ends_last(events: list[Event]) -> list[Event]:
+    """Work that began before an end is that attempt's, though a trainer's clock put it after."""
+    ordered: list[Event] = []
+    for event in events:
+        is_work = event["event"] in ("step", *_PHASES)
+        follows_end = bool(ordered) and ordered[-1]["event"] == "end"
+        is_late = is_work and follows_end and began_us(event) < ordered[-1]["time_us"]
+        ordered.insert(len(ordered) - is_late, event)
+    return ordered
 
 
-def _attempt(events: list[Event], kept_step: int) -> Attempt:
+def _attempt(events: list[Event], kept_step: int, checkpoints: list[int]) -> Attempt:
     start = next((event for event in events if event["event"] == "start"), None)
     end = events[-1] if events[-1]["event"] == "end" else None
     steps = [event for event in events if event["event"] == "step"]
-    restored = [e["step"] for e in events if e["event"] == "restore" and e["step"] is not None]
     is_numbered = all(step["step"] is not None for step in steps)
     if not is_numbered:
         steps = [step | {"step": kept_step + n} for n, step in enumerate(steps, 1)]
-    rows = _step_rows(steps, start["time_us"] if start else None, restored, is_numbered)
-    first_us = min([*map(_began_us, events), *(row["start_us"] for row in rows[:1])])
+    rows = step_rows(steps, start["time_us"] if start else None, checkpoints, is_numbered)
+    first_us = min([*map(began_us, events), *(row["start_us"] for row in rows[:1])])
     hosts = next((event["hosts"] for event in events if event["hosts"]), "")
     attempt = Attempt(
         start_us=start["time_us"] if start else first_us,
@@ -122,7 +130,7 @@ def _attempt(events: list[Event], kept_step: int) -> Attempt:
         gpu_indices=expand_gpu_indices(";".join({e["gpu_indices"] or "" for e in events})),
         steps=STEP_ROWS.from_rows(rows),
         phases=[
-            Phase(Entry(event["event"]), _began_us(event), event["time_us"])
+            Phase(Entry(event["event"]), began_us(event), event["time_us"])
             for event in events
             if event["event"] in _PHASES
         ],
@@ -135,45 +143,3 @@ def _attempt(events: list[Event], kept_step: int) -> Attempt:
             stated = event["step"] if is_numbered else None
             attempt.saved_steps.append(next(done, 0) if stated is None else stated)
     return attempt
-
-
-def _step_rows(
-    steps: list[Event], start_us: int | None, restored: list[int], is_numbered: bool
-) -> list[dict[str, Any]]:
-    if not steps:
-        return []
-    strides = [later["step"] - earlier["step"] for earlier, later in pairwise(steps)]
-    gaps_us = [later["time_us"] - earlier["time_us"] for earlier, later in pairwise(steps)]
-    usual_us = median_low([gap // n for gap, n in zip(gaps_us, strides, strict=True)] or [0])
-    first = steps[0]
-    first_us = first["time_us"] - _began_us(first) or usual_us
-
-    # A sparse table's first row stands for the steps before it too, as far as they fit.
-    stride = median_low(strides or [1])
-    since = first["step"] - restored[-1] if restored else first["step"]
-    first_count = min(stride, since + (since + 1 == stride and not restored))
-    if start_us is not None and usual_us:
-        first_count = min(first_count, 1 + (first["time_us"] - first_us - start_us) // usual_us)
-    first_count = max(first_count, 1)
-
-    rows = []
-    cursor_us = first["time_us"] - first_us - usual_us * (first_count - 1)
-    if start_us is not None:
-        cursor_us = max(cursor_us, start_us)
-    for step, count in zip(steps, [first_count, *strides], strict=True):
-        if not is_numbered and step["duration_s"] is not None:
-            # With no numbers, a gap may hide any number of steps, and stays unknown.
-            cursor_us = max(cursor_us, _began_us(step))
-        rows.append(
-            {
-                "step": step["step"],
-                "count": count,
-                "start_us": cursor_us,
-                "end_us": step["time_us"],
-                "reported_s": step["duration_s"],
-                "tokens": None if step["tokens"] is None else step["tokens"] * count,
-                "loss": step["loss"],
-            }
-        )
-        cursor_us = step["time_us"]
-    return rows
