@@ -23,7 +23,7 @@ _TOKEN = re.compile(
 )
 _READING = re.compile(
     r"(EXPLAIN( [A-Z]+)*( \w+ = \w+,?)* )?\(*(SELECT|WITH) |DESCRIBE |EXISTS "
-    r"|SHOW (DATABASES|TABLES|(FULL )?COLUMNS|CREATE (TABLE|VIEW))\b"
+    r"|SHOW (DATABASES( FORMAT|$)|TABLES|(FULL )?COLUMNS|CREATE (TABLE|VIEW))\b"
 )
 _FORMATS = re.compile(
     r"(TSV|TabSeparated|CSV|JSON|Pretty|RowBinary|CustomSeparated|LineAsString|Raw)\w*|NDJSON|TSKV"
@@ -92,9 +92,14 @@ def check(printed: str, parameters: Mapping[str, str], names: Names) -> Checked:
     """`printed` comes from the engine's formatQuerySingleLine."""
     if not _READING.match(printed):
         raise refusal("only SELECT, DESCRIBE, EXPLAIN, EXISTS and SHOW TABLES are run")
+    # A server may hold other people's databases too.
+    printed = re.sub("^SHOW DATABASES", "SELECT name FROM system.databases", printed)
     tokens = [_with_identifier(token, parameters) for token in _tokens(printed)]
     tokens, output_format, settings = _without_clauses(tokens)
     words = [token.strip().strip("`").lower() for token in tokens]
+    if words[0] == "show" and "where" in words:
+        # Its condition would see every column of the catalogue behind it.
+        raise refusal("SHOW takes LIKE but no WHERE; select from system.tables instead")
     _check_functions(words, names)
     used = {words[i + 1] for i, word in enumerate(words[:-1]) if word == "{"}
     return Checked(

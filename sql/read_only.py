@@ -109,15 +109,16 @@ class Reader:
             return output.read(self._limits.result_bytes + 1)
 
     def _names(self) -> guard.Names:
-        others = self._list("databases") - {self.database.lower()}
+        others = self._list("databases", "WHERE name != currentDatabase()")
         return guard.Names(*self._functions, others | {"system", "information_schema"})
 
     @cached_property
     def _functions(self) -> tuple[frozenset[str], frozenset[str]]:
         return self._list("table_functions"), self._list("functions")
 
-    def _list(self, system_table: str) -> frozenset[str]:
-        names = self._client.raw_query(f"SELECT name FROM system.{system_table}", fmt="TSVRaw")
+    def _list(self, system_table: str, condition: str = "") -> frozenset[str]:
+        sql = f"SELECT name FROM system.{system_table} {condition}"
+        names = self._client.raw_query(sql, fmt="TSVRaw")
         return frozenset(names.decode(errors="replace").lower().splitlines())
 
 
@@ -136,9 +137,3 @@ def _query_errors() -> Iterator[None]:
         # A SQL port's own message has the opening already.
         message = cause if cause.startswith("the query ") else f"the query failed: {cause}"
         raise QueryError(message, int(code[1])) from None
-
-
-def run_read_only(client: Client, sql: str, output_format: str) -> tuple[bytes, str]:
-    """The output and its format, since a FORMAT clause wins."""
-    answer = Reader(client, Limits.from_environment()).run(sql, output_format)
-    return answer.body, answer.output_format

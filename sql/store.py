@@ -24,7 +24,6 @@ from flopledger.core.frames import Frames, Table
 from flopledger.core.results import GPU_METRICS, GPUS
 from flopledger.sql import schema
 from flopledger.sql.connection import clickhouse_errors, connect
-from flopledger.sql.read_only import run_read_only
 from flopledger.sql.summaries import changes_of, spans_of
 
 _COMMITTED = "stream IN (SELECT stream FROM streams)"
@@ -94,10 +93,6 @@ class Store:
 
     def read_job_rows(self, view: Table, job_ids: Collection[str]) -> pl.DataFrame:
         return self._among(view, "WHERE job_id IN %(keys)s", job_ids)
-
-    def query(self, sql: str, output_format: str) -> tuple[bytes, str]:
-        """A user's query, which may only read: its output, and the format of that."""
-        return run_read_only(self._client, sql, output_format)
 
     def insert(self, table_name: str, frame: pl.DataFrame) -> None:
         if frame.is_empty():

@@ -8,6 +8,7 @@ from collections import Counter
 
 import clickhouse_connect
 import pytest
+from live import Service, events_request
 from servers import engine_server, sql_port
 
 from flopledger.core.errors import StoreError
@@ -191,6 +192,17 @@ def test_a_change_goes_to_the_tables_that_it_concerns(printed, statement, expect
 def test_a_statement_with_no_form_for_a_cluster_is_not_run_on_one_server(statement):
     with pytest.raises(StoreError, match="no form for a cluster"):
         CLUSTER.statements(statement)
+
+
+@pytest.mark.system
+def test_the_service_runs_on_distributed_tables(server, tmp_path):
+    flags = f"{server}/live", "--cluster", "main"
+    with Service(*flags, log_path=tmp_path / "log", write_token="w", read_token="r") as service:
+        for _ in range(2):
+            service.send(events_request(worked_example()))
+        (job,) = service.rows("SELECT attempts, goodput FROM jobs")
+        assert job == {"attempts": 2, "goodput": pytest.approx(500 / 1070)}
+        assert service.rows("EXISTS TABLE job_events_local") == [{"result": 1}]
 
 
 @pytest.mark.system

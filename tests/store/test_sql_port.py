@@ -131,7 +131,7 @@ def test_native_blocks_are_framed_for_clickhouse_go(post):
 
 
 def test_a_client_can_browse_the_store_and_sees_no_path(post, folder):
-    assert b"flopledger" in post("SHOW DATABASES").data
+    assert post("SHOW DATABASES").data == b"flopledger\n"
     assert b"jobs\n" in post("SHOW TABLES FROM flopledger").data
     assert b"The conclusion" in post('DESC TABLE "flopledger"."jobs"').data
     assert b"ReadFromMergeTree" in post("EXPLAIN indexes = 1 SELECT * FROM jobs").data
@@ -197,6 +197,7 @@ def test_the_token(post, headers, status):
         "SELECT * FROM {{db:Identifier}}.processes",
         "SELECT 1 IN `system.processes`",
         "SELECT getServerSetting('path')",
+        "SHOW TABLES WHERE toUInt8(data_paths[1])",
         "SHOW PROCESSLIST",
         "SYSTEM SHUTDOWN",
     ],
