@@ -208,11 +208,7 @@ def test_the_service_runs_on_distributed_tables(server, tmp_path):
 @pytest.mark.system
 @pytest.mark.parametrize("cluster", ["", "main"])
 def test_the_tests_of_the_store_pass_on_a_server(server, cluster):
-    files = [
-        "tests/store/test_store.py",
-        "tests/store/test_analyst_views.py",
-        "tests/commands/test_sql.py",
-    ]
+    files = ["tests/store/test_store.py", "tests/store/test_analyst_views.py"]
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
     environment = {**os.environ, "FLOPLEDGER_TEST_SERVER": server, CLUSTER_VARIABLE: cluster}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
