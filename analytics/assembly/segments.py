@@ -13,10 +13,8 @@ _LAUNCH_SPREAD_US = 60 * US_PER_S
 # A launch that says nothing for longer was given up, and the next is not part of its start-up.
 _GIVEN_UP_US = 30 * 60 * US_PER_S
 _PROGRESS = (Kind.STEP, Kind.LOOP_START)
-_OF_EVERY_RANK = (
-    *(Kind.LAUNCH, Kind.LOADED, Kind.LOOP_START, Kind.TIMER),
-    *(Kind.SAVE_START, Kind.SAVED, Kind.EVAL_END),
-)
+_OPENING = (Kind.LAUNCH, Kind.LOADED, Kind.LOOP_START)
+_AFTER_A_STEP = (Kind.TIMER, Kind.SAVE_START, Kind.SAVED, Kind.EVAL_END)
 
 
 class _Segment:
@@ -45,8 +43,10 @@ class _Segment:
 
     def absorbs(self, fact: Fact) -> bool:
         """Whether it repeats another rank's line, whose output may have come much earlier."""
+        if fact["kind"] in _OPENING:
+            return self._is_past(fact, _ECHO_US)
         if fact["kind"] != Kind.STEP:
-            return fact["kind"] in _OF_EVERY_RANK and self._is_past(fact, -_ECHO_US)
+            return fact["kind"] in _AFTER_A_STEP and self._is_past(fact, -_ECHO_US)
         step, rank = fact["step"], fact["name"]
         if self.last_step is None or step > self.last_step:
             return False

@@ -20,8 +20,10 @@ _LINE_FIELD = re.compile(r"\| ([\w ]{1,40}): ([-+\w.]+?)(?= \||\s*$|\[NeMo)")
 _BAR = re.compile(rf"Epoch \d+: .{{0,80}}?\| *{_N}/\d+ \[")
 _BAR_FIELD = re.compile(r", ([\w ]{1,40})=([-+\w.]+)(?=[,\]])")
 _PROCESSES = re.compile(rf"All distributed processes registered\. Starting with {_N} processes")
-_SAVE_TIMER = re.compile(r"Global Checkpoint Save : Rank: 0 : .*Save duration: (\d{1,7}\.\d+)s")
-_SAVED = re.compile(rf"Async checkpoint save for step {_N} .*finalized successfully")
+_SAVE_TIMER = re.compile(
+    r"Global Checkpoint Save : Rank: 0 : .{0,200}Save duration: (\d{1,7}\.\d+)s"
+)
+_SAVED = re.compile(rf"Async checkpoint save for step {_N} .{{0,1000}}finalized successfully")
 _PADDED_VOCAB = re.compile(rf"Padded vocab_size: {_N},")
 _VALIDATING = re.compile(r"Validation: iteration \d|Validation DataLoader \d")
 # Their tokenizer's name is all that a DLLogger file says of the vocabulary.

@@ -24,7 +24,7 @@ _BUILDING = re.compile(r"Building [\w.-]+ [\w.-]+ with \w*Args\((.*)")
 _ARGUMENT = re.compile(r"\b([a-z_]+)=([\d.]{1,12}|None|True|False)[,)]")
 _MODEL = re.compile(r"Model ([\w.-]+ [\w.-]+) size: ([\d,]{1,20}) total parameters")
 _LOOP = re.compile(rf"Training starts at step {_N}")
-_LOADED = re.compile(rf"Loading the checkpoint (?:at step |from .*\bstep-){_N}/?\.?\s*$")
+_LOADED = re.compile(rf"Loading the checkpoint (?:at step |from .{{0,1000}}\bstep-){_N}/?\.?\s*$")
 _RESTORED = re.compile(r"Finished loading the checkpoint in (\d{1,7}\.\d+) seconds")
 _SAVING = re.compile(
     r"(?:Saving|Staging) the checkpoint(?: \(or staging|\.\s*$)"
@@ -72,7 +72,7 @@ def parse_line(text: str, times: TimeReader) -> Iterator[Fact]:
         )
         if not launcher.shows_an_end(text):
             return
-    elif _WORTH_A_LOOK.search(text):
+    elif len(text) < 10_000 and _WORTH_A_LOOK.search(text):
         yield from _settings(text)
         for event in _events(text):
             yield event | {"time": launcher.stamp_us(text[:200], times)}

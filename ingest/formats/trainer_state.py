@@ -38,9 +38,9 @@ def read(reading: Reading) -> Frames:
     if done := count(state.get("global_step"), "global_step"):
         closing = [fact(Kind.STEP, step=done), fact(Kind.SAVED, step=done)]
         closing += [
-            setting(f"trainer_state.{name}", state[name])
+            setting(f"trainer_state.{name}", round(size))
             for name in ("max_steps", "train_batch_size")
-            if isinstance(state.get(name), int)
+            if (size := figure(state.get(name)))
         ]
         facts += [one | {"line": len(history) + 1} for one in closing]
     frame = LOG_FACTS.from_rows(facts)

@@ -14,7 +14,7 @@ NAMES = MEGATRON_MODEL_ARGUMENTS | {
     *("recompute_granularity", "activations_checkpoint_granularity", "data_parallel_size"),
     *("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"),
 }
-_NAME = re.compile(r"  ([a-z]\w{2,40}):(?= |$)")
+_NAME = re.compile(r"  ([a-z]\w{2,40}+):(?= |$)")
 _ADAPTERS = re.compile(r"Adding lora to: |_target_: \S*peft\S*LoRA|Registered PEFT pre-wrap hook")
 _PLAIN_VALUE = re.compile(r"[\w.\[\](), -]{1,400}")
 _SPELLINGS = {"null": "None", "true": "True", "false": "False", "[]": "None"}
@@ -30,7 +30,7 @@ def config_setting(name: str, value: object) -> Fact:
 def parse_line(text: str) -> Iterator[Fact]:
     if len(text) > 1000:
         return
-    if _ADAPTERS.search(text):
+    if ("lora" in text or "peft" in text or "PEFT" in text) and _ADAPTERS.search(text):
         yield config_setting("peft_scheme", "lora")
     elif "(vs Mcore MLATransformerConfig)" in text:
         # Bridge's summary leaves out defaults, and for this class the switch is one.

@@ -89,7 +89,7 @@ def _facts(text: str, times: TimeReader) -> Iterator[Fact]:
             yield fact(Kind.SHELL_CLOCK, time=times.epoch_us(match[1] or match[2]))
         elif match := _LOGGER_STAMP.match(text):
             yield fact(Kind.CLOCK, time=times.epoch_us(match[1]))
-        elif match := _FAILED_AT.search(text):
+        elif "time      : " in text and (match := _FAILED_AT.search(text)):
             yield fact(Kind.END, "launcher", value="FAILED", time=times.epoch_us(match[1]))
     if "CANCELLED AT" in text and (match := _CANCELLED.search(text)):
         state = _CANCEL_STATES.get(match[3], "CANCELLED")

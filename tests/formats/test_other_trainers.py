@@ -326,7 +326,24 @@ def test_a_resumed_runs_runtime_is_not_spread_over_all_its_steps(tmp_path):
     job = only_job(write(tmp_path / "state", made.trainer_state(timed_from=70)), "--gpus", 8)
     assert (job["steps"], job["attempts"], job["median_step_s"]) == (100, 2, 10)
     assert job["gpu_hours"] is None
-    assert has_note(job, "near step 70")
+    assert has_note(job, "up to 70 have no time")
+
+
+@pytest.mark.parametrize(
+    ("train_loss", "step_s"),
+    [((500 * 2.0 + 400 * 0.3) / 900, 10), (0.3, None)],
+    ids=["a loss that fell after the last entry", "resumed at a step that is not logged"],
+)
+def test_a_sparse_history_is_timed_whole_or_not_at_all(attempts, train_loss, step_s):
+    summary = {"step": 900, "train_runtime": 9000, "train_loss": train_loss}
+    state = {"global_step": 900, "log_history": [{"step": 500, "loss": 2.0}, summary]}
+    (attempt,) = attempts([json.dumps(state)])
+    assert (attempt.last_step, attempt.steps["reported_s"].median()) == (900, step_s)
+
+
+def test_a_rank_whose_opening_line_comes_late_starts_no_attempt(attempts):
+    late = titan_line(69.5, "Training starts at step 1", rank=3)
+    assert len(attempts([*titan(last=1), late, titan_line(80, titan_step(2))])) == 1
 
 
 def test_a_runtime_in_every_entry_is_a_clock_that_restarts_on_a_resume(attempts):

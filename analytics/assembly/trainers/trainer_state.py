@@ -17,8 +17,8 @@ _UNFINISHED = (
     "time: add the run's TensorBoard file."
 )
 _RESUMED = (
-    "The run was resumed, and train_runtime covers only its last session. Its mean loss shows "
-    "that this began near step {:,}; the steps before have no time."
+    "The closing mean loss shows that the run was resumed, and train_runtime covers only its "
+    "last session, so the steps up to {:,} have no time."
 )
 _MEAN = (
     "trainer_state.json has no timestamps: the step time is train_runtime, less evaluations, "
@@ -26,6 +26,7 @@ _MEAN = (
 )
 # The closing mean loss must be this close to what the history gives.
 _LOSS_TOLERANCE = 0.02
+_LOSS_ROUNDING = 5e-5  # the history has four decimals
 
 
 class _Session(NamedTuple):
@@ -36,6 +37,8 @@ class _Session(NamedTuple):
     clock_s: dict[int, float]
     """Its train_runtime at each step that gives one."""
     end: Fact | None = None
+    is_resumed: bool = False
+    """A later session's train_runtime replaced its own."""
 
 
 def attempts(facts: Sequence[Fact]) -> list[Attempt]:
@@ -45,8 +48,6 @@ def attempts(facts: Sequence[Fact]) -> list[Attempt]:
     settings = settings_of(facts)
     sessions = list(_sessions(facts, losses))
     found = [_attempt(session, facts, losses) for session in sessions]
-    if len(sessions) > 1 and not sessions[0].clock_s:
-        found[0].notes = [_RESUMED.format(sessions[0].last_step)]
     batch = _global_batch(sessions[-1], settings) if sessions else None
     for attempt in found:
         attempt.settings = {"trainer": "trainer_state"}
@@ -70,27 +71,36 @@ def _sessions(facts: Sequence[Fact], losses: dict[int, float | None]) -> Iterato
         clock_s[tick["step"]] = tick["duration_s"]
         if end := ends.get(tick["line"]):
             if len(clock_s) == 1 and (resumed := _resumed_after(after, end, losses)) > after:
-                yield _Session(after, resumed, {})
+                yield _Session(after, resumed, {}, is_resumed=True)
                 after = resumed
-            yield _Session(after, tick["step"], clock_s, end)
+            if after < tick["step"]:
+                yield _Session(after, tick["step"], clock_s, end)
             after, clock_s = tick["step"], {}
     if (last := max([*losses, *clock_s])) > after:
         yield _Session(after, last, clock_s)
 
 
 def _resumed_after(after: int, end: Fact, losses: dict[int, float | None]) -> int:
-    """train_loss sums only the last session's losses but divides by all steps, which dates it."""
-    logged = {s: loss for s, loss in sorted(losses.items()) if loss and after < s <= end["step"]}
-    if not logged or not end["loss"] or not all(0 < x < math.inf for x in logged.values()):
+    """train_loss sums only the last session's losses but divides by all steps, which dates it.
+
+    The last step stands for a resume that is certain, at a step that is not.
+    """
+    last: int = end["step"]
+    logged = {s: x for s, x in sorted(losses.items()) if x is not None and after < s <= last}
+    if not logged or end["loss"] is None or not all(0 <= x < math.inf for x in logged.values()):
         return after
-    logged.setdefault(end["step"], next(reversed(logged.values())))
-    sums, total = {}, 0.0
-    for earlier, later in reversed(list(pairwise([after, *logged]))):
-        sums[earlier] = total = total + logged[later] * (later - earlier)
-    stated = end["loss"] * end["step"]
-    if not stated < total * (1 - _LOSS_TOLERANCE):
+    shares = {a: logged[b] * (b - a) for a, b in pairwise([after, *logged])}
+    stated = end["loss"] * last
+    if not stated < sum(shares.values()) * (1 - _LOSS_TOLERANCE) - _LOSS_ROUNDING * last:
         return after
-    return min(sums, key=lambda step: abs(sums[step] - stated))
+    # The steps after the last entry are taken to have its loss.
+    shares[max(logged)] = logged[max(logged)] * (last - max(logged))
+    errors, total = {}, 0.0
+    for step in reversed(shares):
+        total += shares[step]
+        errors[step] = abs(total - stated)
+    best = min(errors, key=errors.__getitem__)
+    return best if errors[best] <= _LOSS_TOLERANCE * stated else last
 
 
 def _attempt(session: _Session, facts: Sequence[Fact], losses: dict[int, float | None]) -> Attempt:
@@ -114,7 +124,10 @@ def _attempt(session: _Session, facts: Sequence[Fact], losses: dict[int, float |
         attempt.phases = _time(rows, session, _evaluations_us(facts, session))
         attempt.start_us = 0
         attempt.end_us = max([rows[-1]["end_us"], *(phase.end_us for phase in attempt.phases)])
-    attempt.notes.append(_MEAN if session.clock_s else _UNFINISHED)
+    if session.is_resumed:
+        attempt.notes.append(_RESUMED.format(last))
+    else:
+        attempt.notes.append(_MEAN if session.clock_s else _UNFINISHED)
     attempt.steps = STEP_ROWS.from_rows(rows)
     return attempt
 
