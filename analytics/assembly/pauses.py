@@ -23,8 +23,14 @@ def pauses_in(between: Sequence[Fact]) -> Pauses:
         lengths_us = [max(end - start, 0) for start, end in spans if start and end]
         pauses[Entry.CHECKPOINT] = sum(lengths_us) if len(lengths_us) == len(saves) else None
     for entry in (Entry.EVAL, Entry.CHECKPOINT):
-        if timers := [f["duration_s"] for f in of_kind(between, Kind.TIMER) if f["name"] == entry]:
-            pauses[entry] = round(sum(timers) * US_PER_S)
+        timers = [fact for fact in of_kind(between, Kind.TIMER) if fact["name"] == entry]
+        # Timers that give one step are of one pause, from several ranks; the slowest counts.
+        each_s = {
+            -fact["line"] if fact["step"] is None else fact["step"]: fact["duration_s"]
+            for fact in sorted(timers, key=lambda fact: fact["duration_s"])
+        }
+        if each_s:
+            pauses[entry] = round(sum(each_s.values()) * US_PER_S)
     return pauses
 
 

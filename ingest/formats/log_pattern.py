@@ -87,7 +87,7 @@ class _Parser:
         elif key != "step":
             yield fact(_KINDS[key], step=step, time=time)
             if duration_s is not None:
-                yield fact(Kind.TIMER, key, duration_s=duration_s, time=time)
+                yield fact(Kind.TIMER, key, step=step or 0, duration_s=duration_s, time=time)
         elif step is not None:
             yield launcher.step(
                 prefix,

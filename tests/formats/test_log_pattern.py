@@ -28,7 +28,7 @@ def test_the_manuals_pattern(tmp_path):
             for n in range(first, last + 1)
         ]
 
-    lines = [*launch(0, 1, 5), line(85, "saved step 5 in 5.0 s")]
+    lines = [*launch(0, 1, 5), *(line(85, f"saved step 5 in {s} s") for s in (5.0, 4.9))]
     lines += [line(95, "update 6 loss=2.5 tokens=4,096 took 10000 ms"), *launch(500, 6, 8)]
     log = write(tmp_path / "log", text([*lines, line(562, "training done")]))
     assert run("report", log).exit_code == 1

@@ -341,6 +341,12 @@ def test_a_sparse_history_is_timed_whole_or_not_at_all(attempts, train_loss, ste
     assert (attempt.last_step, attempt.steps["reported_s"].median()) == (900, step_s)
 
 
+def test_a_nodes_buffered_output_does_not_stretch_the_next_attempt_back(attempts):
+    late = [titan_line(75, "[GC] Performing periodic GC"), titan_line(159.5, "[GC] Again")]
+    found = attempts([*titan(), *titan(rank=1)[-4:], *late, *titan(11, 20, from_s=200)])
+    assert [attempt.duration_us / 1e6 for attempt in found] == [160, 160]
+
+
 def test_a_rank_whose_opening_line_comes_late_starts_no_attempt(attempts):
     late = titan_line(69.5, "Training starts at step 1", rank=3)
     assert len(attempts([*titan(last=1), late, titan_line(80, titan_step(2))])) == 1
