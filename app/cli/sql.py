@@ -39,8 +39,8 @@ def _by_name(
 def sql(query: str, output_format: str | None, parameters: dict[str, str], store: str) -> None:
     """Run a read-only QUERY on the store; - reads it from standard input.
 
-    The views are jobs, attempts, ledger, steps, findings, gpus, gpu_metrics, nodes, node_outages,
-    fleet_daily, alerts and inputs. `DESCRIBE jobs` explains each column.
+    The main views are jobs, attempts, ledger, steps, findings, gpus, gpu_metrics, nodes,
+    fleet_daily and alerts. `DESCRIBE jobs` explains each column.
     """
     from flopledger.app import queries
 

@@ -8,7 +8,6 @@ from collections import Counter
 
 import clickhouse_connect
 import pytest
-from live import Service, events_request
 from servers import engine_server, sql_port
 
 from flopledger.core.errors import StoreError
@@ -18,6 +17,7 @@ from flopledger.sql.connection import CLUSTER_VARIABLE, another_client, connect
 from flopledger.sql.limits import Limits
 from flopledger.sql.store import open_store
 
+from live import Service, events_request
 from samples import TEXT_SAMPLES
 from support import ROOT, report, run, worked_example, write, write_events
 
