@@ -20,7 +20,7 @@ from flopledger.app.progress import ImportProgress
 from flopledger.core.errors import FlopledgerError
 from flopledger.core.frames import Frames
 from flopledger.core.options import Options
-from flopledger.core.results import FINDINGS, JOBS, LEDGER
+from flopledger.core.results import FINDINGS, GPUS, JOBS, LEDGER
 from flopledger.dashboards.document import Document, report_document
 from flopledger.dashboards.terminal import render
 from flopledger.dashboards.wording import counted, printable
@@ -64,7 +64,9 @@ def report_store(location: str, options: Options, *, as_json: bool, every_job: b
         results: Frames = {view: store.read_view(view) for view in (JOBS, LEDGER, FINDINGS)}
         if overrides != Options():
             results = analyse_all(store, overrides)
-        gpus = store.read_gpus()
+        # The GPUs' means scan every sample, so they are read only when they will be shown.
+        is_shown = as_json or every_job or results[JOBS].is_empty()
+        gpus = store.read_gpus() if is_shown else GPUS.empty()
     if streams.is_empty():
         raise FlopledgerError(
             f"the store {public_name(location)} is empty; `flopledger import PATH` fills it"

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import polars as pl
+from clickhouse_connect.driver.binding import format_str
 from clickhouse_connect.driver.client import Client
 
 from flopledger.core.facts import (
@@ -13,6 +14,7 @@ from flopledger.core.facts import (
     COLLECTIVES,
     FACT_TABLES,
     GPU_DEVICES,
+    GPU_SAMPLES,
     JOB_EVENTS,
     LOG_FACTS,
     RECORDER_ENTRIES,
@@ -49,8 +51,24 @@ class Store:
 
     def forget_streams(self, streams: Collection[int]) -> None:
         ids = ", ".join(str(int(stream)) for stream in streams)
+        self._forget_hours(ids)
         for table in (STREAMS, *FACT_TABLES):
             self.command(f"DELETE FROM {table.name} WHERE stream IN ({ids})")
+
+    def _forget_hours(self, stream_ids: str) -> None:
+        """Drop the roll-ups that those streams fed, and ask for whatever else was in them again."""
+        spans = self.select(SPANS, f"FINAL WHERE stream IN ({stream_ids}) AND gpu != ''")
+        if spans.is_empty():
+            return
+        extent = spans.select(pl.col("start").min().dt.truncate("1h"), pl.col("end").max())
+        first_s, last_s = extent.select(pl.all().dt.epoch("s")).row(0)
+        gpus = ", ".join(map(format_str, spans["gpu"].unique()))
+        self.command(
+            f"DELETE FROM gpu_rollups WHERE gpu IN ({gpus}) "
+            f"AND hour BETWEEN toDateTime({first_s}) AND toDateTime({last_s})"
+        )
+        touched = pl.concat([extent.select(time=edge) for edge in extent.columns])
+        self.insert(CHANGES.name, changes_of({GPU_SAMPLES: touched.with_columns(stream=0)}))
 
     def read_streams(self) -> pl.DataFrame:
         return self.select(STREAMS, "FINAL ORDER BY imported, path")

@@ -107,7 +107,7 @@ def _url(context: click.Context, parameter: click.Parameter, text: str | None) -
     help="This one of N analysis workers, from 0.",
 )
 @setting(
-    "--cluster",
+    "--store-cluster",
     metavar="NAME",
     help="Make replicated and distributed tables on this ClickHouse cluster.",
 )
@@ -115,7 +115,7 @@ def _url(context: click.Context, parameter: click.Parameter, text: str | None) -
 def serve(**flags: Any) -> None:
     """Receive OTLP, analyse it as it comes, and answer SQL.
 
-    Each flag up to --cluster can also be set in the environment, as FLOPLEDGER_SQL_PORT and so
+    Each flag up to --store-cluster can also be set in the environment, as FLOPLEDGER_SQL_PORT and so
     on. Those after it are defaults for jobs that were not imported with their own.
     """
     if any(flags[name] for name in _FOR_FILES_ONLY):

@@ -63,7 +63,9 @@ def _start(
     location, roles = settings.store, settings.roles
     if running_service(location):
         raise StoreError(f"another `flopledger serve` holds the store {location}")
-    store = Store(parts.enter_context(connect(location, create=True, cluster=settings.cluster)))
+    store = Store(
+        parts.enter_context(connect(location, create=True, cluster=settings.store_cluster))
+    )
     log.info("store: %s", public_name(location))
     shared = SharedStore(Store(another_client(location)))
     registry = CollectorRegistry(auto_describe=False)

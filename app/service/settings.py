@@ -27,7 +27,7 @@ class ServiceSettings:
     roles: frozenset[str]
     worker: tuple[int, int]
     """This worker's index from 0, and the number of workers."""
-    cluster: str | None
+    store_cluster: str | None
     defaults: Options
 
     @property

@@ -196,7 +196,7 @@ def test_a_statement_with_no_form_for_a_cluster_is_not_run_on_one_server(stateme
 
 @pytest.mark.system
 def test_the_service_runs_on_distributed_tables(server, tmp_path):
-    flags = f"{server}/live", "--cluster", "main"
+    flags = f"{server}/live", "--store-cluster", "main"
     with Service(*flags, log_path=tmp_path / "log", write_token="w", read_token="r") as service:
         for _ in range(2):
             service.send(events_request(worked_example()))

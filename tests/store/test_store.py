@@ -106,6 +106,8 @@ def test_importing_again_with_another_zone_moves_the_facts(tmp_path, store):
     path = write(tmp_path / "smi.csv", TEXT_SAMPLES["nvidia_smi"])
     run("import", path, "--store", store)
     run("import", path, "--store", store, "--tz", "Asia/Tokyo")
+    hours = "SELECT sum(samples), toHour(max(hour)) FROM gpu_hourly"
+    assert run("sql", hours, "--format", "TSV", "--store", store).stdout == "5\t1\n"
     query = "SELECT count(), toHour(min(time)) FROM gpu_metrics"
     assert run("sql", query, "--format", "TSV", "--store", store).stdout == "5\t1\n"
 
