@@ -115,8 +115,8 @@ def _url(context: click.Context, parameter: click.Parameter, text: str | None) -
 def serve(**flags: Any) -> None:
     """Receive OTLP, analyse it as it comes, and answer SQL.
 
-    Each flag up to --store-cluster can also be set in the environment, as FLOPLEDGER_SQL_PORT and so
-    on. Those after it are defaults for jobs that were not imported with their own.
+    Each flag up to --store-cluster can also be set in the environment, as FLOPLEDGER_SQL_PORT and
+    so on. Those after it are defaults for jobs that were not imported with their own.
     """
     if any(flags[name] for name in _FOR_FILES_ONLY):
         raise click.UsageError("--job and --columns act on files, and mean nothing to serve")

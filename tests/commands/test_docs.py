@@ -15,3 +15,10 @@ def test_the_event_table_example(tmp_path):
     table = re.search(r"```csv\n(.*?)```", FORMATS_PAGE, re.DOTALL)[1]
     job = only_job(write(tmp_path / "events.csv", table))
     assert per_gpu(job) == {"startup": 60, "productive": 20, "teardown": 10}
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [
+        page.name for page in (ROOT / "docs").iterdir() if f"docs/{page.name}" not in readme
+    ] == []

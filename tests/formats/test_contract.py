@@ -93,26 +93,35 @@ def test_damage_gives_facts_or_an_input_error_and_nothing_else(tmp_path, name, d
     assert name in outcomes
 
 
-@each_sample
-def test_a_cut_short_gzip_is_refused_and_stores_nothing(tmp_path, store, name, data):
-    (tmp_path / "file_1").write_bytes(gzip.compress(data)[:-12])
-    result = run("import", tmp_path / "file_1", "--store", store)
+def write_each_sample(folder, save):
+    for n, (_, data) in enumerate(SAMPLES):
+        (folder / str(n)).mkdir()
+        (folder / str(n) / "file_1").write_bytes(save(data))
+
+
+def test_a_cut_short_gzip_is_refused_and_stores_nothing(tmp_path, store):
+    write_each_sample(tmp_path, lambda data: gzip.compress(data)[:-12])
+    result = run("import", tmp_path, "--store", store)
     assert result.exit_code == 1
-    assert "file_1: the compressed data is damaged" in result.stderr
+    assert result.stderr.count("file_1: the compressed data is damaged") == len(SAMPLES)
     counts = " + ".join(f"(SELECT count() FROM {table.name})" for table in FACT_TABLES)
     assert run("sql", f"SELECT {counts}", "--format", "TSV", "--store", store).stdout == "0\n"
 
 
-@each_sample
-def test_importing_twice_changes_nothing(tmp_path, store, name, data):
-    (tmp_path / "file_1").write_bytes(data)
+def test_importing_twice_changes_nothing(tmp_path, store):
+    write_each_sample(tmp_path, lambda data: data)
     tables = [*(table.name for table in FACT_TABLES), "streams", "jobs", "ledger", "steps"]
     query = "SELECT " + ", ".join(
         f"(SELECT sum(cityHash64(toString(tuple(*)))) FROM {t})" for t in tables
     )
     states = []
     for _ in range(2):
-        assert run("import", tmp_path / "file_1", "--store", store).exit_code == 0
+        result = run("import", tmp_path, "--store", store)
+        assert (result.exit_code, "not read" in result.output, "failed" in result.output) == (
+            0,
+            False,
+            False,
+        )
         states.append(run("sql", query, "--store", store).stdout)
     assert states[0] == states[1] != ""
 

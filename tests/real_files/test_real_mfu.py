@@ -8,7 +8,7 @@ from flopledger.core.gpus import find_gpu
 from flopledger.core.models import find_preset, from_hugging_face
 
 from calculations import calculate, config_file, published_rows
-from support import DATA, expected, has_note, needs_data, only_job, run
+from support import DATA, expected, has_note, needs_data, only_job
 
 pytestmark = needs_data
 TRAINING = DATA / "training"
@@ -109,11 +109,11 @@ def test_an_mfu_printed_against_an_a100s_peak_is_not_repeated():
     job = only_job(log)
     assert (job["mfu"], job["peak_tflops"], job["trainer_mfu"]) == (None, None, None)
     assert has_note(job, "against an A100's peak of 312 TFLOP/s, not that of the NVIDIA RTX 6000")
-    assert job["trainer_difference"] == "It likely counts the full square of attention."
-    # By its own rule we reach its figure, and the peak is still ours to be told.
-    text = run("report", log, "--attention", "full", "--peak-tflops", 100).stdout
-    assert "MFU        15.1%: 15.1 TFLOP/s" in text
-    assert "Trainer    By its own count, 15.1 TFLOP/s a GPU.\n" in text
+    assert job["trainer_difference"].startswith("It likely counts the full square of attention.")
+    # By its own rule the median step reaches its figure; our mean includes a slow stretch.
+    job = only_job(log, "--attention", "full", "--peak-tflops", 100)
+    assert job["trainer_difference"].startswith("Its figure is of the median step")
+    assert 0.95 < job["mfu"] * 100 / job["trainer_tflops_per_gpu"] < 1
 
 
 def test_megatron_deepspeeds_figure_is_explained():
