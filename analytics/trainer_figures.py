@@ -53,7 +53,8 @@ def _conventions(trainer: str) -> Iterator[_Convention]:
     yield _Convention("counts the input embedding", False, extra_flops=_embedding_flops)
     if is_deepspeed:
         yield _Convention("drops the key and value projections", True, _without_keys_and_values)
-    recomputed = _deepspeed_recomputed if is_deepspeed else Workload.recomputed_flops_per_token
+        yield _Convention("counts recomputation", True, extra_flops=_deepspeed_recomputed)
+    recomputed = Workload.recomputed_flops_per_token
     yield _Convention("counts recomputation", is_deepspeed, extra_flops=recomputed)
 
 
@@ -76,7 +77,7 @@ def _without_keys_and_values(workload: Workload) -> Workload:
 
 
 def _deepspeed_recomputed(workload: Workload) -> float:
-    """Under full recomputation it adds a whole forward pass, the output projection's too."""
+    """Later versions add a whole forward pass, the output projection's too."""
     if workload.recompute and workload.recompute.parts == FULL_RECOMPUTE.parts:
         return workload.flops_per_token() / 3
     return workload.recomputed_flops_per_token()
@@ -162,6 +163,7 @@ def _best_fit(workload: Workload, flops_per_token: float, trainer: str) -> list[
             error = abs(count(chosen) / flops_per_token - 1)
             guesses = sum(not convention.is_known for convention in chosen)
             cost = error + guesses * _COST_OF_A_GUESS
-            if error <= _FITS and guesses <= 2 and cost < best[0]:
-                best = (cost, [convention.words for convention in chosen])
+            words = [convention.words for convention in chosen]
+            if error <= _FITS and guesses <= 2 and cost < best[0] and len(set(words)) == size:
+                best = (cost, words)
     return best[1]

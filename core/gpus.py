@@ -15,6 +15,7 @@ _COMPOSER = "mosaicml/composer@6405188, composer/callbacks/speed_monitor.py"
 _TORCHTITAN = "pytorch/torchtitan@b5bcd76, torchtitan/tools/utils.py"
 _NANOCHAT = "karpathy/nanochat@03eb9dc, nanochat/common.py"
 _DGXC = "NVIDIA/dgxc-benchmarking@841f546, README.md"
+_MI350X_PAGE = "AMD's product page, at second hand; FP8 is twice BF16, and FP4 four times"
 _VERL = "volcengine/verl@b178a3c, verl/utils/flops_counter.py"
 
 
@@ -41,6 +42,7 @@ GPUS = (
     _gpu("A10", _COMPOSER, 62.5, 125, 125, mhz=1695),
     _gpu("A30", _NANOCHAT, None, 165, 165),
     _gpu("A40", _LIGHTNING, 74.8, 149.7, 149.7),
+    _gpu("A6000", _TORCHTITAN, None, 154.85, 154.85),
     _gpu("A100", _ML_ENGINEERING, 156, 312, 312, mhz=1410),
     _gpu("A800", f"{_NANOCHAT}; beyond BF16, as the A100", 156, 312, 312, mhz=1410),
     _gpu("L4", _LIGHTNING, 60, 121, 121, 242, mhz=2040),
@@ -69,6 +71,7 @@ GPUS = (
     _gpu("MI300A", _NANOCHAT, None, 980.6, 980.6),
     _gpu("MI300X", _ML_ENGINEERING, 653.7, 1300, 1300, 2610),
     _gpu("MI325X", _ML_ENGINEERING, 653.7, 1300, 1300, 2610),
+    _gpu("MI350X", _MI350X_PAGE, None, 2300, 2300, 4600, 9200),
     _gpu("MI355X", _ML_ENGINEERING, None, 2500, 2500, 5000, 10100),
     _gpu("TPU v4", _ML_ENGINEERING, None, 275),
     _gpu("TPU v5e", _ML_ENGINEERING, None, 197),
@@ -83,7 +86,10 @@ _SPELLINGS = (
     (r"\brtx(?=\d)", "rtx "),
     (r"\bpci e\b", "pcie"),
     (r"\b(h200) pcie\b", r"\1 nvl"),
+    (r"\b(nvl\b.*) pcie\b|\bpcie (.*\bnvl)\b", r"\1\2"),  # an NVL is a PCIe card
     (r"\b(mi325|mi355)\b", r"\1x"),
+    (r"\btpu(?=v\d)", "tpu "),
+    (r"\b(tpu )?trillium\b", "tpu v6e"),
     (r"\b(v[56]) lite\b", r"\1e"),
 )
 # A virtual GPU or a partition has an unknown share of its board; the rest have unlisted peaks.

@@ -213,7 +213,7 @@ def _job_table(jobs: list[Row], width: int, every_job: bool) -> Iterator[str]:
 
 
 def _gpu_table(gpus: list[Row], every_gpu: bool, *, has_jobs: bool) -> Iterator[str]:
-    reason = "" if has_jobs else "; samples with no span of time make no job"
+    reason = "" if has_jobs else "; a job needs utilisation or activity over a span of time"
     yield counted(len(gpus), "GPU") + reason
     shown = gpus if every_gpu else gpus[: 2 * _MAX_LISTED]
     rows = [

@@ -15,6 +15,9 @@ from flopledger.core.facts import Kind
 from flopledger.core.frames import US_PER_S
 from flopledger.core.results import Entry
 
+# The benchmark's data are packed to this length, which its logs leave out.
+_LORA_BENCHMARK, _LORA_SEQ_LEN = "llama2_70b_lora", 8192
+
 
 def attempts(facts: Sequence[Fact]) -> list[Attempt]:
     return [_attempt(run) for run in _runs(facts) if of_kind(run, Kind.STEP)]
@@ -45,7 +48,7 @@ def _attempt(facts: list[Fact]) -> Attempt:
     batch_text = settings.get("global_batch", "").removesuffix(".0")
     batch = int(batch_text) if batch_text.isdecimal() else 0
     began_us, stopped_us = _first_time(facts, Kind.LOOP_START), _first_time(facts, Kind.END)
-    points = _progress(facts, batch)
+    points = _progress(facts, batch, "gpt3." if settings.get("model") == "gpt3" else "")
     is_timed = bool(points) and all(point["time_us"] for point in points.values())
 
     rows: list[dict[str, Any]] = []
@@ -72,10 +75,19 @@ def _attempt(facts: list[Fact]) -> Attempt:
     widen_to_evidence(attempt, facts)
     if attempt.state == "COMPLETED" and began_us and stopped_us:
         attempt.time_to_train_s = (stopped_us - began_us) / US_PER_S
-    if not points:
+    if not points and not batch:
         attempt.notes.append("The log counts samples but states no global_batch_size.")
+    elif not points:
+        attempt.notes.append("The log counts its progress in no known unit, so it has no steps.")
     elif not is_timed:
         attempt.notes.append("The log's events have no time_ms, so only its steps are counted.")
+    if any(point["name"] == "gpt3.accuracy" for point in points.values()):
+        attempt.notes.append("The log does not time its evaluations, so step times include them.")
+    if settings.get("model") == _LORA_BENCHMARK and "seq_len" not in settings:
+        attempt.settings["seq_len"] = str(_LORA_SEQ_LEN)
+        attempt.notes.append(
+            f"The log states no sequence length, so it is the benchmark's {_LORA_SEQ_LEN:,}."
+        )
     return attempt
 
 
@@ -83,16 +95,16 @@ def _first_time(facts: list[Fact], kind: Kind) -> int | None:
     return min((fact["time_us"] for fact in of_kind(facts, kind) if fact["time_us"]), default=None)
 
 
-def _progress(facts: list[Fact], batch: int) -> dict[int, Fact]:
+def _progress(facts: list[Fact], batch: int, prefix: str) -> dict[int, Fact]:
     """For each number of steps done, the event that shows it best."""
     points: dict[int, Fact] = {}
-    for name in ("tracked", "loss", "eval"):
-        events = [fact for fact in of_kind(facts, Kind.STEP) if fact["name"] == name]
-        if not events or (name == "loss" and points):
+    for name in ("tracked", "loss", "eval", "accuracy"):
+        events = [fact for fact in of_kind(facts, Kind.STEP) if fact["name"] == prefix + name]
+        if not events or (name in ("loss", "accuracy") and points):
             continue
         done = _steps_done(events, batch)
         # Some submitters count a step's samples before it and not after.
-        offset = 1 if name != "eval" and done and min(done) == 0 else 0
+        offset = 1 if name in ("tracked", "loss") and done and min(done) == 0 else 0
         for steps, event in zip(done, events, strict=False):
             if steps + offset:
                 points.setdefault(steps + offset, event)

@@ -25,18 +25,31 @@ _GATED = (
     *("olmo", "olmo2", "olmo3", "olmoe", "granite", "granitemoe", "granitemoeshared", "stablelm"),
     *("deepseek_v2", "deepseek_v3", "kimi_k2", "minicpm3", "glm", "glm4", "glm4_moe"),
     *("glm4_moe_lite", "cohere", "cohere2", "exaone4", "seed_oss", "ernie4_5", "minimax_m2"),
-    "bitnet",
+    *("bitnet", "dots1", "flex_olmo", "helium", "hunyuan_v1_dense", "ministral3", "solar_open"),
+    *("vaultgemma", "youtu"),
 )
 _PLAIN = (
     *("gpt2", "gpt_neox", "gptj", "gpt_bigcode", "opt", "bloom", "falcon", "mpt", "starcoder2"),
-    *("phi", "nemotron", "apertus", "arcee"),
+    *("phi", "nemotron", "apertus", "arcee", "codegen", "persimmon"),
 )
 ARCHITECTURES = (*_GATED, *_PLAIN)
+_ALWAYS_LATENT = ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite", "youtu")
+# Language models of multimodal ones, which differ only in how they encode positions.
+_SAME_AS = {
+    "qwen2_vl_text": "qwen2",
+    "qwen2_5_vl_text": "qwen2",
+    "qwen3_vl_text": "qwen3",
+    "qwen3_vl_moe_text": "qwen3_moe",
+}
 
 # What an architecture takes for a key that its config leaves out. Gemma 3's leave out many.
 _DEFAULTS: dict[str, Config] = {
     "gemma": {"head_dim": 256},
-    "gemma2": {"head_dim": 256, "sliding_window": 4096, "sliding_window_pattern": 2},
+    **{
+        name: {"head_dim": 256, "sliding_window": 4096, "sliding_window_pattern": 2}
+        for name in ("gemma2", "vaultgemma")
+    },
+    "dots1": {"max_window_layers": 62},
     "gemma3_text": {
         "num_attention_heads": 8,
         "num_key_value_heads": 4,
@@ -52,12 +65,14 @@ _DEFAULTS: dict[str, Config] = {
     **{name: {"use_sliding_window": False} for name in ("qwen2_moe", "qwen3_moe", "smollm3")},
     **{name: {"sliding_window_pattern": 4} for name in ("cohere2", "olmo3", "exaone4")},
     **{name: {"head_dim": 128} for name in ("glm", "glm4", "seed_oss", "ernie4_5", "minimax_m2")},
+    **{name: {"head_dim": 128} for name in ("helium", "ministral3", "solar_open")},
     **{name: {"multi_query": True} for name in ("gpt_bigcode", "falcon")},
 }
 _UNCOUNTED_KEYS = {
     "is_encoder_decoder": "an encoder and a decoder",
     "add_cross_attention": "cross-attention",
     "cross_attention_layers": "cross-attention",
+    "use_cla": "keys shared between layers",
     "index_topk": "sparse attention",
     "block_configs": "layers of differing shapes",
     "hybrid_override_pattern": "hybrid layers",
@@ -87,10 +102,10 @@ def _uncounted(architecture: str, feature: str) -> ArchitectureError:
 def _model(stated: Config) -> Model:
     if stated.get("model_type") is None:
         raise ModelError("the model's config has no model_type")
-    architecture = str(stated["model_type"])
+    architecture = _SAME_AS.get(str(stated["model_type"]), str(stated["model_type"]))
     if architecture not in ARCHITECTURES:
         raise ArchitectureError(f"the FLOPs of the architecture {architecture!r:.80} are not known")
-    config = {**_DEFAULTS.get(architecture, {}), **stated}
+    config = {**_DEFAULTS.get(architecture, {}), **stated, "model_type": architecture}
     hidden = size(config, "hidden_size", "n_embd", "n_embed", "d_model")
     if feature := _uncounted_feature(config, hidden):
         raise _uncounted(architecture, feature)
@@ -101,7 +116,7 @@ def _model(stated: Config) -> Model:
     experts = _experts(config, layers)
     usual_width = size(config, "expansion_ratio", default=4) * hidden
     return Model(
-        name=str(config.get("_name_or_path") or "")[:200] or architecture,
+        name=str(config.get("_name_or_path") or stated["model_type"])[:200],
         layers=layers,
         hidden=hidden,
         heads=heads,
@@ -143,9 +158,7 @@ def _kv_heads(config: Config, heads: int) -> int:
 
 
 def _latent(config: Config) -> Latent | None:
-    # These architectures always have it, so a missing rank is an error.
-    always = config["model_type"] in ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite")
-    if not always and not config.get("kv_lora_rank"):
+    if config["model_type"] not in _ALWAYS_LATENT and not config.get("kv_lora_rank"):
         return None
     return Latent(
         q_rank=optional_size(config, "q_lora_rank"),
@@ -225,7 +238,7 @@ def _window(config: Config, layers: int) -> Window | None:
 
 def _sliding_layers(config: Config, layers: int) -> int:
     architecture = config["model_type"]
-    if architecture in ("qwen2", "qwen3"):
+    if architecture in ("qwen2", "qwen3", "dots1"):
         return max(layers - optional_size(config, "max_window_layers"), 0)
     if architecture in ("qwen2_moe", "smollm3"):
         # Which of their layers slide has changed between versions of transformers.

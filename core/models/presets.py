@@ -85,18 +85,26 @@ _ALIASES = {
     "llama-3.3-70b": "llama-3.1-70b",
     "llama-3-405b": "llama-3.1-405b",
     "deepseek-v3-671b": "deepseek-v3",
+    "deepseek-v3.1": "deepseek-v3",
     "deepseek-r1": "deepseek-v3",
     "gpt2-124m": "gpt2",
     "gpt2-small": "gpt2",
     "gpt3": "gpt3-175b",
     "gpt-175b": "gpt3-175b",
 }
-_VARIANT = re.compile(r"([-_ ](instruct|it|pt|chat|base|hf|lora|v0\.\d))+$")
+# Four digits are a release's date, as in `Qwen3-4B-Instruct-2507`.
+_VARIANT = re.compile(r"([-_ ](instruct|thinking|it|pt|chat|base|hf|lora|fp8|bf16|v0\.\d|\d{4}))+$")
 
 
 def _letters(name: str) -> str:
     stem = _VARIANT.sub("", name.lower().strip().rstrip("/").rpartition("/")[2][:200])
     return re.sub(r"[^a-z0-9]", "", stem).removeprefix("meta")
+
+
+def _billions(name: str) -> str | None:
+    """A size that stands as a word of its own, and so is not the tail of `1_7b`."""
+    match = re.search(r"[- ](\d+(?:\.\d+)?)b\b", name.lower().rpartition("/")[2][:200])
+    return match[1] if match else None
 
 
 _BY_LETTERS = {_letters(model.name): model for model in PRESETS}
@@ -105,4 +113,7 @@ _BY_LETTERS |= {_letters(alias): _BY_LETTERS[_letters(name)] for alias, name in 
 
 def find_preset(name: str) -> Model | None:
     """`llama31_8b`, `Llama-3.1-8B` and `meta-llama/Meta-Llama-3.1-8B-Instruct` are one name."""
-    return _BY_LETTERS.get(_letters(name))
+    preset = _BY_LETTERS.get(_letters(name))
+    # Without their separators, `qwen3-17b` and `qwen3-1.7b` are spelt alike.
+    sizes = {_billions(name), _billions(preset.name) if preset else None} - {None}
+    return preset if len(sizes) < 2 else None

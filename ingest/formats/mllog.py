@@ -26,6 +26,9 @@ _MARKS = {
     "eval_start": Kind.EVAL_START,
     "eval_stop": Kind.EVAL_END,
 }
+_GPT3_TIMER = "train_step_timing in s"
+_GPT3_SEQ_LEN = 2048
+_GPT3_LEAST_TOKENS = 2**20
 
 
 def companions(path: Path) -> list[Path]:
@@ -72,6 +75,19 @@ def _event_facts(event: dict[str, Any]) -> Iterator[Fact]:
         yield from _step("loss", metadata, time=time, loss=_loss(value))
     elif key == "eval_start":
         yield from _step("eval", metadata, time=time)
+    if _GPT3_TIMER in stats:
+        duration_s = amount(stats[_GPT3_TIMER], _GPT3_TIMER, 1e7)
+        yield from _gpt3_step("tracked", metadata.get("step"), time=time, duration_s=duration_s)
+    elif key in ("eval_start", "eval_accuracy"):
+        name = "eval" if key == "eval_start" else "accuracy"
+        yield from _gpt3_step(name, metadata.get("epoch_num"), time=time)
+
+
+def _gpt3_step(name: str, tokens: object, **columns: Any) -> Iterator[Fact]:
+    """GPT-3 counts tokens in fields that other benchmarks use for steps or epochs."""
+    if isinstance(tokens, int) and tokens >= _GPT3_LEAST_TOKENS and tokens % _GPT3_SEQ_LEN == 0:
+        samples = count(tokens // _GPT3_SEQ_LEN, "the count of tokens")
+        yield fact(Kind.STEP, f"gpt3.{name}", samples=samples, **columns)
 
 
 def _step(name: str, metadata: dict[str, Any], **columns: Any) -> Iterator[Fact]:

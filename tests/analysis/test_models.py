@@ -101,6 +101,12 @@ def test_presets_have_their_published_parameter_counts(model):
         ("mistralai/Mixtral-8x22B-v0.1", "mixtral-8x22b"),
         ("google/gemma-3-27b-it", "gemma-3-27b"),
         ("gpt3", "gpt3-175b"),
+        ("Qwen/Qwen3-30B-A3B-Instruct-2507-FP8", "qwen3-30b-a3b"),
+        ("deepseek-ai/DeepSeek-V3-0324", "deepseek-v3"),
+        ("qwen3_1_7b", "qwen3-1.7b"),
+        ("llama_3_8b", "llama-3.1-8b"),
+        ("llama-3_1-8b", "llama-3.1-8b"),
+        *((name, None) for name in ("qwen3-17b", "llama-3-18b", "qwen3-6b", "deepseek-v3.2")),
         *((name, None) for name in ("llama3", "llama-3.2-11b", "Qwen3-Next-80B-A3B", "")),
     ],
 )
@@ -163,6 +169,11 @@ def test_gemma_3_nests_its_sizes_and_leaves_out_the_defaults():
     model = from_hugging_face(json.dumps(nested))
     assert model == find_preset("gemma-3-4b")
     assert "language model" in model.notes[0]
+
+
+def test_the_language_model_of_a_qwen_vl_is_a_qwen():
+    nested = {"model_type": "qwen3_vl", "text_config": CONFIG | {"model_type": "qwen3_vl_text"}}
+    assert from_hugging_face(json.dumps(nested)) == config(model_type="qwen3")
 
 
 @pytest.mark.parametrize(

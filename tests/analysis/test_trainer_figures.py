@@ -40,6 +40,11 @@ def figures(flops_per_token=None, gpu="H100", pace=1.0, flags=(), **stated):
             "counts the full square of attention, drops the key and value projections and "
             "counts recomputation",
         ),
+        (
+            (6 * (WEIGHTS - EMBEDDING) + SQUARE) * 4 / 3 + 6 * EMBEDDING,
+            {"trainer": "megatron_deepspeed", "recompute": "full"},
+            "counts the full square of attention and counts recomputation",
+        ),
     ],
 )
 def test_the_convention_behind_a_difference(theirs, stated, reason):

@@ -112,6 +112,30 @@ def test_mlperf_result_with_its_side_files(tmp_path):
     assert has_note(job, "1.2500")
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "field", "every"),
+    [
+        ("tracked_stats", {"train_step_timing in s": 5.0}, "step", 1),
+        ("eval_accuracy", 2.7, "epoch_num", 4),
+    ],
+)
+def test_mlperf_gpt3_counts_its_progress_in_tokens(tmp_path, key, value, field, every):
+    lines = [
+        mllog_line("submission_benchmark", 0, "gpt3"),
+        mllog_line("global_batch_size", 0, 1024),
+        mllog_line("run_start", 10),
+    ]
+    for n in range(every, 13, every):
+        lines.append(mllog_line(key, 10 + 5 * n, value, **{field: n * 1024 * 2048}))
+    job = only_job(write(tmp_path / "result_0.txt", "".join(lines)))
+    assert (job["steps"], job["median_step_s"]) == (12, 5)
+
+
+def test_mlperf_lora_has_the_benchmarks_sequence_length(tmp_path):
+    text = mllog().replace("llama31_8b", "llama2_70b_lora").replace("max_sequence_length", "seed")
+    assert only_job(write(tmp_path / "result_0.txt", text))["tokens_per_s"] == 32 * 8192 / 2
+
+
 def test_mlperf_system_is_found_in_the_submission_layout(tmp_path):
     write(tmp_path / "systems" / "pod.json", TEXT_SAMPLES["mlperf_system"])
     log = write(tmp_path / "results" / "pod" / "llama31_8b" / "result_0.txt", mllog())
