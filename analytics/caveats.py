@@ -9,6 +9,9 @@ from flopledger.analytics.setup import impossible_mfu_note, job_settings, whole_
 from flopledger.analytics.steps import first_lasting_nan
 from flopledger.core.options import Options
 
+# The best BF16 rows of docs/mfu.md stay well below this.
+_UNLIKELY_MFU = 0.7
+
 
 def caveats(
     job: Job, row: Mapping[str, Any], runs: Sequence[Run], options: Options
@@ -16,7 +19,12 @@ def caveats(
     settings = job_settings(job)
     if (row.get("mfu") or 0) > 1:
         yield impossible_mfu_note(row["mfu"], row.get("precision"))
-    elif (row.get("hfu") or 0) > 1:
+    elif (row.get("mfu") or 0) > _UNLIKELY_MFU and row.get("precision_assumed"):
+        yield (
+            f"An MFU of {row['mfu']:.0%} is unlikely in {row['precision'].upper()}, which was only "
+            "assumed: a job in FP8 has half of it, and one in FP4 a quarter or less."
+        )
+    if (row.get("mfu") or 0) <= 1 < (row.get("hfu") or 0):
         yield f"An HFU of {row['hfu']:.0%} is impossible: the job recomputes less than was counted."
     if job.attempts and row["gpus"] is None:
         yield "No input gives the number of GPUs, so GPU-hours are unknown: pass --gpus."

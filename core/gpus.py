@@ -15,7 +15,7 @@ _COMPOSER = "mosaicml/composer@6405188, composer/callbacks/speed_monitor.py"
 _TORCHTITAN = "pytorch/torchtitan@b5bcd76, torchtitan/tools/utils.py"
 _NANOCHAT = "karpathy/nanochat@03eb9dc, nanochat/common.py"
 _DGXC = "NVIDIA/dgxc-benchmarking@841f546, README.md"
-_MI350X_PAGE = "AMD's product page, at second hand; FP8 is twice BF16, and FP4 four times"
+_MI350X = "pytorch/torchtitan, pull 4779; FP8 is twice BF16, and FP4 four times"
 _VERL = "volcengine/verl@b178a3c, verl/utils/flops_counter.py"
 
 
@@ -71,7 +71,7 @@ GPUS = (
     _gpu("MI300A", _NANOCHAT, None, 980.6, 980.6),
     _gpu("MI300X", _ML_ENGINEERING, 653.7, 1300, 1300, 2610),
     _gpu("MI325X", _ML_ENGINEERING, 653.7, 1300, 1300, 2610),
-    _gpu("MI350X", _MI350X_PAGE, None, 2300, 2300, 4600, 9200),
+    _gpu("MI350X", _MI350X, None, 2300, 2300, 4600, 9200),
     _gpu("MI355X", _ML_ENGINEERING, None, 2500, 2500, 5000, 10100),
     _gpu("TPU v4", _ML_ENGINEERING, None, 275),
     _gpu("TPU v5e", _ML_ENGINEERING, None, 197),

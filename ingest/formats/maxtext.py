@@ -34,6 +34,7 @@ _SETTINGS = {
         r"StreamExecutor (?:device \(0\)|\[0\]): ([^,]{1,80}), (?:Compute|AMD)"
     ),
 }
+_TPU = re.compile(r"TFRT (TPU v\d(?: lite)?)\s*$")
 _PARAMETERS = re.compile(r"number parameters: (\d{1,5}\.\d+) billion")
 _EVENTS = {
     Kind.SAVE_START: re.compile(rf"Started an asynchronous checkpoint save for step {_N}"),
@@ -65,6 +66,9 @@ def parse_line(text: str, times: TimeReader) -> Iterator[Fact]:
             yield from (setting("lora", True), setting("lora_rank", lora[1]))
     elif "System Information: Jax Version" in text:
         yield fact(Kind.LAUNCH)
+    elif match := _TPU.search(text):
+        # The runtime's plain `v5` is the v5p.
+        yield setting("gpu_model", "TPU v5p" if match[1] == "TPU v5" else match[1])
     elif match := _PARAMETERS.search(text):
         yield setting("parameters", round(float(match[1]) * 1e9))
     else:

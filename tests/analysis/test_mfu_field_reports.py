@@ -1,5 +1,7 @@
 """Ways in which other tools have got MFU wrong. Each test names its public report."""
 
+import re
+
 import pytest
 
 from flopledger.core.gpus import GPUS
@@ -28,7 +30,7 @@ def test_an_unlisted_gpu_gets_no_default_peak_and_an_mfu_over_one_is_flagged():
 def test_peaks_are_dense_and_have_a_source():
     """pytorch/torchtitan, pull 1393."""
     assert calculate(*LLAMA_8B, "--gpu", "NVIDIA B200")["peak_tflops"] == 2250
-    assert [gpu.name for gpu in GPUS if "@" not in gpu.source] == []
+    assert [gpu.name for gpu in GPUS if not re.search(r"@|, pull \d", gpu.source)] == []
 
 
 def test_the_a100s_peak_gives_a_published_mfu():

@@ -226,6 +226,13 @@ def test_maxtext_with_no_year_is_undated_and_crosses_new_year(attempts):
     assert (attempt.is_dated, attempt.duration_us) == (False, 160 * 10**6)
 
 
+@pytest.mark.parametrize(("printed", "name"), [("v6 lite", "TPU v6 lite"), ("v5", "TPU v5p")])
+def test_maxtext_names_its_tpu(attempts, printed, name):
+    *lines, last = made.maxtext()
+    (attempt,) = attempts([*lines, f"TFRT TPU {printed}", last])
+    assert attempt.settings["gpu_model"] == name
+
+
 def test_maxtext_experts_are_not_dense(attempts):
     lines = made.maxtext(decoder_block="mistral", num_experts=8, num_experts_per_tok=2)
     experts = from_hugging_face(attempts(lines)[0].settings["model_config"]).experts

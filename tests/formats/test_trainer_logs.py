@@ -136,6 +136,12 @@ def test_mlperf_lora_has_the_benchmarks_sequence_length(tmp_path):
     assert only_job(write(tmp_path / "result_0.txt", text))["tokens_per_s"] == 32 * 8192 / 2
 
 
+def test_a_high_mfu_in_an_assumed_precision_is_doubted(tmp_path):
+    flags = (write(tmp_path / "result_0.txt", mllog()), "--gpu", "H100", "--gpus", 8)
+    assert has_note(only_job(*flags), "85% is unlikely in BF16")
+    assert not has_note(only_job(*flags, "--precision", "bf16"), "unlikely")
+
+
 def test_mlperf_system_is_found_in_the_submission_layout(tmp_path):
     write(tmp_path / "systems" / "pod.json", TEXT_SAMPLES["mlperf_system"])
     log = write(tmp_path / "results" / "pod" / "llama31_8b" / "result_0.txt", mllog())
