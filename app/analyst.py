@@ -5,6 +5,7 @@ import logging
 import time
 import zlib
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +33,7 @@ from flopledger.core.hosts import short_host
 from flopledger.core.options import Options
 from flopledger.sql import publishing
 from flopledger.sql.store import Store
+from flopledger.sql.summaries import HEARD
 from flopledger.sql.upkeep import RETENTION_STATE
 
 DEFAULTS_STATE = "defaults"
@@ -69,6 +71,7 @@ class Analyst:
         self._seen: dict[int, int] = {}
         """Writes already acted on, with when each was received."""
         self._heard_us: dict[str, int] = {}
+        self._unassembled: dict[int | str, str] = {}
         self._last = Pass()
         self._any_running = True
 
@@ -84,6 +87,9 @@ class Analyst:
             return Pass(self._last.jobs)
         evidence = self._refreshed(changes)
         self._last = self._redo(evidence, changes, state, now_us)
+        for key, reason in self._unassembled.items():
+            self._last.failed[key if isinstance(key, str) else evidence.streams[key].path] = reason
+        self._unassembled.clear()
         if not changes.is_empty():
             self._seen.update(changes.select("write", "received_us").unique("write").iter_rows())
             followed_us = max(followed_us, *self._seen.values())
@@ -100,9 +106,9 @@ class Analyst:
             return changes.filter(pl.col("source") == source)[key].unique().to_list()
 
         if self._evidence is None:
-            evidence.set_logs(store.read_table(LOG_FACTS))
-            evidence.set_allocations(store.read_table(ALLOCATIONS))
-            evidence.set_events(store.read_table(JOB_EVENTS))
+            self._assemble(evidence.set_logs, store.read_table(LOG_FACTS), "stream")
+            self._assemble(evidence.set_allocations, store.read_table(ALLOCATIONS), "job")
+            self._assemble(evidence.set_events, store.read_table(JOB_EVENTS), "job")
         else:
             # A file's facts can come well before its stream, and were invisible until then.
             files = [
@@ -118,19 +124,33 @@ class Analyst:
                 }
 
             logs = {*touched(LOG_FACTS.name, "stream"), *files}
-            evidence.set_logs(store.read_keys(LOG_FACTS, "stream", logs))
-            names = names_in(ALLOCATIONS)
-            evidence.set_allocations(store.read_keys(ALLOCATIONS, "job", names), names)
-            names = names_in(JOB_EVENTS)
-            evidence.set_events(store.read_keys(JOB_EVENTS, "job", names), names)
-        for key, heard_us in (
-            changes.group_by("stream").agg(pl.col("received_us").max()).iter_rows()
-        ):
-            if (stream := evidence.streams.get(key)) and stream.is_live:
-                host = short_host(stream.host)
-                self._heard_us[host] = max(self._heard_us.get(host, 0), heard_us)
+            self._assemble(evidence.set_logs, store.read_keys(LOG_FACTS, "stream", logs), "stream")
+            for table, take in (
+                (ALLOCATIONS, evidence.set_allocations),
+                (JOB_EVENTS, evidence.set_events),
+            ):
+                names = names_in(table)
+                rows = store.read_keys(table, "job", names)
+                take(table.empty(), names - set(rows["job"]))
+                self._assemble(take, rows, "job")
+        heard = changes.filter(pl.col("source") == HEARD).group_by("job")
+        reached_us = pl.min_horizontal("end_us", "received_us").max()
+        for name, heard_us in heard.agg(reached_us).iter_rows():
+            host = short_host(name)
+            self._heard_us[host] = max(self._heard_us.get(host, 0), heard_us)
         self._evidence = evidence
         return evidence
+
+    def _assemble(self, take: Callable[[pl.DataFrame], None], rows: pl.DataFrame, key: str) -> None:
+        """One log or job that cannot be assembled must not stop the analysis of all the others."""
+        try:
+            take(rows)
+        except Exception:
+            for (name,), own in rows.partition_by(key, as_dict=True).items():
+                try:
+                    take(own)
+                except Exception as error:
+                    self._unassembled[name] = repr(error)
 
     def _redo(
         self, evidence: Evidence, changes: pl.DataFrame, state: dict[str, str], now_us: int | None
@@ -150,12 +170,12 @@ class Analyst:
         touches = _Touches(changes)
 
         outcome, results, fingerprints = Pass(len(jobs)), [], {}
-        self._any_running = False
+        any_running = False
         for job in jobs:
             options = options_of(job, streams, defaults)
             stalled_us = None
             if present and job.attempts and job.attempts[-1].state == "RUNNING":
-                self._any_running = True
+                any_running = True
                 stalled_us = stalled_since_us(
                     job, streams, telemetry.last_collective_us(job), present
                 )
@@ -183,6 +203,7 @@ class Analyst:
             if pointer.fingerprint and job_id not in current and self._owns(job_id):
                 fingerprints[job_id] = publishing.RETRACTED
         publishing.publish(store, result_frames(results), fingerprints, latest_run)
+        self._any_running = any_running
         return outcome
 
     def _owns(self, job_id: str) -> bool:
@@ -202,7 +223,7 @@ class _Touches:
                 self._sampled_us[stream].append((start_us, end_us))
             elif source in (JOB_EVENTS.name, ALLOCATIONS.name):
                 self._names.add(job)
-            elif source not in (GPU_DEVICES.name, STREAMS.name):
+            elif source not in (GPU_DEVICES.name, STREAMS.name, HEARD):
                 self._whole.add(stream)
 
     def job(self, job: Job) -> bool:

@@ -40,14 +40,16 @@ class Store:
     def __init__(self, client: Client) -> None:
         self._client = client
 
-    def write_facts(self, facts: Frames, streams: pl.DataFrame) -> None:
+    def write_facts(
+        self, facts: Frames, streams: pl.DataFrame, heard: Collection[tuple[str, int]] = ()
+    ) -> None:
         """A fact is invisible until its stream is there, and unanalysed until its change is."""
         facts = {table: frame for table, frame in facts.items() if not frame.is_empty()}
         for table, frame in facts.items():
             self.insert(table.name, frame)
         self.insert(SPANS.name, spans_of(facts))
         self.insert(STREAMS.name, streams)
-        self.insert(CHANGES.name, changes_of({**facts, STREAMS: streams}))
+        self.insert(CHANGES.name, changes_of({**facts, STREAMS: streams}, heard))
 
     def forget_streams(self, streams: Collection[int]) -> None:
         ids = ", ".join(str(int(stream)) for stream in streams)

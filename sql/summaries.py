@@ -1,6 +1,7 @@
 """The `spans` and `changes` rows that go with a write of facts."""
 
 import secrets
+from collections.abc import Collection
 
 import polars as pl
 
@@ -16,6 +17,9 @@ from flopledger.core.facts import (
 )
 from flopledger.core.frames import ID, REAL, Frames
 from flopledger.core.results import GPU_METRICS
+
+HEARD = "heard"
+"""In a change from this source, `job` is a host and `end` is how far its collector has got."""
 
 _EXTENT = (pl.col("time").min().alias("start"), pl.col("time").max().alias("end"))
 _WIDEST_COMM = pl.format("{} {}", pl.col("comm_size").cast(pl.String).str.zfill(8), "comm").max()
@@ -43,8 +47,10 @@ def spans_of(facts: Frames) -> pl.DataFrame:
     return pl.concat(parts)
 
 
-def changes_of(facts: Frames) -> pl.DataFrame:
-    parts = [CHANGES.empty()]
+def changes_of(facts: Frames, heard: Collection[tuple[str, int]] = ()) -> pl.DataFrame:
+    """`heard` pairs a host with the epoch microseconds that its collector has reached."""
+    beats = [{"source": HEARD, "stream": 0, "job": host, "end": at_us} for host, at_us in heard]
+    parts = [CHANGES.from_rows(beats)]
     for table, frame in facts.items():
         keys = ("stream", "job") if table in (JOB_EVENTS, ALLOCATIONS) else ("stream",)
         touched = frame.group_by(keys).agg(_EXTENT if table is GPU_SAMPLES else ())

@@ -9,7 +9,7 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from live import FLOPLEDGER
 
 
-def take_records(state):
+def take_records(state, heartbeats=False):
     """Empty the spool, and give each log record's body and attributes."""
     records = []
     while oldest := state.oldest():
@@ -21,7 +21,7 @@ def take_records(state):
                 }
                 records.append((record.body.string_value, values))
         state.delivered(oldest[0])
-    return records
+    return [record for record in records if heartbeats or "flopledger.heartbeat" not in record[1]]
 
 
 def take_events(state):

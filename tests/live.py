@@ -147,12 +147,13 @@ def events_request(events):
     return logs_request([{"attributes": attributes(event)} for event in named])
 
 
-def line_records(path, lines, observed_s=1, **more):
+def line_records(path, lines, observed_s=None, **more):
     """What the collector's file receiver sends."""
+    now_ns = time.time_ns()
     return [
         {
             "body": {"stringValue": line},
-            "observedTimeUnixNano": observed_s * 10**9,
+            "observedTimeUnixNano": observed_s * 10**9 if observed_s else now_ns,
             "attributes": attributes(
                 {"log.file.path": str(path), "log.file.record_number": n, **more}
             ),

@@ -9,12 +9,11 @@ import polars as pl
 
 from flopledger.analytics.assembly import events, logs, scheduler
 from flopledger.analytics.assembly.endings import Fact
+from flopledger.analytics.assembly.live_logs import read_live
 from flopledger.analytics.assembly.model import Attempt, Job, Stream
-from flopledger.core.facts import LIVE_TRAINER, LOG_FORMAT_SETTING, Kind
+from flopledger.core.facts import LIVE_TRAINER
 from flopledger.core.frames import US_PER_S, with_epoch_us
 from flopledger.core.options import Options
-
-_LINES_IN_A_GENERATION = 2**40
 
 
 class Evidence:
@@ -66,10 +65,11 @@ class Evidence:
                 self.side_facts[key] = facts
 
     def _read_live(self, key: int, facts: list[Fact]) -> list[Fact]:
-        if formats := [fact["value"] for fact in facts if fact["name"] == LOG_FORMAT_SETTING]:
-            self._live_formats[key] = min(formats)
-            self.streams[key] = replace(self.streams[key], format=min(formats))
-        return _in_generations([fact for fact in facts if fact["name"] != LOG_FORMAT_SETTING])
+        name, facts = read_live(facts)
+        if name:
+            self._live_formats[key] = name
+            self.streams[key] = replace(self.streams[key], format=name)
+        return facts
 
     def set_allocations(self, allocations: pl.DataFrame, names: Collection[str] = ()) -> None:
         _replace(self.allocated, names, scheduler.jobs(with_epoch_us(allocations)))
@@ -85,20 +85,3 @@ def _replace(known: dict[str, list[Job]], names: Collection[str], jobs: list[Job
     for name in names:
         known.pop(name, None)
     known.update(fresh)
-
-
-def _in_generations(facts: list[Fact]) -> list[Fact]:
-    """A requeue can overwrite a log. Each writing of it then goes after the one before."""
-    if len({(fact["line"], fact["digest"]) for fact in facts}) == len({f["line"] for f in facts}):
-        return facts
-    ordered: list[Fact] = []
-    base = last_line = 0
-    for fact in sorted(facts, key=lambda fact: (fact["observed_us"], fact["line"])):
-        if fact["line"] < last_line:
-            base += _LINES_IN_A_GENERATION
-            # Lines that both writings share are stored once, so the launch may not be repeated.
-            blank = dict.fromkeys(fact) | {"kind": Kind.LAUNCH, "name": "", "line": base}
-            ordered.append(blank)
-        last_line = fact["line"]
-        ordered.append(fact | {"line": base + last_line})
-    return ordered

@@ -23,7 +23,7 @@ class Present:
 
     now_us: int
     heard_us: Mapping[str, int] = field(default_factory=dict)
-    """By short host name, when its collector last sent anything."""
+    """By short host name, the time that its collector has got to."""
 
 
 def last_until_now(job: Job, streams: Mapping[int, Stream], present: Present) -> None:
@@ -64,7 +64,9 @@ def stalled_since_us(
         _STALL_FLOOR_US, _STALL_GAPS * longest_us, 2 * unsampled_us
     ):
         return None
-    hosts = [stream.host for stream in own if stream.is_live and stream.host] or attempt.hosts
+    # GPU metrics tell of no progress, and a provider's come minutes late.
+    hosts = [s.host for s in own if s.is_live and s.host and s.format != "gpu_metrics"]
+    hosts = hosts or list(attempt.hosts)
     heard_us = [present.heard_us.get(short_host(host), 0) for host in hosts]
     return progress_us if heard_us and present.now_us - min(heard_us) < CURRENT_WITHIN_US else None
 

@@ -47,8 +47,8 @@ def bind(jobs: list[Job], pieces: Sequence[Piece], streams: Mapping[int, Stream]
             _give(piece, forced[name])
             continue
         # The numbers in a trace's own name are its rank or its process.
-        place = stream.path if piece.gpu and not stream.is_live else stream.folder
-        owners = directory.named_in(place)[:1]
+        place = stream.path if piece.gpu else stream.folder
+        owners = [] if piece.gpu and stream.is_live else directory.named_in(place)[:1]
         if not owners and piece.start_us and piece.end_us:
             owners = directory.on_host(piece.host, piece.start_us, piece.end_us)
             if piece.gpu and owners:

@@ -29,7 +29,7 @@ WHERE stalled_since IS NOT NULL ORDER BY job_id
 
 
 def facts_routes(
-    receiver: Receiver, shared: SharedStore, catch_up: Callable[[], None]
+    receiver: Receiver, shared: SharedStore, catch_up: Callable[[], bool]
 ) -> list[Route]:
     @contextmanager
     def store_turn() -> Iterator[Store]:
@@ -71,7 +71,9 @@ def facts_routes(
         return JSONResponse({})
 
     def analyse(body: bytes, request: Request) -> Response:
-        catch_up()
+        if not catch_up():
+            reason = "all was stored, but the analysis has not finished; see the service's log"
+            raise RefusalError(503, "analysis_failed", reason)
         return JSONResponse({})
 
     def stalled(body: bytes, request: Request) -> Response:

@@ -26,7 +26,7 @@ class AnalysisLoop:
         self._does_upkeep = worker[0] == 0
         self._interval_s = interval_s
         self._turn = threading.Condition()
-        self._asked = self._served = 0
+        self._asked = self._served = self._succeeded = 0
         self._is_stopping = False
         self._upkeep_due_s = 0.0
         self._thread = threading.Thread(target=self._run, name="analysis")
@@ -48,13 +48,14 @@ class AnalysisLoop:
     def is_alive(self) -> bool:
         return self._thread.is_alive()
 
-    def catch_up(self) -> None:
-        """Return after a pass that began later than this call."""
+    def catch_up(self) -> bool:
+        """Wait for a pass that began later than this call, and say whether it got through."""
         with self._turn:
             self._asked += 1
             ticket = self._asked
             self._turn.notify_all()
             self._turn.wait_for(lambda: self._served >= ticket or self._is_stopping)
+            return self._succeeded >= ticket
 
     def stop(self) -> None:
         """One last pass takes in all that was acknowledged."""
@@ -68,12 +69,13 @@ class AnalysisLoop:
             with self._turn:
                 ticket, is_last = self._asked, self._is_stopping
             began_s = time.monotonic()
-            self._guarded(self._pass)
+            has_succeeded = self._guarded(self._pass)
             if self._does_upkeep and (is_last or began_s >= self._upkeep_due_s):
                 self._upkeep_due_s = began_s + _UPKEEP_EVERY_S
                 self._guarded(self._upkeep)
             with self._turn:
                 self._served = ticket
+                self._succeeded = ticket if has_succeeded else self._succeeded
                 self._turn.notify_all()
                 if is_last:
                     return
@@ -82,7 +84,7 @@ class AnalysisLoop:
                     max(began_s + self._interval_s - time.monotonic(), 0),
                 )
 
-    def _guarded(self, work: Callable[[], None]) -> None:
+    def _guarded(self, work: Callable[[], None]) -> bool:
         try:
             work()
         except StoreError as error:
@@ -91,6 +93,9 @@ class AnalysisLoop:
         except Exception:
             self._failures.inc()
             log.exception("analysis failed")
+        else:
+            return True
+        return False
 
     def _pass(self) -> None:
         began_s = time.monotonic()

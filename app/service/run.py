@@ -112,7 +112,7 @@ def _start(
             parts.enter_context(grpc_port(grpc_server(receiver), settings)),
         )
         routes += otlp_routes(receiver)
-        routes += facts_routes(receiver, shared, loop.catch_up if loop else lambda: None)
+        routes += facts_routes(receiver, shared, loop.catch_up if loop else lambda: True)
     app = Starlette(routes=routes)
     port = parts.enter_context(
         http_port(app, settings, settings.otlp_http_port, "--otlp-http-port")

@@ -19,6 +19,7 @@ Event = dict[str, Any]
 Point = tuple[str, Mapping[str, str], int, float]
 """A metric's name, its labels, epoch milliseconds and the value."""
 
+HEARTBEAT_PATH = "/v1/logs?heartbeat"
 _SERVICE = {"service.name": "flopledger-agent"}
 _SCOPE = InstrumentationScope("flopledger.agent")
 _REQUEST_CHARS = 2**19
@@ -44,6 +45,12 @@ def line_requests(
         for number, text in lines
     )
     return _log_requests(records, Resource({**_SERVICE, "host.name": host}))
+
+
+def heartbeat_request(host: str, time_ns: int) -> Request:
+    record = LogRecord(observed_timestamp=time_ns, attributes={"flopledger.heartbeat": True})
+    (request,) = _log_requests([record], Resource({**_SERVICE, "host.name": host}))
+    return request._replace(path=HEARTBEAT_PATH)
 
 
 def _log_requests(records: Iterable[LogRecord], resource: Resource) -> Iterator[Request]:

@@ -5,18 +5,26 @@ import hashlib
 import logging
 import os
 import socket
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from flopledger.ingest.agent.encoding import line_requests
+from flopledger.ingest.agent.encoding import heartbeat_request, line_requests
 from flopledger.ingest.agent.state import Request, State
 
 _log = logging.getLogger(__name__)
 _CHUNK_BYTES = 2**21
 _LINE_CHARS = 2**16
 _MARK_BYTES = 1024
-_UNREAD: dict[str, Any] = {"offset": 0, "line": 0, "mark": "", "job": "", "is_behind": False}
+_UNREAD: dict[str, Any] = {
+    "offset": 0,
+    "line": 0,
+    "mark": "",
+    "job": "",
+    "writer": 1,
+    "is_behind": False,
+}
 
 
 def matching_files(patterns: Sequence[str]) -> Iterator[Path]:
@@ -37,6 +45,7 @@ class Logs:
     ) -> None:
         self._state, self._patterns, self._job_logs, self._tz = state, patterns, job_logs, tz
         self._unreadable: set[str] = set()
+        self._out_of_reach: set[str] = set()
 
     def poll(self) -> bool:
         place = self._state.load(self.name)
@@ -46,21 +55,30 @@ class Logs:
         wanted |= self._job_logs()
         # A job's log is read to its end, even when the job has dropped out of sight.
         unfinished = {path for path, at in place.items() if path != "host" and at["is_open"]}
-        has_more = False
+        has_more, is_current, began_ns = False, bool(wanted), time.time_ns()
         for path in sorted(unfinished | wanted.keys()):
             at = _UNREAD | place.get(path, {}) | {"is_open": True}
+            if at["job"] and wanted.get(path) not in (None, "", at["job"]):
+                at["writer"] += 1  # another job has taken the file over
             at["job"] = wanted.get(path) or at["job"]
             requests = []
-            if not self._state.is_full():
+            if self._state.is_full():
+                is_current = False
+            else:
                 requests = self._read(host, path, at)
                 at["is_open"] = at["is_behind"] or path in wanted
                 has_more |= at["is_behind"]
+                is_current &= not (path in self._out_of_reach and path in wanted and at["offset"])
             if at != place.get(path):
                 self._state.save(self.name, place := place | {path: at}, requests)
+        # It follows the lines in the spool, so it says that these logs hold nothing more.
+        if is_current and not has_more:
+            self._state.supersede(heartbeat_request(host, began_ns))
         return has_more
 
     def _read(self, host: str, path: str, at: dict[str, Any]) -> list[Request]:
         at["is_behind"] = False
+        self._out_of_reach.add(path)
         try:
             if not Path(path).is_file():
                 return []
@@ -71,10 +89,12 @@ class Logs:
                 self._unreadable.add(path)
                 _log.warning("logs: cannot read %r: %s", path, error.strerror)
             return []
+        self._out_of_reach.remove(path)
         attributes = {
             "log.file.path": path.encode(errors="replace").decode(),
             "flopledger.format": "trainer",
             "flopledger.job": at["job"],
+            "flopledger.writer": str(at["writer"]),
             "flopledger.tz": self._tz,
         }
         return list(line_requests(host, {k: v for k, v in attributes.items() if v}, lines))

@@ -65,6 +65,15 @@ class State:
             database.executemany("DELETE FROM places WHERE source=? AND key=?", gone)
             database.executemany("INSERT INTO spool (path, body) VALUES (?, ?)", encoded)
 
+    def supersede(self, request: Request) -> None:
+        """Spool it last, in place of any other with its path."""
+        with self._transaction() as database:
+            # Inserting first keeps the id of a request that is being sent from being used again.
+            added = database.execute("INSERT INTO spool (path, body) VALUES (?, ?)", request)
+            database.execute(
+                "DELETE FROM spool WHERE path=? AND id<?", [request.path, added.lastrowid]
+            )
+
     def oldest(self) -> tuple[int, Request] | None:
         with self._transaction() as database:
             row = database.execute("SELECT * FROM spool ORDER BY id LIMIT 1").fetchone()

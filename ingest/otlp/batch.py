@@ -11,6 +11,7 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 
 from flopledger.core.frames import ID, Table
 from flopledger.core.options import Options
+from flopledger.ingest.parsing.times import LATEST_US
 
 _MAX_EXAMPLE_CHARS = 300
 
@@ -24,16 +25,33 @@ class Batch:
     noted: Counter[str] = field(default_factory=Counter)
     """By cause, what was left out through no fault of the sender."""
     examples: dict[str, str] = field(default_factory=dict)
+    heard_us: dict[str, int] = field(default_factory=dict)
+    """By host, how far its collector has got. One that is sending a backlog is not current."""
+
+    def hear(self, host: str, time_us: int | None) -> None:
+        if host and time_us and time_us < LATEST_US:
+            self.heard_us[host] = max(self.heard_us.get(host, 0), time_us)
 
     def add(self, table: Table, frame: pl.DataFrame, stream: int) -> None:
         if not frame.is_empty():
             self.facts[table].append(table.conform(frame.with_columns(stream=pl.lit(stream, ID))))
 
     def stream(
-        self, format_name: str, host: str, path: str = "", job: str | None = None, **columns: Any
+        self,
+        format_name: str,
+        host: str,
+        path: str = "",
+        job: str | None = None,
+        *,
+        writer: str = "",
+        **columns: Any,
     ) -> int:
-        """A tailed file, or with no path all that a host sends of one kind."""
+        """A tailed file, or with no path all that a host sends of one kind.
+
+        `writer` tells apart the jobs that write to one path in turn.
+        """
         identity = hashlib.sha256(f"live\0{format_name}\0{host}\0{path}".encode())
+        identity.update(f"\0{writer}".encode() if writer else b"")
         key = int.from_bytes(identity.digest()[:8])
         self.streams[key] = {
             "stream": key,
@@ -70,6 +88,13 @@ def plain_value(value: AnyValue) -> Any:
         return plain_attributes(value.kvlist_value.values)
     if kind == "bytes_value":
         return value.bytes_value.decode(errors="replace")
+    # Whatever has passed through a JSON parser has doubles for its ids and counts.
+    if (
+        kind == "double_value"
+        and value.double_value.is_integer()
+        and abs(value.double_value) < 2**53
+    ):
+        return int(value.double_value)
     return getattr(value, kind) if kind else None
 
 

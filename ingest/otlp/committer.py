@@ -89,7 +89,9 @@ class Committer:
         streams: dict[int, dict[str, Any]] = {}
         causes: Counter[str] = Counter()
         examples: dict[str, str] = {}
+        heard: list[tuple[str, int]] = []
         for batch in batches:
+            heard += batch.heard_us.items()
             for table, frames in batch.facts.items():
                 facts[table] += frames
             streams |= {k: v for k, v in batch.streams.items() if self._written_streams.get(k) != v}
@@ -99,6 +101,7 @@ class Committer:
         self._store.write_facts(
             {table: pl.concat(frames) for table, frames in facts.items()},
             STREAMS.from_rows([{"imported": now_us} | row for row in streams.values()]),
+            heard,
         )
         self._written_streams |= {key: row for key, row in streams.items() if row["is_live"]}
         rows = [{"cause": c, "records": n, "example": examples[c]} for c, n in causes.items()]

@@ -1,6 +1,7 @@
 """Log records and spans whose `flopledger.` attributes are a row of an event table."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -22,11 +23,12 @@ def epoch_text(time_ns: int) -> str | None:
     return f"{time_ns // 10**9}.{time_ns // 1000 % 10**6:06}" if time_ns else None
 
 
-def add_events(batch: Batch, records: list[dict[str, Any]]) -> None:
-    rows, times = [], TimeReader()
+def add_events(batch: Batch, records: list[dict[str, Any]], zone: str | None) -> None:
+    rows, readers = [], cache(TimeReader)
     for attributes in records:
         fields = {k.removeprefix(PREFIX): v for k, v in attributes.items() if k.startswith(PREFIX)}
         try:
+            times = readers(str(fields.get("tz") or zone or "") or None)
             rows.append(event_table.parse_event(fields, times))
         except InputError as error:
             batch.reject("bad_event", error)
@@ -34,7 +36,7 @@ def add_events(batch: Batch, records: list[dict[str, Any]]) -> None:
         batch.add(JOB_EVENTS, JOB_EVENTS.from_rows(rows), batch.stream(event_table.FORMAT.name, ""))
 
 
-def read_spans(request: ExportTraceServiceRequest) -> Batch:
+def read_spans(request: ExportTraceServiceRequest, zone: str | None) -> Batch:
     """A span is an event that ends when it does and lasts as long."""
     batch, records = Batch(), []
     for resource_spans in request.resource_spans:
@@ -50,5 +52,5 @@ def read_spans(request: ExportTraceServiceRequest) -> Batch:
                 f"{PREFIX}duration_s": (span.end_time_unix_nano - span.start_time_unix_nano) / 1e9,
             }
             records.append(implied | attributes)
-    add_events(batch, records)
+    add_events(batch, records, zone)
     return batch

@@ -1,5 +1,8 @@
 """OTLP log records to facts, through the parsers that read the same lines from files."""
 
+import logging
+import re
+import time
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -19,6 +22,7 @@ from flopledger.core.facts import (
     LOG_FORMAT_SETTING,
     Kind,
 )
+from flopledger.core.live_lines import digest_of
 from flopledger.ingest.formats import inspector, kernel_log
 from flopledger.ingest.otlp.batch import Batch, plain_attributes, plain_value
 from flopledger.ingest.otlp.events import PREFIX, add_events, epoch_text, is_event
@@ -29,6 +33,8 @@ from flopledger.ingest.reading import Fact, Format, Reading
 from flopledger.ingest.source import Source, plain_line
 
 _INSPECTOR, _KERNEL = inspector.FORMAT.name, kernel_log.FORMAT.name
+_log = logging.getLogger(__name__)
+_LINE_END = re.compile(r"\r\n?|\n")
 _POSITIONS = ("log.file.record_number", "log.file.record_offset")
 
 
@@ -39,6 +45,7 @@ class _Feed(NamedTuple):
     host: str
     path: str
     job: str | None
+    writer: str
     zone: str | None
     sampling_s: tuple[str, str] | None
 
@@ -61,16 +68,24 @@ def read_logs(
         for record in (r for scope in resource_logs.scope_logs for r in scope.log_records):
             attributes = resource | plain_attributes(record.attributes)
             if is_event(attributes):
-                events.append({f"{PREFIX}time": epoch_text(record.time_unix_nano)} | attributes)
+                # The SDK leaves the time out unless it is given one.
+                time_ns = record.time_unix_nano or record.observed_time_unix_nano
+                events.append({f"{PREFIX}time": epoch_text(time_ns)} | attributes)
                 continue
             line = _record(record, attributes)
-            feeds[_feed(attributes, line.text, trainers, zone)].append(line)
-    add_events(batch, events)
+            batch.hear(str(attributes.get("host.name") or ""), line.observed_us)
+            if f"{PREFIX}heartbeat" not in attributes:
+                feeds[_feed(attributes, line.text, trainers, zone)].append(line)
+    add_events(batch, events, zone)
     for feed, records in feeds.items():
         try:
             _add_feed(batch, feed, records, trainers)
         except InputError as error:
             batch.reject("bad_attribute", f"{feed.path}: {error}", len(records))
+        except Exception as error:
+            # A fault in one file's parser must not cost the request's other files their lines.
+            _log.exception("the lines of %r could not be read", feed.path)
+            batch.reject("unreadable", f"{feed.path}: {error!r}", len(records))
     return batch
 
 
@@ -106,6 +121,7 @@ def _feed(
         host=stated("host.name"),
         path=path,
         job=stated(f"{PREFIX}job") or None,
+        writer=stated(f"{PREFIX}writer") or stated(f"{PREFIX}job"),
         zone=stated(f"{PREFIX}tz") or zone,
         sampling_s=sampling_s if all(sampling_s) else None,
     )
@@ -165,26 +181,35 @@ def _add_trainer_lines(
     batch: Batch, feed: _Feed, records: list[_Record], times: TimeReader, trainers: Sequence[Format]
 ) -> None:
     rows: dict[tuple[Any, ...], Fact] = {}
+    faults: dict[int, str] = {}
+    received_us = time.time_ns() // 1000
     for record in records:
         # Without a line number, the time that the collector read a line still orders it.
         line = record.position if record.position is not None else record.observed_us
         if line is None:
             batch.reject("no_position", f"{feed.path}: set include_file_record_number")
             continue
-        text = plain_line(record.text.rstrip("\r\n"))
-        where = {"line": line, "digest": zlib.crc32(text.encode()), "observed": record.observed_us}
-        try:
-            name, facts = _parse(text, times, trainers)
-        except InputError as error:
-            batch.reject("bad_log_line", f"{feed.path}: line {line}: {error}")
-            continue
-        for fact in facts:
-            rows[line, where["digest"], fact["kind"], fact["name"]] = fact | where
-        if name:
-            digest = zlib.crc32(name.encode())
-            rows[name,] = setting(LOG_FORMAT_SETTING, name) | {"line": -1, "digest": digest}
+        crc = zlib.crc32(record.text.rstrip("\r\n").encode())
+        where = {"line": line, "observed": record.observed_us or record.time_us or received_us}
+        # A progress bar's updates are one record to a collector, and many lines in a file.
+        for part, text in enumerate(_LINE_END.split(record.text.rstrip("\r\n"))):
+            try:
+                name, facts = _parse(plain_line(text), times, trainers)
+            except InputError as error:
+                faults[line] = f"{feed.path}: line {line}: {error}"
+                continue
+            digest = digest_of(crc, part, name)
+            for fact in facts:
+                rows[line, digest, fact["kind"], fact["name"]] = fact | where | {"digest": digest}
+            if name:
+                digest = zlib.crc32(name.encode())
+                rows[name,] = setting(LOG_FORMAT_SETTING, name) | {"line": -1, "digest": digest}
+    for fault in faults.values():
+        batch.reject("bad_log_line", fault)
     # Whether a zone was assumed must not depend on which lines a request happens to hold.
-    stream = batch.stream(LIVE_TRAINER, feed.host, feed.path, feed.job, zone_assumed=not feed.zone)
+    stream = batch.stream(
+        LIVE_TRAINER, feed.host, feed.path, feed.job, writer=feed.writer, zone_assumed=not feed.zone
+    )
     batch.add(LOG_FACTS, LOG_FACTS.from_rows(list(rows.values())), stream)
 
 

@@ -49,6 +49,9 @@ def _readings(
     for metric in (m for scope in resource_metrics.scope_metrics for m in scope.metrics):
         name = metric.name
         points = metric.sum.data_points if metric.HasField("sum") else metric.gauge.data_points
+        if name == "up":
+            for point in points:
+                batch.hear(target.get("hostname", ""), point.time_unix_nano // 1000)
         if name == "up" and any(
             p.WhichOneof("value") and not (p.as_double or p.as_int) for p in points
         ):
@@ -73,6 +76,10 @@ def _add_by_host(batch: Batch, samples: GpuSamples) -> None:
     gpus_of: dict[str, list[str]] = defaultdict(list)
     for gpu, host in frames[GPU_DEVICES].select("gpu", "host").iter_rows():
         gpus_of[host or ""].append(gpu)
+    newest = frames[GPU_SAMPLES].group_by("gpu").agg(pl.col("time").max().dt.epoch("us"))
+    newest_us = dict(newest.iter_rows())
+    for host, gpus in gpus_of.items():
+        batch.hear(host, max(newest_us.get(gpu) or 0 for gpu in gpus))
     stream_of = {gpu: batch.stream(FORMAT_NAME, h) for h, gpus in gpus_of.items() for gpu in gpus}
     stream = pl.col("gpu").replace_strict(stream_of, return_dtype=pl.UInt64)
     for table in (GPU_DEVICES, GPU_SAMPLES):

@@ -80,7 +80,7 @@ class Receiver:
                 trace_service.ExportTraceServiceRequest,
                 trace_service.ExportTraceServiceResponse,
                 "rejected_spans",
-                read_spans,
+                lambda request: read_spans(request, zone),
             ),
         )
         self.token = token

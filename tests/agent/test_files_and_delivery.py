@@ -175,3 +175,11 @@ def test_two_agents_cannot_share_a_state_folder(state):
 def test_wrong_calls(tmp_path, flags, cause):
     result = run("agent", "--once", "--no-slurm", "--state-dir", tmp_path, *flags)
     assert (result.exit_code, cause in result.stderr) == (2, True)
+
+
+def test_only_the_latest_heartbeat_waits_and_it_follows_the_lines(state, tmp_path):
+    path = write(tmp_path / "7.out", "")
+    for text in ("one\n", "one\ntwo\n"):
+        path.write_text(text)
+        logs.Logs(state, [str(path)], dict, None).poll()
+    assert [text for text, _ in take_records(state, heartbeats=True)] == ["one", "two", ""]

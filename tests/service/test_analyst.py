@@ -1,14 +1,19 @@
 """The analysis loop's passes, on a real store, with the clock passed in."""
 
+import gzip
 import random
 import time
 
 import polars as pl
 import pytest
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
 from flopledger.app.analyst import Analyst, analyse_all
+from flopledger.core.errors import StoreError
 from flopledger.core.facts import GPU_SAMPLES
 from flopledger.core.results import ATTEMPTS, FINDINGS, JOBS, LEDGER
+from flopledger.ingest.agent.logs import Logs
+from flopledger.ingest.agent.state import open_state
 from flopledger.ingest.formats import FORMATS
 from flopledger.ingest.otlp.committer import Committer
 from flopledger.ingest.otlp.logs import read_logs
@@ -18,9 +23,10 @@ from flopledger.simulator.ranks import Layout, Ranks
 from flopledger.sql import publishing, upkeep
 from flopledger.sql.store import open_store
 
-from live import events_request, line_records, logs_request, metrics_request, point
-from samples import inspector_line, megatron
-from support import T0, event, steps, worked_example
+from live import attributes, events_request, line_records, logs_request, metrics_request, point
+from samples import inspector_line, megatron, mllog
+from support import T0, event, steps, worked_example, write
+from trainer_samples import llmc
 
 TRAINERS = [found for found in FORMATS if found.parse_line]
 
@@ -47,6 +53,13 @@ class Cluster:
                 [point("DCGM_FI_DEV_GPU_UTIL", T0 + s, percent, gpu="0") for s in times_s], host
             )
         )
+
+    def follow(self, state, job_logs):
+        """One poll of the agent, and the delivery of all that it has spooled."""
+        Logs(state, [], lambda: {str(path): job for path, job in job_logs.items()}, "UTC").poll()
+        while oldest := state.oldest():
+            self.send(ExportLogsServiceRequest.FromString(gzip.decompress(oldest[1].body)))
+            state.delivered(oldest[0])
 
     def redone(self, later_s=0):
         outcome = self.analyst.run_pass(round((time.time() + later_s) * 1e6))
@@ -214,3 +227,110 @@ def test_sampled_windows_give_the_whole_runs_verdict_and_price(cluster, tmp_path
     (job,) = cluster.jobs().values()
     assert job["collective_coverage"] == 1
     assert (job["coverage"] < 0.3, "stall" in cluster.ledger()) == (True, False)
+
+
+def test_a_stall_needs_a_collector_that_has_caught_up(cluster, tmp_path):
+    began_s = round(time.time()) - T0 - 1000
+    lines = megatron(from_s=began_s).lines
+    cluster.send(logs_request(line_records("/logs/a.out", lines, T0 + began_s + 161), "n1"))
+
+    def stalled():
+        cluster.redone()
+        return cluster.jobs()["a"]["stalled_since"] is not None
+
+    cluster.utilisation("n1", [began_s + 170])
+    assert not stalled(), "the rest of the log may still be in the collector's queue"
+    cluster.send(metrics_request([point("up", time.time(), 0.0)], "n1"))
+    assert stalled()
+
+
+def test_a_followed_job_stalls_while_the_agent_can_read_its_log(cluster, tmp_path):
+    log = megatron(from_s=round(time.time()) - T0 - 1000)
+    path = write(tmp_path / "train.out", "\n".join(log.lines) + "\n")
+
+    def stalled_after_a_poll():
+        cluster.analyst._heard_us.clear()  # as if the lines had come long ago
+        cluster.follow(state, {path: "77"})
+        cluster.redone()
+        return cluster.jobs()["77"]["stalled_since"] is not None
+
+    with open_state(tmp_path / "agent") as state:
+        assert [stalled_after_a_poll(), stalled_after_a_poll()] == [True, True]
+        path.unlink()
+        assert not stalled_after_a_poll()
+
+
+def test_jobs_that_write_to_one_path_in_turn_keep_their_own_steps(cluster, tmp_path):
+    with open_state(tmp_path / "agent") as state:
+        for job, last in (("1", 10), ("2", 4)):
+            lines = megatron(last=last, from_s=1000 * last).lines
+            cluster.follow(state, {write(tmp_path / "train.out", "\n".join(lines) + "\n"): job})
+            named = {"flopledger.job": f"pod{job}"}
+            cluster.send(logs_request(line_records("/tmp/train.out", lines, **named), "n1"))
+    cluster.redone()
+    found = {name: job["steps"] for name, job in cluster.jobs().items()}
+    assert found == {"1": 10, "2": 4, "pod1": 10, "pod2": 4}
+
+
+def test_records_that_hold_several_lines_or_two_trainers_read_as_the_file_does(cluster):
+    lines = megatron(planned=10).lines
+    logs = {
+        "plain": lines,
+        "returns": [*lines[:-10], "\r".join(lines[-10:-3]), "\n".join(lines[-3:])],
+        "stray": [*lines, next(line for line in llmc() if line.startswith("step"))],
+        "mlperf": mllog().splitlines(),
+        "both": [*mllog().splitlines(), *lines[-10:]],
+    }
+    for name, own in logs.items():
+        cluster.send(logs_request(line_records(f"/{name}", own, **{"flopledger.job": name})))
+    cluster.redone()
+    figures = ("attempts", "steps", "median_step_s", "goodput")
+    found = {name: [job[key] for key in figures] for name, job in cluster.jobs().items()}
+    assert found["plain"] == found["returns"] == found["stray"] == [1, 10, 10, 0.625]
+    assert found["mlperf"] == found["both"]
+
+
+def test_an_overwritten_log_whose_records_have_no_times(cluster):
+    for log in (megatron(), megatron(first=6, last=20, from_s=500, seed=7)):
+        records = line_records("/logs/a.out", log.lines)
+        cluster.send(logs_request([one | {"observedTimeUnixNano": 0} for one in records]))
+    cluster.redone()
+    assert cluster.jobs()["a"]["attempts"] == 2
+
+
+def test_a_log_that_cannot_be_assembled_spares_the_other_jobs(cluster, monkeypatch):
+    from flopledger.analytics.assembly import logs
+
+    monkeypatch.setitem(logs.ASSEMBLERS, "megatron", lambda facts: 1 / 0)
+    cluster.log("/logs/bad.out", megatron())
+    cluster.events("good", held("n2", 0, 9))
+    assert list(cluster.analyst.run_pass().failed) == ["/logs/bad.out"]
+    assert list(cluster.jobs()) == ["good"]
+
+
+def test_a_job_that_stops_running_while_the_store_is_away_is_corrected(cluster, monkeypatch):
+    def refuse(*arguments):
+        raise StoreError("away")
+
+    cluster.log("/logs/solo.out", megatron(from_s=round(time.time()) - T0 - 170))
+    cluster.redone()
+    with monkeypatch.context() as away, pytest.raises(StoreError):  # noqa: PT012
+        away.setattr(publishing, "publish", refuse)
+        cluster.redone(later_s=4000)
+    assert cluster.redone(later_s=4000) == ["solo"]
+
+
+def test_events_as_generic_senders_write_them(cluster):
+    records = [
+        {"attributes": attributes({f"flopledger.{k}": v for k, v in one.items()}), **more}
+        for one, more in (
+            ({"job": 4711.0, "event": "start", "gpus": 8.0, "time": "2026-05-01 12:00:00"}, {}),
+            ({"job": "4711", "event": "end"}, {"observedTimeUnixNano": 1777629700 * 10**9}),
+        )
+    ]
+    batch = read_logs(logs_request(records), TRAINERS, "Europe/Berlin")
+    cluster.committer.submit(batch).result()
+    cluster.redone()
+    assert {name: job["gpu_hours"] for name, job in cluster.jobs().items()} == {
+        "4711": pytest.approx(8 * 100 / 3600)
+    }
