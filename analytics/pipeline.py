@@ -10,7 +10,7 @@ import polars as pl
 from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.grouping import assemble_jobs
 from flopledger.analytics.assembly.model import Job, Stream
-from flopledger.analytics.assembly.running import Present
+from flopledger.analytics.assembly.running import Present, mark_stall
 from flopledger.analytics.assembly.telemetry import find_pieces
 from flopledger.analytics.job import JobResult, analyse_job
 from flopledger.analytics.job_telemetry import job_telemetry
@@ -29,6 +29,7 @@ def analyse(
     overrides: Options = NO_OPTIONS,
     defaults: Options = NO_OPTIONS,
     present: Present | None = None,
+    last_collective_us: Callable[[Job], int | None] = lambda job: None,
 ) -> Frames:
     """Every job in the sparse `facts`. Telemetry is too large to pass whole, so it is asked for."""
     evidence = Evidence()
@@ -38,12 +39,15 @@ def analyse(
     evidence.set_events(facts[JOB_EVENTS])
     streams = evidence.streams
     jobs = assemble_jobs(evidence, find_pieces(facts[SPANS], facts[GPU_DEVICES]), present)
-    return result_frames(
-        result_of(
-            job, telemetry_of(job), streams, overrides.over(options_of(job, streams, defaults))
-        )
-        for job in jobs
-    )
+
+    def analysed(job: Job) -> JobResult:
+        stalled_us = mark_stall(job, streams, last_collective_us(job), present)
+        options = overrides.over(options_of(job, streams, defaults))
+        result = result_of(job, telemetry_of(job), streams, options)
+        result.job["stalled_since"] = stalled_us
+        return result
+
+    return result_frames(map(analysed, jobs))
 
 
 def options_of(job: Job, streams: Mapping[int, Stream], defaults: Options) -> Options:

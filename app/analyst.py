@@ -14,7 +14,7 @@ import polars as pl
 from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.grouping import assemble_jobs
 from flopledger.analytics.assembly.model import Job
-from flopledger.analytics.assembly.running import Present, stalled_since_us
+from flopledger.analytics.assembly.running import CURRENT_WITHIN_US, Present, mark_stall
 from flopledger.analytics.assembly.telemetry import find_pieces
 from flopledger.analytics.pipeline import NO_OPTIONS, analyse, options_of, result_frames, result_of
 from flopledger.app.telemetry_reader import TelemetryReader, series_span_us
@@ -57,7 +57,21 @@ def analyse_all(store: Store, overrides: Options = NO_OPTIONS) -> Frames:
     facts = store.read_facts()
     telemetry = TelemetryReader(store, find_pieces(facts[SPANS], facts[GPU_DEVICES]))
     defaults = Options.from_json(publishing.read_state(store).get(DEFAULTS_STATE, "{}"))
-    return analyse(facts, telemetry.read, overrides, defaults, Present(time.time_ns() // 1000))
+    now_us = time.time_ns() // 1000
+    heard_us: dict[str, int] = {}
+    if facts[STREAMS]["is_live"].any():
+        _note_heard(heard_us, publishing.read_changes(store, now_us - CURRENT_WITHIN_US))
+    present = Present(now_us, heard_us)
+    return analyse(
+        facts, telemetry.read, overrides, defaults, present, telemetry.last_collective_us
+    )
+
+
+def _note_heard(heard_us: dict[str, int], changes: pl.DataFrame) -> None:
+    by_host = changes.filter(pl.col("source") == HEARD).group_by("job")
+    for name, at_us in by_host.agg(pl.min_horizontal("end_us", "received_us").max()).iter_rows():
+        host = short_host(name)
+        heard_us[host] = max(heard_us.get(host, 0), at_us)
 
 
 class Analyst:
@@ -133,11 +147,7 @@ class Analyst:
                 rows = store.read_keys(table, "job", names)
                 take(table.empty(), names - set(rows["job"]))
                 self._assemble(take, rows, "job")
-        heard = changes.filter(pl.col("source") == HEARD).group_by("job")
-        reached_us = pl.min_horizontal("end_us", "received_us").max()
-        for name, heard_us in heard.agg(reached_us).iter_rows():
-            host = short_host(name)
-            self._heard_us[host] = max(self._heard_us.get(host, 0), heard_us)
+        _note_heard(self._heard_us, changes)
         self._evidence = evidence
         return evidence
 
@@ -173,13 +183,8 @@ class Analyst:
         any_running = False
         for job in jobs:
             options = options_of(job, streams, defaults)
-            stalled_us = None
-            if present and job.attempts and job.attempts[-1].state == "RUNNING":
-                any_running = True
-                stalled_us = stalled_since_us(
-                    job, streams, telemetry.last_collective_us(job), present
-                )
-                job.attempts[-1].is_stalled = stalled_us is not None
+            any_running |= bool(present) and any(a.state == "RUNNING" for a in job.attempts)
+            stalled_us = mark_stall(job, streams, telemetry.last_collective_us(job), present)
             fingerprint = _fingerprint(job, options)
             if earlier := pointers.get(job.job_id):
                 if earlier.fingerprint == fingerprint and not touches.job(job):

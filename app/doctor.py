@@ -9,6 +9,7 @@ import polars as pl
 
 from flopledger.core.errors import FlopledgerError
 from flopledger.core.facts import LIVE_TRAINER
+from flopledger.core.hosts import short_host
 from flopledger.core.results import JOBS
 from flopledger.dashboards.checkup import render_checkup
 from flopledger.ingest.formats import FORMATS
@@ -116,9 +117,12 @@ def _streams_of(store: Store, job_id: str, streams: pl.DataFrame) -> tuple[pl.Da
     hosts = store.frame(
         "SELECT arrayJoin(hosts) FROM attempts WHERE job_id = %(job)s", {"job": job_id}
     )
-    on_its_hosts = pl.col("host").is_in([host for (host,) in hosts.iter_rows()])
+    held = {short_host(host) for (host,) in hosts.iter_rows()}
+    on_its_hosts = pl.Series(
+        [short_host(host or "") in held for host in streams["host"]], dtype=pl.Boolean
+    )
     is_own = pl.col("path").is_in(jobs[0]["inputs"]) | (
-        on_its_hosts & (pl.col("format") == "kernel_log")
+        (pl.col("format") == "kernel_log") & on_its_hosts
     )
     return streams.filter(is_own), jobs[0]["state"] == "RUNNING"
 

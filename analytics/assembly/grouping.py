@@ -97,7 +97,7 @@ def _with_logs(scheduled: list[Job], logged: list[Job], streams: Mapping[int, St
         holders = [holder for alias in sorted(job.aliases) for holder in directory.with_id(alias)]
         for path in sorted(streams[stream].path for stream in job.streams):
             holders += directory.named_in(path)
-        holders = holders or _holders_by_time(job, scheduled, streams)
+        holders = holders or _holders_by_time(job, scheduled, directory, streams)
         roots: list[Job] = []
         for holder in holders:
             while id(holder) in absorbed_by:
@@ -117,17 +117,23 @@ def _with_logs(scheduled: list[Job], logged: list[Job], streams: Mapping[int, St
     return [*(job for job in scheduled if id(job) not in absorbed_by), *unscheduled]
 
 
-def _holders_by_time(job: Job, scheduled: list[Job], streams: Mapping[int, Stream]) -> list[Job]:
+def _holders_by_time(
+    job: Job, scheduled: list[Job], directory: Directory, streams: Mapping[int, Stream]
+) -> list[Job]:
     """Logs seldom name their hosts, so a lone allocation of the same size and time will do."""
     folders = {PurePosixPath(streams[stream].folder) for stream in job.streams}
     near = {str(place) for folder in folders for place in (folder, folder.parent)}
     candidates = [h for h in scheduled if any(streams[s].folder in near for s in h.streams)]
+    # A collector does name the host that it tails a log on.
+    hosts = sorted({streams[stream].host for stream in job.streams} - {""})
     holders = []
     for attempt in job.attempts:
         gpus = attempt.settings.get("gpus")
+        span_us = attempt.start_us or 0, attempt.end_us or 0
+        on_hosts = {id(h): h for host in hosts for h in directory.on_host(host, *span_us)}
         fitting = [
             holder
-            for holder in candidates
+            for holder in on_hosts.values() or candidates
             if attempt.is_dated
             and overlaps(holder, attempt.start_us, attempt.end_us)
             and any(

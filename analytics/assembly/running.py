@@ -47,7 +47,17 @@ def _last_until_now(attempt: Attempt, present: Present) -> None:
         attempt.state = "RUNNING"
 
 
-def stalled_since_us(
+def mark_stall(
+    job: Job, streams: Mapping[int, Stream], last_collective_us: int | None, present: Present | None
+) -> int | None:
+    """Marks the last attempt if it has stalled, and says since when."""
+    since_us = _stalled_since_us(job, streams, last_collective_us, present) if present else None
+    if since_us is not None:
+        job.attempts[-1].is_stalled = True
+    return since_us
+
+
+def _stalled_since_us(
     job: Job, streams: Mapping[int, Stream], last_collective_us: int | None, present: Present
 ) -> int | None:
     """Silence is a stall only while the collectors that would report progress are current."""

@@ -161,7 +161,7 @@ def _add_collectives(batch: Batch, feed: _Feed, records: list[_Record], times: T
         batch.add(
             COLLECTIVES,
             own,
-            batch.stream(_INSPECTOR, feed.host or host, path, feed.job, **sampling),
+            batch.stream(_INSPECTOR, feed.host or host, path, feed.job, writer="", **sampling),
         )
 
 

@@ -334,3 +334,21 @@ def test_events_as_generic_senders_write_them(cluster):
     assert {name: job["gpu_hours"] for name, job in cluster.jobs().items()} == {
         "4711": pytest.approx(8 * 100 / 3600)
     }
+
+
+def test_a_log_with_no_id_in_its_path_joins_the_allocation_of_its_host(cluster):
+    for job, host, from_s in (("here", "n1", 0), ("beside", "n2", 0), ("later", "n1", 200)):
+        start = event("start", from_s - 10, gpus=8, hosts=host)
+        cluster.events(job, [start, event("end", from_s + 170, state="COMPLETED")])
+    cluster.log("/var/log/flopledger/train.log", megatron(planned=10), host="n1.example.com")
+    cluster.redone()
+    found = {name: job["steps"] or 0 for name, job in cluster.jobs().items()}
+    assert found == {"here": 10, "beside": 0, "later": 0}
+
+
+def test_a_fresh_analysis_finds_the_same_stall(cluster):
+    cluster.log("/logs/a.out", megatron(from_s=round(time.time()) - T0 - 1000))
+    cluster.redone()
+    fresh = analyse_all(cluster.store)
+    assert fresh[JOBS]["stalled_since"].to_list() == [cluster.jobs()["a"]["stalled_since"]]
+    assert "stall" in fresh[LEDGER]["entry"]

@@ -243,3 +243,17 @@ def test_import_report_and_sql_go_through_the_service(service, tmp_path):
     assert only_job("--store", service.store, "--job", "imported", "--price", "0")["cost"] == 0
     query = "SELECT steps FROM jobs WHERE job_id = 'imported'"
     assert run("sql", query, "--store", service.store).stdout == "steps\n60\n"
+
+
+def test_doctor_finds_a_jobs_sources_whatever_their_format_or_host_name(service, tmp_path):
+    held = [event("start", 0, gpus=1, hosts="sick1"), event("end", 9)]
+    service.send(events_request(named("checked", held)))
+    kernel = line_records("/var/log/kern.log", TEXT_SAMPLES["kernel_log"].splitlines())
+    service.send(logs_request(kernel, "sick1.example.com"))
+    series = write(tmp_path / "dmon.txt", TEXT_SAMPLES["dcgmi_dmon"])
+    assert run("import", series, "--job", "checked", "--store", service.store).exit_code == 0
+    checkup = json.loads(
+        run("doctor", "--json", "--job", "checked", "--store", service.store).stdout
+    )
+    found = {source["name"]: source["status"] for source in checkup["sources"]}
+    assert (found["GPU metrics"], found["kernel log"]) == ("imported", "arriving")
