@@ -21,16 +21,19 @@ from flopledger.app.telemetry_reader import TelemetryReader, series_span_us
 from flopledger.core.errors import StoreError
 from flopledger.core.facts import (
     ALLOCATIONS,
+    COLLECTIVES,
     GPU_DEVICES,
     GPU_SAMPLES,
     JOB_EVENTS,
     LOG_FACTS,
+    RECORDER_GROUPS,
     SPANS,
     STREAMS,
 )
 from flopledger.core.frames import S_PER_HOUR, US_PER_S, Frames, Table
 from flopledger.core.hosts import short_host
 from flopledger.core.options import Options
+from flopledger.core.results import GPU_METRICS
 from flopledger.sql import publishing
 from flopledger.sql.store import Store
 from flopledger.sql.summaries import HEARD
@@ -193,7 +196,11 @@ class Analyst:
                 if earlier.fingerprint and earlier.run < expired_before and telemetry.has_any(job):
                     continue
             try:
-                results.append(result_of(job, telemetry.read(job), streams, options))
+                frames = telemetry.read(job)
+                has_no_news = earlier and earlier.fingerprint and not touches.job(job)
+                if has_no_news and _has_expired(job, frames, expired_before // 1000):
+                    continue
+                results.append(result_of(job, frames, streams, options))
             except StoreError:
                 raise
             except Exception as error:
@@ -237,6 +244,13 @@ class _Touches:
         sampled = [span for stream in job.streams for span in self._sampled_us.get(stream, ())]
         first_us, last_us = series_span_us(job) if sampled else (0, 0)
         return any(start_us <= last_us and end_us >= first_us for start_us, end_us in sampled)
+
+
+def _has_expired(job: Job, telemetry: Frames, before_us: int) -> bool:
+    """A job that was redone since it ended has a recent run, though its telemetry is gone."""
+    is_old = all((attempt.end_us or 0) < before_us for attempt in job.attempts)
+    tables = (table for table in (COLLECTIVES, GPU_METRICS, RECORDER_GROUPS) if table in telemetry)
+    return before_us > 0 and is_old and any(telemetry[table].is_empty() for table in tables)
 
 
 def _fingerprint(job: Job, options: Options) -> int:

@@ -181,15 +181,20 @@ def test_results_and_hours_outlive_the_samples(cluster):
     cluster.redone()
     upkeep.roll_up(store)
     upkeep.set_retention(store, 7)
+    publishing.write_state(store, "defaults", '{"price": 3}')
+    cluster.analyst = Analyst(store)
+    assert cluster.redone() == ["a"]
     assert len(store.read_table(GPU_SAMPLES)) == 11, "old times alone must not expire a sample"
 
     aged = store.read_table(GPU_SAMPLES).with_columns(received=pl.lit(T0, pl.UInt32))
+    store.command("TRUNCATE TABLE changes")
     store.command("TRUNCATE TABLE gpu_samples")
     store.insert("gpu_samples", aged)
     store.command("OPTIMIZE TABLE gpu_samples FINAL")
     assert store.read_table(GPU_SAMPLES).is_empty()
     publishing.write_state(store, "defaults", '{"price": 1}')
     cluster.analyst = Analyst(store)
+    assert cluster.redone() == [], "its last analysis is recent, yet its samples are gone"
     assert cluster.redone(later_s=8 * 86_400) == []
     assert cluster.ledger() == {"productive": 100}
     assert store.frame("SELECT samples, round(util, 3) FROM gpu_hourly").rows() == [(11, 0.9)]
