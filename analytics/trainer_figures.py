@@ -40,7 +40,7 @@ class _Convention(NamedTuple):
     extra_flops: Callable[[Workload], float] = lambda workload: 0.0
 
 
-def _conventions(trainer: str) -> Iterator[_Convention]:
+def _conventions(trainer: str, *, is_grouped: bool) -> Iterator[_Convention]:
     """Ways to count that differ from ours."""
     is_deepspeed = trainer == "megatrondeepspeed"
     is_square = is_deepspeed or trainer in ("torchtitan", "nanogpt")
@@ -54,8 +54,10 @@ def _conventions(trainer: str) -> Iterator[_Convention]:
     if is_deepspeed:
         yield _Convention("drops the key and value projections", True, _without_keys_and_values)
         yield _Convention("counts recomputation", True, extra_flops=_deepspeed_recomputed)
-    recomputed = Workload.recomputed_flops_per_token
-    yield _Convention("counts recomputation", is_deepspeed, extra_flops=recomputed)
+    # Its versions that counted only the layers twice had no grouped queries.
+    if not (is_deepspeed and is_grouped):
+        recomputed = Workload.recomputed_flops_per_token
+        yield _Convention("counts recomputation", is_deepspeed, extra_flops=recomputed)
 
 
 def _with(**changes: Any) -> Callable[[Workload], Workload]:
@@ -94,6 +96,9 @@ def trainer_figures(settings: Mapping[str, str], ours: Ours | None, peak: Peak) 
     figures = TrainerFigures(tflops, mfu)
     is_a100 = peak.gpu is not None and peak.gpu.peaks_tflops.get("bf16") == _A100_TFLOPS
     is_default = is_set(settings.get("printed_peak_is_fallback")) or trainer == "nanogpt"
+    if own_peak and peak.gpu_model and "a100" not in peak.gpu_model.lower():
+        # A TensorBoard file does not say that the trainer fell back, but its figures show it.
+        is_default |= math.isclose(own_peak, _A100_TFLOPS, rel_tol=0.002)
     if mfu and is_default and not is_a100:
         figures.mfu = None
         figures.notes.append(_default_peak_note(own_peak or _A100_TFLOPS, peak.gpu_model))
@@ -156,7 +161,9 @@ def _best_fit(workload: Workload, flops_per_token: float, trainer: str) -> list[
         return changed.flops_per_token() + sum(c.extra_flops(changed) for c in conventions)
 
     unchanged = count(())
-    possible = [one for one in _conventions(trainer) if count((one,)) != unchanged]
+    is_grouped = bool(workload.model and workload.model.kv_heads < workload.model.heads)
+    conventions = _conventions(trainer, is_grouped=is_grouped)
+    possible = [one for one in conventions if count((one,)) != unchanged]
     best: tuple[float, list[str]] = (math.inf, [])
     for size in range(1, len(possible) + 1):
         for chosen in combinations(possible, size):

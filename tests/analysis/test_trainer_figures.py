@@ -15,7 +15,7 @@ CAUSAL = 6 * WEIGHTS + SQUARE / 2
 
 
 def figures(flops_per_token=None, gpu="H100", pace=1.0, flags=(), **stated):
-    options = Options(model="llama-3.1-8b", seq_len=8192, gpu=gpu, **dict(flags))
+    options = Options(**{"model": "llama-3.1-8b", "seq_len": 8192, "gpu": gpu, **dict(flags)})
     if flops_per_token:
         stated["printed_tflops"] = flops_per_token * TOKENS_PER_GPU_S / 1e12
     settings = {name: str(value) for name, value in stated.items()}
@@ -40,15 +40,17 @@ def figures(flops_per_token=None, gpu="H100", pace=1.0, flags=(), **stated):
             "counts the full square of attention, drops the key and value projections and "
             "counts recomputation",
         ),
-        (
-            (6 * (WEIGHTS - EMBEDDING) + SQUARE) * 4 / 3 + 6 * EMBEDDING,
-            {"trainer": "megatron_deepspeed", "recompute": "full"},
-            "counts the full square of attention and counts recomputation",
-        ),
     ],
 )
 def test_the_convention_behind_a_difference(theirs, stated, reason):
     assert figures(theirs, **stated).difference == (reason and f"It likely {reason}.")
+
+
+def test_early_megatron_deepspeed_counts_only_the_layers_twice():
+    theirs = 96 * 12 * 768**2 * (1 + 2048 / (6 * 768) + 50257 / (16 * 12 * 768))
+    flags = {"model": "gpt2", "seq_len": 2048}
+    printed = figures(theirs, flags=flags, trainer="megatron_deepspeed", recompute="full")
+    assert printed.difference.endswith("full square of attention and counts recomputation.")
 
 
 def test_no_reason_is_made_up_for_a_figure_that_nothing_explains():
@@ -67,7 +69,11 @@ def test_a_different_peak_is_named():
 
 @pytest.mark.parametrize(
     "stated",
-    [{"trainer": "nanogpt"}, {"printed_peak_is_fallback": True, "printed_peak_tflops": 312}],
+    [
+        {"trainer": "nanogpt"},
+        {"trainer": "tensorboard", "printed_tflops": 156},
+        {"printed_peak_is_fallback": True, "printed_peak_tflops": 312},
+    ],
 )
 def test_an_mfu_against_a_default_peak_is_repeated_only_on_that_gpu(stated):
     printed = figures(gpu="NVIDIA RTX 6000 Ada Generation", printed_mfu=0.5, **stated)
