@@ -190,7 +190,8 @@ class Analyst:
             stalled_us = mark_stall(job, streams, telemetry.last_collective_us(job), present)
             fingerprint = _fingerprint(job, options)
             if earlier := pointers.get(job.job_id):
-                if earlier.fingerprint == fingerprint and not touches.job(job):
+                is_current = earlier.fingerprint == fingerprint and not touches.job(job)
+                if is_current and job.job_id not in self._last.failed:
                     continue
                 # Redoing it without the telemetry that has expired would only make it worse.
                 if earlier.fingerprint and earlier.run < expired_before and telemetry.has_any(job):
