@@ -21,6 +21,10 @@ class Finding:
     end_us: int | None = None
     cost_gpu_hours: float | None = None
     evidence: list[str] = field(default_factory=list)
+    slowdown: float | None = None
+    lost_gpu_hours_per_hour: float | None = None
+    restart_pays: bool | None = None
+    restart_pays_after_s: float | None = None
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

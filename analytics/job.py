@@ -35,6 +35,7 @@ class JobResult:
     ledger: list[dict[str, Any]] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     steps: list[pl.DataFrame] = field(default_factory=list)
+    rank_work: list[pl.DataFrame] = field(default_factory=list)
 
 
 def analyse_job(job: Job, telemetry: JobTelemetry, options: Options) -> JobResult:

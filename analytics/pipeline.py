@@ -17,7 +17,7 @@ from flopledger.analytics.job_telemetry import job_telemetry
 from flopledger.core.facts import ALLOCATIONS, GPU_DEVICES, JOB_EVENTS, LOG_FACTS, SPANS, STREAMS
 from flopledger.core.frames import Frames, Table
 from flopledger.core.options import Options
-from flopledger.core.results import ATTEMPTS, FINDINGS, JOBS, LEDGER, STEPS
+from flopledger.core.results import ATTEMPTS, FINDINGS, JOBS, LEDGER, RANK_WORK, STEPS
 
 NO_OPTIONS = Options()
 _UTC_FORMATS = ("nccl_inspector", "flight_recorder", "dcgm_table", "event_table", "mllog")
@@ -67,7 +67,7 @@ def result_of(
 
 def result_frames(results: Iterable[JobResult]) -> Frames:
     rows: dict[Table, list[dict[str, Any]]] = {JOBS: [], ATTEMPTS: [], LEDGER: [], FINDINGS: []}
-    steps = [STEPS.empty()]
+    framed = {STEPS: [STEPS.empty()], RANK_WORK: [RANK_WORK.empty()]}
     for result in results:
         named = {"job_id": result.job["job_id"]}
         rows[JOBS].append(result.job)
@@ -78,8 +78,10 @@ def result_frames(results: Iterable[JobResult]) -> Frames:
             for finding in result.findings
         ]
         job_id = pl.lit(named["job_id"])
-        steps += [STEPS.conform(frame.with_columns(job_id=job_id)) for frame in result.steps]
-    return {table: table.from_rows(rows[table]) for table in rows} | {STEPS: pl.concat(steps)}
+        for table, own in ((STEPS, result.steps), (RANK_WORK, result.rank_work)):
+            framed[table] += [table.conform(frame.with_columns(job_id=job_id)) for frame in own]
+    frames = {table: pl.concat(parts) for table, parts in framed.items()}
+    return {table: table.from_rows(rows[table]) for table in rows} | frames
 
 
 def _zone_notes(streams: list[Stream]) -> list[str]:

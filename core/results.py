@@ -134,13 +134,41 @@ FINDINGS = Table(
         "end": TIME,
         "confidence": REAL,
         "cost_gpu_hours": REAL,
+        "slowdown": REAL,
+        "lost_gpu_hours_per_hour": REAL,
+        "restart_pays": FLAG,
+        "restart_pays_after_s": REAL,
         "summary": TEXT,
         "evidence": pl.List(TEXT),
         "action": TEXT,
     },
 )
 
-RESULT_TABLES = (JOBS, ATTEMPTS, LEDGER, STEPS, FINDINGS)
+RANK_WORK = Table(
+    "rank_work",
+    {
+        "job_id": TEXT,
+        "launch": INT,
+        "position": INT,
+        "rank": INT,
+        "host": TEXT,
+        "gpu": TEXT,
+        "stage": INT,
+        "replica": INT,
+        "tensor_group": INT,
+        "context_group": INT,
+        "expert_group": INT,
+        "data_group": INT,
+        "bucket": INT,
+        "start": TIME,
+        "end": TIME,
+        "work_ratio": REAL,
+        "wait_share": REAL,
+        "is_blamed": FLAG,
+    },
+)
+
+RESULT_TABLES = (JOBS, ATTEMPTS, LEDGER, STEPS, FINDINGS, RANK_WORK)
 
 # Views over facts rather than results: they are current as soon as an import ends.
 GPUS = Table(

@@ -147,6 +147,10 @@ CREATE TABLE IF NOT EXISTS result_findings (
     end Nullable(DateTime64(6, 'UTC')),
     confidence Float64,
     cost_gpu_hours Nullable(Float64),
+    slowdown Nullable(Float64),
+    lost_gpu_hours_per_hour Nullable(Float64),
+    restart_pays Nullable(Bool),
+    restart_pays_after_s Nullable(Float64),
     summary String,
     evidence Array(String),
     action String

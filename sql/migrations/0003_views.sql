@@ -110,6 +110,10 @@ CREATE OR REPLACE VIEW findings (
     end Nullable(DateTime64(6, 'UTC')) COMMENT 'When it was last seen',
     confidence Float64 COMMENT 'A grade from 0 to 1, not a probability',
     cost_gpu_hours Nullable(Float64) COMMENT 'GPU-hours lost, over all GPUs of the job',
+    slowdown Nullable(Float64) COMMENT 'Step time over step time without this cause, while it lasted',
+    lost_gpu_hours_per_hour Nullable(Float64) COMMENT 'GPU-hours lost in each hour that it lasts',
+    restart_pays Nullable(Bool) COMMENT 'Restarting now without the blamed hosts would save time; null if unknown, or if a restart is no cure',
+    restart_pays_after_s Nullable(Float64) COMMENT 'How long the job must run on for that restart to pay',
     summary String COMMENT 'The finding, in a sentence',
     evidence Array(String) COMMENT 'What it rests on',
     action String COMMENT 'What to do'
