@@ -12,7 +12,7 @@ from flopledger.analytics.assembly.model import OPEN_STATES, ORDERLY_STATES, Att
 from flopledger.analytics.spans import Span, length_within
 from flopledger.analytics.steps import blocking_phases
 from flopledger.core.frames import US_PER_S
-from flopledger.core.results import Entry
+from flopledger.core.results import Entry, Party
 
 # Where phases overlap, the earlier of these has the time.
 _PHASE_ORDER = (Entry.RESTORE, Entry.CHECKPOINT, Entry.EVAL, Entry.DATA_WAIT)
@@ -25,6 +25,8 @@ class Delay(NamedTuple):
     start_us: int
     end_us: int
     delay_us: int
+    entry: Entry = Entry.STRAGGLER
+    charged_to: Party | None = None
 
 
 @dataclass

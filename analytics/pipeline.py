@@ -12,12 +12,21 @@ from flopledger.analytics.assembly.grouping import assemble_jobs
 from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.assembly.running import Present, mark_stall
 from flopledger.analytics.assembly.telemetry import find_pieces
-from flopledger.analytics.job import JobResult, analyse_job
+from flopledger.analytics.job import analyse_job
 from flopledger.analytics.job_telemetry import job_telemetry
+from flopledger.analytics.stages.case import JobResult
 from flopledger.core.facts import ALLOCATIONS, GPU_DEVICES, JOB_EVENTS, LOG_FACTS, SPANS, STREAMS
 from flopledger.core.frames import Frames, Table
 from flopledger.core.options import Options
-from flopledger.core.results import ATTEMPTS, FINDINGS, JOBS, LEDGER, RANK_WORK, STEPS
+from flopledger.core.results import (
+    ATTEMPTS,
+    FINDINGS,
+    JOBS,
+    LEDGER,
+    LEDGER_PERIODS,
+    RANK_WORK,
+    STEPS,
+)
 
 NO_OPTIONS = Options()
 _UTC_FORMATS = ("nccl_inspector", "flight_recorder", "dcgm_table", "event_table", "mllog")
@@ -66,13 +75,15 @@ def result_of(
 
 
 def result_frames(results: Iterable[JobResult]) -> Frames:
-    rows: dict[Table, list[dict[str, Any]]] = {JOBS: [], ATTEMPTS: [], LEDGER: [], FINDINGS: []}
+    in_rows = (JOBS, ATTEMPTS, LEDGER, LEDGER_PERIODS, FINDINGS)
+    rows: dict[Table, list[dict[str, Any]]] = {table: [] for table in in_rows}
     framed = {STEPS: [STEPS.empty()], RANK_WORK: [RANK_WORK.empty()]}
     for result in results:
         named = {"job_id": result.job["job_id"]}
         rows[JOBS].append(result.job)
         rows[ATTEMPTS] += [row | named for row in result.attempts]
         rows[LEDGER] += [row | named for row in result.ledger]
+        rows[LEDGER_PERIODS] += [row | named for row in result.periods]
         rows[FINDINGS] += [
             asdict(finding) | named | {"start": finding.start_us, "end": finding.end_us}
             for finding in result.findings

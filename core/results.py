@@ -24,6 +24,36 @@ class Entry(StrEnum):
     UNKNOWN = "unknown"
 
 
+class Party(StrEnum):
+    """Who a loss is charged to."""
+
+    PROVIDER = "provider"  # supplies the hardware
+    PLATFORM = "platform"  # runs the scheduler and the storage
+    USER = "user"
+    UNKNOWN = "unknown"
+
+
+class Cause(StrEnum):
+    """Why an attempt ended. `docs/attempts.md` gives the evidence for each."""
+
+    COMPLETED = "completed"
+    XID = "xid"
+    NODE_FAILURE = "node_failure"
+    HARDWARE_ERROR = "hardware_error"
+    PREEMPTED = "preempted"
+    OUT_OF_MEMORY = "out_of_memory"
+    STORAGE_ERROR = "storage_error"
+    PROGRAM_ERROR = "program_error"
+    NETWORK_ERROR = "network_error"
+    WATCHDOG = "watchdog"
+    TIME_LIMIT = "time_limit"
+    RESIZED = "resized"
+    REQUEUED = "requeued"
+    CANCELLED = "cancelled"
+    CRASH = "crash"
+    UNKNOWN = "unknown"
+
+
 JOBS = Table(
     "jobs",
     {
@@ -70,6 +100,10 @@ JOBS = Table(
         "scheduling_goodput": REAL,
         "ettr": REAL,
         "coverage": REAL,
+        "recent_goodput": REAL,
+        "target_step": INT,
+        "remaining_s": REAL,
+        "expected_end": TIME,
         "time_to_train_s": REAL,
         "ranks": INT,
         "collectives": INT,
@@ -98,13 +132,29 @@ ATTEMPTS = Table(
         "hosts": pl.List(TEXT),
         "first_step": INT,
         "last_step": INT,
+        "cause": TEXT,
+        "cause_detail": TEXT,
+        "charged_to": TEXT,
+        "is_interruption": FLAG,
+        "detection_s": REAL,
+        "queue_s": REAL,
+        "steps_redone": INT,
     },
 )
 
 LEDGER = Table(
     "ledger",
-    {"job_id": TEXT, "attempt": INT, "entry": TEXT, "gpu_seconds": REAL, "cost": REAL},
+    {
+        "job_id": TEXT,
+        "attempt": INT,
+        "entry": TEXT,
+        "charged_to": TEXT,
+        "gpu_seconds": REAL,
+        "cost": REAL,
+    },
 )
+
+LEDGER_PERIODS = Table("ledger_periods", {**LEDGER.columns, "start": TIME, "end": TIME})
 
 STEPS = Table(
     "steps",
@@ -168,7 +218,7 @@ RANK_WORK = Table(
     },
 )
 
-RESULT_TABLES = (JOBS, ATTEMPTS, LEDGER, STEPS, FINDINGS, RANK_WORK)
+RESULT_TABLES = (JOBS, ATTEMPTS, LEDGER, LEDGER_PERIODS, STEPS, FINDINGS, RANK_WORK)
 
 # Views over facts rather than results: they are current as soon as an import ends.
 GPUS = Table(

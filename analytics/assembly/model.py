@@ -8,7 +8,7 @@ import polars as pl
 
 from flopledger.core.frames import INT, REAL, Table
 from flopledger.core.options import Options
-from flopledger.core.results import Entry
+from flopledger.core.results import Cause, Entry, Party
 
 # A row is a logged step and the `count - 1` unlogged ones before it. It spans from the end of the
 # row before, so any checkpoint or evaluation between them lies inside it.
@@ -47,6 +47,16 @@ class Phase(NamedTuple):
     end_us: int
 
 
+class Sign(NamedTuple):
+    """Something that points to why an attempt ended. `causes.py` weighs them."""
+
+    cause: Cause
+    time_us: int | None = None
+    detail: str | None = None
+    charged_to: Party | None = None
+    """In place of the party that usually answers for the cause."""
+
+
 class Authority(IntEnum):
     """Who vouches for an attempt's start and end."""
 
@@ -66,6 +76,7 @@ class Attempt:
     state: str | None = None
     has_ended: bool = False
     """An end is recorded, perhaps with no state."""
+    signs: list[Sign] = field(default_factory=list)
     record: tuple[str, str, bool] | None = None
     """Where a scheduler vouches for it: its cluster and job, and whether that came as events."""
     allocated_gpus: int | None = None
@@ -105,7 +116,9 @@ class Attempt:
 
     def copy(self) -> "Attempt":
         """One that grouping may change, while this one stays cached."""
-        return replace(self, settings=dict(self.settings), notes=list(self.notes))
+        return replace(
+            self, settings=dict(self.settings), notes=list(self.notes), signs=list(self.signs)
+        )
 
     def overlap_us(self, start_us: int | None, end_us: int | None) -> int:
         """Negative when they are apart, or when either has no date."""

@@ -77,6 +77,10 @@ CREATE TABLE IF NOT EXISTS result_jobs (
     scheduling_goodput Nullable(Float64),
     ettr Nullable(Float64),
     coverage Nullable(Float64),
+    recent_goodput Nullable(Float64),
+    target_step Nullable(Int64),
+    remaining_s Nullable(Float64),
+    expected_end Nullable(DateTime64(6, 'UTC')),
     time_to_train_s Nullable(Float64),
     ranks Nullable(Int64),
     collectives Nullable(Int64),
@@ -104,7 +108,14 @@ CREATE TABLE IF NOT EXISTS result_attempts (
     gpu_hours Nullable(Float64),
     hosts Array(String),
     first_step Nullable(Int64),
-    last_step Nullable(Int64)
+    last_step Nullable(Int64),
+    cause Nullable(String),
+    cause_detail Nullable(String),
+    charged_to Nullable(String),
+    is_interruption Bool,
+    detection_s Nullable(Float64),
+    queue_s Nullable(Float64),
+    steps_redone Nullable(Int64)
 ) ENGINE = MergeTree
 ORDER BY (job_id, run, attempt)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
@@ -114,6 +125,7 @@ CREATE TABLE IF NOT EXISTS result_ledger (
     job_id String,
     attempt Int64,
     entry String,
+    charged_to Nullable(String),
     gpu_seconds Float64,
     cost Nullable(Float64)
 ) ENGINE = MergeTree

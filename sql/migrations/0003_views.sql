@@ -44,6 +44,10 @@ CREATE OR REPLACE VIEW jobs (
     scheduling_goodput Nullable(Float64) COMMENT 'Time holding GPUs over time from first submission to last end',
     ettr Nullable(Float64) COMMENT 'Productive, straggler and data_wait time of one GPU over time from first submission to last end',
     coverage Nullable(Float64) COMMENT '1 less unknown over allocated',
+    recent_goodput Nullable(Float64) COMMENT 'Productive time over elapsed time, queueing included, in the last 24 hours of an unfinished job',
+    target_step Nullable(Int64) COMMENT 'The step at which training is to stop',
+    remaining_s Nullable(Float64) COMMENT 'Seconds from the last kept step to target_step, at the recent step time and recent_goodput',
+    expected_end Nullable(DateTime64(6, 'UTC')) COMMENT 'end plus remaining_s, for a job that has not been seen to end',
     time_to_train_s Nullable(Float64) COMMENT 'MLPerf run_start to run_stop of a successful run, in seconds, unscaled',
     ranks Nullable(Int64) COMMENT 'Ranks that NCCL traces or dumps speak of',
     collectives Nullable(Int64) COMMENT 'Distinct collectives in NCCL traces or dumps',
@@ -70,7 +74,14 @@ CREATE OR REPLACE VIEW attempts (
     gpu_hours Nullable(Float64) COMMENT 'Allocated GPU-hours',
     hosts Array(String) COMMENT 'Hosts held',
     first_step Nullable(Int64) COMMENT 'First step run',
-    last_step Nullable(Int64) COMMENT 'Last step known to have run'
+    last_step Nullable(Int64) COMMENT 'Last step known to have run',
+    cause Nullable(String) COMMENT 'Why it ended: completed, xid, node_failure, hardware_error, preempted, out_of_memory, storage_error, program_error, network_error, watchdog, time_limit, resized, requeued, cancelled, crash or unknown; null while no end is known',
+    cause_detail Nullable(String) COMMENT 'The line or record that shows the cause',
+    charged_to Nullable(String) COMMENT 'Who answers for that end: provider, platform, user or unknown',
+    is_interruption Bool COMMENT 'True when nobody planned the end, so not for a time limit, preemption, requeue, resize or cancellation',
+    detection_s Nullable(Float64) COMMENT 'Seconds from its last progress to its end, when that end was not in good order',
+    queue_s Nullable(Float64) COMMENT 'Seconds to its start from its submission, or from the end of the attempt before if that is later',
+    steps_redone Nullable(Int64) COMMENT 'Its steps that a later resume threw away'
 ) COMMENT 'One allocation, or one restart of the trainer inside it'
 AS SELECT * EXCEPT run FROM result_attempts
 WHERE (job_id, run) IN (SELECT job_id, run FROM result_pointers FINAL);
@@ -79,6 +90,7 @@ CREATE OR REPLACE VIEW ledger (
     job_id String COMMENT 'The job, as in `jobs`',
     attempt Int64 COMMENT 'The attempt, counted from 1',
     entry String COMMENT 'productive, startup, restore, checkpoint, eval, data_wait, straggler, stall, lost_work, teardown, idle or unknown',
+    charged_to Nullable(String) COMMENT 'provider, platform, user or unknown; null for productive time. An entry has a row for each',
     gpu_seconds Float64 COMMENT 'GPU-seconds under this entry; an entry with none has no row',
     cost Nullable(Float64) COMMENT 'The same at the price of a GPU-hour'
 ) COMMENT 'Every allocated GPU-second, under exactly one entry'

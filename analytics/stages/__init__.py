@@ -1,0 +1,1 @@
+"""The stages of one job's analysis. Each reads a `Case` and adds to it."""
