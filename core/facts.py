@@ -10,6 +10,7 @@ import polars as pl
 
 from flopledger.core.frames import FLAG, ID, INT, REAL, TEXT, TIME, Table
 from flopledger.core.gpu_fields import GPU_FIELDS
+from flopledger.core.traces import NCCL_LINES, PORT_SAMPLES, TRACE_EVENTS
 
 
 class Kind(StrEnum):
@@ -188,6 +189,9 @@ GPU_XIDS = Table(
     },
 )
 
+# One rank's part in one operation. `time` is its end, or the nearest to that which is known; with
+# no duration it can be the enqueue. `gpu_timed` says that the duration includes waiting for peers.
+# `peer` is a rank of the communicator, and `rank` is global.
 COLLECTIVES = Table(
     "collectives",
     {
@@ -205,14 +209,30 @@ COLLECTIVES = Table(
         "is_p2p": FLAG,
         "peer": INT,
         "gpu_timed": FLAG,
+        "start": TIME,
+        "rank": INT,
+        "gpu_index": INT,
+        "description": TEXT,
+        "step": INT,
     },
 )
 
+# A dump in a file says neither where nor when it was `taken`, nor what the rank was doing then.
 RECORDER_GROUPS = Table(
     "recorder_groups",
-    {"stream": ID, "rank": INT, "group": TEXT, "description": TEXT, "members": pl.List(INT)},
+    {
+        "stream": ID,
+        "rank": INT,
+        "group": TEXT,
+        "description": TEXT,
+        "members": pl.List(INT),
+        "host": TEXT,
+        "taken": TIME,
+        "stack": TEXT,
+    },
 )
 
+# `time` is the enqueue, and `end` when polling saw it finished. `shape` is that of the inputs.
 RECORDER_ENTRIES = Table(
     "recorder_entries",
     {
@@ -227,6 +247,13 @@ RECORDER_ENTRIES = Table(
         "finished": FLAG,
         "time": TIME,
         "duration_us": INT,
+        "end": TIME,
+        "backend": TEXT,
+        "retired": FLAG,
+        "timeout_us": INT,
+        "size_bytes": INT,
+        "shape": TEXT,
+        "caller": TEXT,
     },
 )
 
@@ -291,4 +318,7 @@ FACT_TABLES = (
     RECORDER_GROUPS,
     RECORDER_ENTRIES,
     RAS_RANKS,
+    TRACE_EVENTS,
+    NCCL_LINES,
+    PORT_SAMPLES,
 )

@@ -4,13 +4,17 @@ import json
 
 from flopledger.core.errors import StoreError
 from flopledger.core.facts import COLLECTIVES, GPU_SAMPLES, RECORDER_ENTRIES, RECORDER_GROUPS
+from flopledger.core.traces import NCCL_LINES, PORT_SAMPLES, TRACE_EVENTS
 from flopledger.sql.publishing import read_state, write_state
 from flopledger.sql.store import Store
 
 RETENTION_STATE = "retention_days"
 _ROLLED_UP_STATE = "rolled_up_us"
 _ROW_SIZES_STATE = "row_sizes"
-EXPIRING_TABLES = (GPU_SAMPLES, COLLECTIVES, RECORDER_ENTRIES, RECORDER_GROUPS)
+EXPIRING_TABLES = (
+    *(GPU_SAMPLES, PORT_SAMPLES),
+    *(COLLECTIVES, RECORDER_ENTRIES, RECORDER_GROUPS, TRACE_EVENTS, NCCL_LINES),
+)
 _LATE_COMMIT_US = 60_000_000
 
 

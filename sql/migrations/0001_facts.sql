@@ -233,7 +233,7 @@ PARTITION BY toYYYYMM(ifNull(time, toDateTime64(0, 6, 'UTC')))
 ORDER BY (node, pci, code, time, prefix, message)
 SETTINGS allow_nullable_key = 1, fsync_after_insert = 1, fsync_part_directory = 1;
 
--- `time` is when the record was written, on its host's clock.
+-- `time` is on its host's clock: the end in a verbose record, and else when it was written.
 CREATE TABLE IF NOT EXISTS collectives (
     stream UInt64,
     comm LowCardinality(String),
@@ -249,6 +249,11 @@ CREATE TABLE IF NOT EXISTS collectives (
     is_p2p Bool,
     peer Nullable(Int64),
     gpu_timed Bool,
+    start Nullable(DateTime64(6, 'UTC')) CODEC(ZSTD),
+    rank Nullable(Int64),
+    gpu_index Nullable(Int64),
+    description LowCardinality(Nullable(String)),
+    step Nullable(Int64),
     received DateTime('UTC') DEFAULT now()
 ) ENGINE = ReplacingMergeTree(stream)
 PARTITION BY toDate(time)
@@ -263,6 +268,9 @@ CREATE TABLE IF NOT EXISTS recorder_groups (
     `group` String,
     description String,
     members Array(Int64) CODEC(ZSTD),
+    host Nullable(String),
+    taken Nullable(DateTime64(6, 'UTC')),
+    stack Nullable(String) CODEC(ZSTD),
     received DateTime('UTC') DEFAULT now()
 ) ENGINE = ReplacingMergeTree
 ORDER BY (stream, `group`)
@@ -280,6 +288,13 @@ CREATE TABLE IF NOT EXISTS recorder_entries (
     finished Bool,
     time DateTime64(6, 'UTC'),
     duration_us Nullable(Int64),
+    end Nullable(DateTime64(6, 'UTC')),
+    backend LowCardinality(String),
+    retired Bool,
+    timeout_us Nullable(Int64),
+    size_bytes Nullable(Int64),
+    shape LowCardinality(String),
+    caller LowCardinality(Nullable(String)),
     received DateTime('UTC') DEFAULT now()
 ) ENGINE = ReplacingMergeTree
 PARTITION BY toYYYYMM(time)
