@@ -17,8 +17,7 @@ from flopledger.ingest.source import Source
 
 SIGNATURE = re.compile(r'"(inspector_output_format_version|coll_perf|p2p_perf)"\s*:')
 _SCHEMA = {
-    name: INT if dtype == TIME else dtype
-    for name, dtype in list(COLLECTIVES.columns.items())[1:14]
+    name: INT if dtype == TIME else dtype for name, dtype in list(COLLECTIVES.columns.items())[1:14]
 }
 _CHUNK_RECORDS = 100_000
 _MAX_RANKS = 2**22
