@@ -18,6 +18,7 @@ from flopledger.analytics.stages.case import JobResult
 from flopledger.core.facts import ALLOCATIONS, GPU_DEVICES, JOB_EVENTS, LOG_FACTS, SPANS, STREAMS
 from flopledger.core.frames import Frames, Table
 from flopledger.core.options import Options
+from flopledger.core.places import Places
 from flopledger.core.results import (
     ATTEMPTS,
     FINDINGS,
@@ -46,6 +47,7 @@ def analyse(
     evidence.set_logs(facts[LOG_FACTS])
     evidence.set_allocations(facts[ALLOCATIONS])
     evidence.set_events(facts[JOB_EVENTS])
+    evidence.places = Places.from_facts(facts)
     streams = evidence.streams
     jobs = assemble_jobs(evidence, find_pieces(facts[SPANS], facts[GPU_DEVICES]), present)
 

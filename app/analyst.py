@@ -11,6 +11,7 @@ from typing import Any
 
 import polars as pl
 
+from flopledger.analytics.assembly import placing
 from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.grouping import assemble_jobs
 from flopledger.analytics.assembly.model import Job
@@ -33,6 +34,7 @@ from flopledger.core.facts import (
 from flopledger.core.frames import S_PER_HOUR, US_PER_S, Frames, Table
 from flopledger.core.hosts import short_host
 from flopledger.core.options import Options
+from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.core.results import GPU_METRICS
 from flopledger.sql import publishing
 from flopledger.sql.store import Store
@@ -150,6 +152,7 @@ class Analyst:
                 rows = store.read_keys(table, "job", names)
                 take(table.empty(), names - set(rows["job"]))
                 self._assemble(take, rows, "job")
+        evidence.places = store.read_places()
         _note_heard(self._heard_us, changes)
         self._evidence = evidence
         return evidence
@@ -236,7 +239,7 @@ class _Touches:
                 self._sampled_us[stream].append((start_us, end_us))
             elif source in (JOB_EVENTS.name, ALLOCATIONS.name):
                 self._names.add(job)
-            elif source not in (GPU_DEVICES.name, STREAMS.name, HEARD):
+            elif source not in (GPU_DEVICES.name, PLACE_FACTS.name, STREAMS.name, HEARD):
                 self._whole.add(stream)
 
     def job(self, job: Job) -> bool:
@@ -262,6 +265,7 @@ def _fingerprint(job: Job, options: Options) -> int:
         sorted(job.aliases),
         sorted(job.gpus),
         attempts,
+        placing.signature(job),
         options.to_json(),
     )
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) | 1

@@ -10,6 +10,7 @@ import polars as pl
 
 from flopledger.core.frames import FLAG, ID, INT, REAL, TEXT, TIME, Table
 from flopledger.core.gpu_fields import GPU_FIELDS
+from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.core.traces import NCCL_LINES, PORT_SAMPLES, TRACE_EVENTS
 
 
@@ -119,6 +120,9 @@ JOB_EVENTS = Table(
         "allocation": TEXT,
         "raw_id": TEXT,
         "gpu_indices": TEXT,
+        "exit_code": INT,
+        "signal": INT,
+        "failed_node": TEXT,
         **JOB_LABELS,
     },
 )
@@ -139,6 +143,11 @@ ALLOCATIONS = Table(
         "state": TEXT,
         "gpus": INT,
         "hosts": TEXT,
+        "gpu_indices": TEXT,
+        "reason": TEXT,
+        "exit_code": INT,
+        "signal": INT,
+        "failed_node": TEXT,
         **JOB_LABELS,
     },
 )
@@ -318,6 +327,7 @@ FACT_TABLES = (
     RECORDER_GROUPS,
     RECORDER_ENTRIES,
     RAS_RANKS,
+    PLACE_FACTS,
     TRACE_EVENTS,
     NCCL_LINES,
     PORT_SAMPLES,

@@ -23,13 +23,15 @@ from flopledger.core.facts import (
     STREAMS,
 )
 from flopledger.core.frames import Frames, Table
+from flopledger.core.place_facts import PLACE_FACTS
+from flopledger.core.places import Places
 from flopledger.core.results import GPU_METRICS, GPUS
 from flopledger.sql import schema
 from flopledger.sql.connection import clickhouse_errors, connect
 from flopledger.sql.summaries import changes_of, spans_of
 
 _COMMITTED = "stream IN (SELECT stream FROM streams)"
-_SPARSE_TABLES = (LOG_FACTS, JOB_EVENTS, ALLOCATIONS, SPANS, GPU_DEVICES)
+_SPARSE_TABLES = (LOG_FACTS, JOB_EVENTS, ALLOCATIONS, PLACE_FACTS, SPANS, GPU_DEVICES)
 # Keys travel in the query's text, which ClickHouse limits to 256 KiB.
 _KEYS_IN_A_QUERY = 500
 
@@ -79,6 +81,10 @@ class Store:
         """The streams and all the sparse facts. Telemetry is read one job at a time."""
         facts = {table: self.read_table(table) for table in _SPARSE_TABLES}
         return {STREAMS: self.read_streams(), **facts}
+
+    def read_places(self) -> Places:
+        facts = {table: self.read_table(table) for table in (PLACE_FACTS, SPANS, GPU_DEVICES)}
+        return Places.from_facts({STREAMS: self.read_streams(), **facts})
 
     def read_table(self, table: Table) -> pl.DataFrame:
         return self.select(table, f"FINAL WHERE {_COMMITTED}")

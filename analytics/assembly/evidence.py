@@ -14,6 +14,7 @@ from flopledger.analytics.assembly.model import Attempt, Job, Stream
 from flopledger.core.facts import LIVE_TRAINER
 from flopledger.core.frames import US_PER_S, with_epoch_us
 from flopledger.core.options import Options
+from flopledger.core.places import NO_PLACES
 
 
 class Evidence:
@@ -26,6 +27,7 @@ class Evidence:
         """Those of side files and error streams."""
         self.allocated: dict[str, list[Job]] = {}
         self.from_events: dict[str, list[Job]] = {}
+        self.places = NO_PLACES
         self._live_formats: dict[int, str] = {}
 
     def set_streams(self, streams: pl.DataFrame) -> None:

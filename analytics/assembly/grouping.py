@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePosixPath
 
-from flopledger.analytics.assembly import logs, scheduler, telemetry
+from flopledger.analytics.assembly import logs, placing, scheduler, telemetry
 from flopledger.analytics.assembly.endings import Fact, settings_of
 from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.matching import Directory, jobs_meant, joined_by_raw_id, overlaps
@@ -25,6 +25,7 @@ def assemble_jobs(
         return [job.copy() for job in known if job.streams <= streams.keys()]
 
     scheduled = _scheduled_jobs(copies(evidence.allocated), copies(evidence.from_events))
+    placing.onto_machines(scheduled, evidence.places)
     logged = logs.jobs(evidence.logged, evidence.side_facts, streams)
     # Allocations must reach the present before logs and telemetry are matched with them.
     if present:
@@ -50,7 +51,8 @@ def assemble_jobs(
         job.attempts = scheduler.reconcile(job.attempts)
         if present:
             last_until_now(job, streams, present)
-    jobs += telemetry.bind(jobs, pieces, streams)
+    jobs += telemetry.bind(jobs, placing.pieces_on_machines(pieces, evidence.places), streams)
+    placing.share_map(jobs, pieces, evidence.places)
     _apply_side_files(jobs, evidence.side_facts, streams)
     _make_ids_unique(jobs, streams)
     return sorted(jobs, key=lambda job: job.job_id)

@@ -8,6 +8,7 @@ import polars as pl
 
 from flopledger.core.frames import INT, REAL, Table
 from flopledger.core.options import Options
+from flopledger.core.places import NO_PLACES, Places
 from flopledger.core.results import Cause, Entry, Party
 
 # A row is a logged step and the `count - 1` unlogged ones before it. It spans from the end of the
@@ -141,10 +142,15 @@ class Job:
     """Those that no one attempt states. An attempt's own come first."""
     gpus: set[str] = field(default_factory=set)
     """GPUs whose series belong to it."""
+    places: Places = NO_PLACES
+    """The map of who is where, which all jobs share."""
+    traced_hosts: set[str] = field(default_factory=set)
+    """Where its telemetry comes from, as that names them."""
     notes: list[str] = field(default_factory=list)
 
     def copy(self) -> "Job":
         twin = replace(self, attempts=[], streams=set(), aliases=set(), gpus=set(), notes=[])
+        twin.traced_hosts = set()
         twin.absorb(self)
         twin.attempts = [attempt.copy() for attempt in self.attempts]
         return twin
@@ -156,6 +162,7 @@ class Job:
         self.is_scheduled |= other.is_scheduled
         self.settings = other.settings | self.settings
         self.gpus |= other.gpus
+        self.traced_hosts |= other.traced_hosts
         self.notes += other.notes
 
 

@@ -107,6 +107,9 @@ CREATE TABLE IF NOT EXISTS job_events (
     allocation Nullable(String),
     raw_id Nullable(String),
     gpu_indices Nullable(String),
+    exit_code Nullable(Int64),
+    signal Nullable(Int64),
+    failed_node Nullable(String),
     run Nullable(String),
     user Nullable(String),
     team Nullable(String),
@@ -137,6 +140,11 @@ CREATE TABLE IF NOT EXISTS allocations (
     state Nullable(String),
     gpus Nullable(Int64),
     hosts String,
+    gpu_indices Nullable(String),
+    reason Nullable(String),
+    exit_code Nullable(Int64),
+    signal Nullable(Int64),
+    failed_node Nullable(String),
     run Nullable(String),
     user Nullable(String),
     team Nullable(String),
@@ -147,7 +155,8 @@ CREATE TABLE IF NOT EXISTS allocations (
     seq_len Nullable(Int64),
     global_batch Nullable(Int64),
     progress UInt128 MATERIALIZED bitShiftLeft(
-        toUInt128(isNotNull(end) * 1000000000000 + ifNull(elapsed_s, 0) * 2 + isNotNull(gpus)), 64
+        toUInt128(isNotNull(end) * 1000000000000 + ifNull(elapsed_s, 0) * 4 + isNotNull(gpus) * 2
+            + isNotNull(gpu_indices)), 64
     ) + stream,
     received DateTime('UTC') DEFAULT now()
 ) ENGINE = ReplacingMergeTree(progress)
