@@ -25,6 +25,8 @@ class Finding:
     lost_gpu_hours_per_hour: float | None = None
     restart_pays: bool | None = None
     restart_pays_after_s: float | None = None
+    attempt: int | None = None
+    fault_id: str | None = None
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

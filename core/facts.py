@@ -195,6 +195,29 @@ GPU_XIDS = Table(
         "uuid": TEXT,
         "pid": INT,
         "process": TEXT,
+        "kind": TEXT,
+        "yearless": TIME,
+        "uptime_s": REAL,
+    },
+)
+
+CHECK_RUNS = Table(
+    "check_runs",
+    {
+        "stream": ID,
+        "check_id": TEXT,
+        "test": TEXT,
+        "gpu_index": INT,
+        "tool": TEXT,
+        "line": INT,
+        "time": TIME,
+        "hosts": pl.List(TEXT),
+        "setup": TEXT,
+        "status": TEXT,
+        "errors": pl.List(TEXT),
+        "error_hosts": pl.List(TEXT),
+        "measures": pl.List(TEXT),
+        "figures": pl.List(REAL),
     },
 )
 
@@ -323,6 +346,7 @@ FACT_TABLES = (
     GPU_DEVICES,
     GPU_SAMPLES,
     GPU_XIDS,
+    CHECK_RUNS,
     COLLECTIVES,
     RECORDER_GROUPS,
     RECORDER_ENTRIES,

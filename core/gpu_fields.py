@@ -142,6 +142,26 @@ GPU_FIELDS = (
         "dev_uncorrectable_remapped_rows dev_row_remap_uncorrectable_total",
     ),
     _field("row_remap_failed", 1, "dev_row_remap_failure dev_row_remap_failed"),
+    _field("row_remap_pending", 1, "dev_row_remap_pending"),
+    _field(
+        "ecc_single_bit_errors",
+        2e9,
+        "dev_ecc_sbe_vol_total ecc_sbe_volatile_total ecc_errors_corrected_volatile_total "
+        "gpu_ecc_correct_total",
+    ),
+    _field(
+        "nvlink_crc_errors",
+        2e9,
+        "dev_nvlink_crc_flit_error_count_total dev_nvlink_crc_flit_error_total",
+    ),
+    _field(
+        "nvlink_replays", 2e9, "dev_nvlink_replay_error_count_total dev_nvlink_replay_error_total"
+    ),
+    _field(
+        "nvlink_recoveries",
+        2e9,
+        "dev_nvlink_recovery_error_count_total dev_nvlink_recovery_error_total",
+    ),
 )
 
 # The columns that show whether a GPU is at work.

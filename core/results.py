@@ -191,6 +191,8 @@ FINDINGS = Table(
         "summary": TEXT,
         "evidence": pl.List(TEXT),
         "action": TEXT,
+        "attempt": INT,
+        "fault_id": TEXT,
     },
 )
 

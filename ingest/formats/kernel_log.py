@@ -73,9 +73,10 @@ def xid_rows(
 def _content(match: re.Match[str]) -> Fact:
     if match.re is _NAMING:
         uuid = f"GPU-{match['uuid'].lower()}"
-        return {"code": 0, "uuid": uuid, "message": uuid}
+        return {"kind": "uuid", "code": 0, "uuid": uuid, "message": uuid}
     process = _PROCESS.match(match["rest"])
     return {
+        "kind": "xid",
         "code": int(match["code"]),
         "pid": int(process[1]) if process and process[1] else None,
         "process": process[2] if process and process[2] != "<unknown>" else None,

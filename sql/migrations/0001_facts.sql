@@ -214,15 +214,20 @@ CREATE TABLE IF NOT EXISTS gpu_samples (
     remapped_rows_correctable Nullable(Float64) CODEC(ZSTD),
     remapped_rows_uncorrectable Nullable(Float64) CODEC(ZSTD),
     row_remap_failed Nullable(Float64) CODEC(ZSTD),
+    row_remap_pending Nullable(Float64) CODEC(ZSTD),
+    ecc_single_bit_errors Nullable(Float64) CODEC(ZSTD),
+    nvlink_crc_errors Nullable(Float64) CODEC(ZSTD),
+    nvlink_replays Nullable(Float64) CODEC(ZSTD),
+    nvlink_recoveries Nullable(Float64) CODEC(ZSTD),
     received DateTime('UTC') DEFAULT now() CODEC(ZSTD)
 ) ENGINE = CoalescingMergeTree
 PARTITION BY toDate(time)
 ORDER BY (gpu, time, page, slice)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
 
--- The driver's kernel lines. Code 0 is the line that gives the UUID at a PCI address. `node` is the
--- short host name, or else the file. `prefix` is what stood before the message, which is the only
--- clock of a line that has no year.
+-- The driver's kernel lines. The kind `uuid` is the line that names the GPU at a PCI address. `node`
+-- is the short host name, or else the file. `prefix` is what stood before the message. `yearless`
+-- is a local date that had no year, as if it were UTC in 2024.
 CREATE TABLE IF NOT EXISTS gpu_xids (
     stream UInt64,
     node String,
@@ -236,6 +241,9 @@ CREATE TABLE IF NOT EXISTS gpu_xids (
     uuid Nullable(String),
     pid Nullable(Int64),
     process Nullable(String),
+    kind LowCardinality(String),
+    yearless Nullable(DateTime64(6, 'UTC')),
+    uptime_s Nullable(Float64),
     received DateTime('UTC') DEFAULT now()
 ) ENGINE = ReplacingMergeTree(stream)
 PARTITION BY toYYYYMM(ifNull(time, toDateTime64(0, 6, 'UTC')))

@@ -165,7 +165,29 @@ CREATE TABLE IF NOT EXISTS result_findings (
     restart_pays_after_s Nullable(Float64),
     summary String,
     evidence Array(String),
-    action String
+    action String,
+    attempt Nullable(Int64),
+    fault_id Nullable(String)
 ) ENGINE = MergeTree
 ORDER BY (job_id, run, kind)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+-- Findings that belong to no job. A row is retracted by writing it again with `is_retracted`.
+CREATE TABLE IF NOT EXISTS result_fleet_findings (
+    finding_id String,
+    kind String,
+    hosts Array(String),
+    gpus Array(String),
+    start Nullable(DateTime64(6, 'UTC')),
+    end Nullable(DateTime64(6, 'UTC')),
+    confidence Float64,
+    cost_gpu_hours Nullable(Float64),
+    summary String,
+    evidence Array(String),
+    action String,
+    fault_id Nullable(String),
+    run UInt64,
+    is_retracted Bool
+) ENGINE = ReplacingMergeTree(run)
+ORDER BY finding_id
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;

@@ -113,8 +113,8 @@ AS SELECT * EXCEPT run FROM result_steps
 WHERE (job_id, run) IN (SELECT job_id, run FROM result_pointers FINAL);
 
 CREATE OR REPLACE VIEW findings (
-    job_id String COMMENT 'The job, as in `jobs`',
-    kind String COMMENT 'slow_rank or hang',
+    job_id Nullable(String) COMMENT 'The job, as in `jobs`; null for a finding about nodes alone',
+    kind String COMMENT 'What was found, such as slow_rank, hang, gpu_fault, failed_check or lemon_node',
     ranks Array(Int64) COMMENT 'Global ranks blamed, and only those',
     hosts Array(String) COMMENT 'Hosts of the blamed ranks, where known',
     gpus Array(String) COMMENT 'GPUs of the blamed ranks, where known',
@@ -128,10 +128,17 @@ CREATE OR REPLACE VIEW findings (
     restart_pays_after_s Nullable(Float64) COMMENT 'How long the job must run on for that restart to pay',
     summary String COMMENT 'The finding, in a sentence',
     evidence Array(String) COMMENT 'What it rests on',
-    action String COMMENT 'What to do'
+    action String COMMENT 'What to do',
+    attempt Nullable(Int64) COMMENT 'The attempt that the fault ended, for a gpu_fault that ended one',
+    fault_id Nullable(String) COMMENT 'The fault, as in `faults`, for a gpu_fault'
 ) COMMENT 'A cause of loss, with its evidence and price'
 AS SELECT * EXCEPT run FROM result_findings
-WHERE (job_id, run) IN (SELECT job_id, run FROM result_pointers FINAL);
+WHERE (job_id, run) IN (SELECT job_id, run FROM result_pointers FINAL)
+UNION ALL
+SELECT
+    NULL, kind, emptyArrayInt64(), hosts, gpus, start, end, confidence, cost_gpu_hours,
+    NULL, NULL, NULL, NULL, summary, evidence, action, NULL, fault_id
+FROM result_fleet_findings FINAL WHERE NOT is_retracted;
 
 CREATE OR REPLACE VIEW gpu_metrics (
     gpu String COMMENT 'The UUID, or else the host with the PCI address or index',
@@ -161,6 +168,11 @@ CREATE OR REPLACE VIEW gpu_metrics (
     remapped_rows_correctable Nullable(Int64) COMMENT 'Memory rows remapped after correctable errors',
     remapped_rows_uncorrectable Nullable(Int64) COMMENT 'Memory rows remapped after uncorrectable errors',
     row_remap_failed Nullable(Int64) COMMENT '1 if a row remap has failed',
+    row_remap_pending Nullable(Int64) COMMENT '1 while a row remap waits for a reset',
+    ecc_single_bit_errors Nullable(Int64) COMMENT 'Corrected ECC errors since the driver loaded',
+    nvlink_crc_errors Nullable(Int64) COMMENT 'NVLink flow-control CRC errors so far, over all links',
+    nvlink_replays Nullable(Int64) COMMENT 'NVLink replays so far, over all links',
+    nvlink_recoveries Nullable(Int64) COMMENT 'Times that an NVLink had to be retrained',
     activity_blank Bool COMMENT 'True when a reading of activity was blank or impossible',
     holders Array(String) COMMENT 'The pods, as namespace/pod, or Slurm jobs that the exporter named',
     is_shared Bool COMMENT 'True when several holders took turns on the GPU, or on one of its slices'
@@ -194,6 +206,11 @@ AS WITH merged AS (SELECT
     toInt64(max(s.remapped_rows_correctable)) AS remapped_rows_correctable,
     toInt64(max(s.remapped_rows_uncorrectable)) AS remapped_rows_uncorrectable,
     toInt64(max(s.row_remap_failed)) AS row_remap_failed,
+    toInt64(max(s.row_remap_pending)) AS row_remap_pending,
+    toInt64(max(s.ecc_single_bit_errors)) AS ecc_single_bit_errors,
+    toInt64(max(s.nvlink_crc_errors)) AS nvlink_crc_errors,
+    toInt64(max(s.nvlink_replays)) AS nvlink_replays,
+    toInt64(max(s.nvlink_recoveries)) AS nvlink_recoveries,
     toBool(max(ifNull(s.activity_blank, false))) AS activity_blank,
     arraySort(groupUniqArrayArrayIf(splitByChar(',', ifNull(s.holders, '')), s.holders IS NOT NULL)) AS holders,
     toBool(max(position(ifNull(s.holders, ''), ',') > 0)) AS is_shared
@@ -233,11 +250,16 @@ CREATE OR REPLACE VIEW kernel_xids (
     pci String COMMENT 'The PCI address, without its function',
     time Nullable(DateTime64(6, 'UTC')) COMMENT 'When it was logged; null when the line has no year',
     prefix String COMMENT 'What stood before the message, such as a date with no year',
-    code Int64 COMMENT 'The Xid',
+    kind String COMMENT 'xid, sxid for an NVSwitch, off_bus for a GPU lost with no Xid, or pcie for a bus error',
+    code Int64 COMMENT 'The Xid or SXid; 0 for the other kinds',
     pid Nullable(Int64) COMMENT 'The process that the driver names',
     process Nullable(String) COMMENT 'The name of that process',
-    message String COMMENT 'What follows the code'
-) COMMENT 'One Xid line of a kernel log. One fault can print hundreds'
+    message String COMMENT 'What follows the code',
+    node String COMMENT 'The host as in `nodes`, or else the file',
+    yearless Nullable(DateTime64(6, 'UTC')) COMMENT 'The local date of a line with no year, as if it were UTC in 2024',
+    uptime_s Nullable(Float64) COMMENT 'Seconds since the boot, if the line gives them',
+    stream UInt64 COMMENT 'Tells one file or live feed from another'
+) COMMENT 'One line of a kernel log about a fault of a GPU or NVSwitch. One fault can print hundreds'
 AS WITH
     lines AS (
         SELECT *, (ifNull(toUnixTimestamp64Micro(time), 0), ifNull(line, 0)) AS at
@@ -252,11 +274,12 @@ SELECT
         ifNull(named_uuid, concat(x.node, '/', x.pci))
     ) AS gpu,
     named_uuid AS uuid, x.host AS host, x.pci AS pci, x.time AS time, x.prefix AS prefix,
-    x.code AS code, x.pid AS pid, x.process AS process, x.message AS message
+    x.kind AS kind, x.code AS code, x.pid AS pid, x.process AS process, x.message AS message,
+    x.node AS node, x.yearless AS yearless, x.uptime_s AS uptime_s, x.stream AS stream
 FROM lines AS x
 LEFT JOIN (
     SELECT node, pci, arraySort(groupArray((at, message))) AS namings
-    FROM lines WHERE code = 0 GROUP BY node, pci
+    FROM lines WHERE kind = 'uuid' GROUP BY node, pci
 ) AS n ON x.node = n.node AND x.pci = n.pci
 LEFT JOIN (
     SELECT
@@ -269,7 +292,7 @@ LEFT JOIN (
     GROUP BY node, address
     HAVING uniqExact(g.gpu) = 1
 ) AS d ON x.node = d.node AND x.pci = d.address
-WHERE x.code > 0;
+WHERE x.kind != 'uuid';
 
 -- The gauge keeps its code until another replaces it, so only a change is news. Newer exporters have
 -- no such series until the first error, so its appearing after a whole scrape without it is one too.
@@ -280,7 +303,7 @@ CREATE OR REPLACE VIEW xid_events (
     source String COMMENT 'kernel, or gauge for a change that no kernel line of the five minutes before explains',
     message String COMMENT 'What follows the code in a kernel line'
 ) COMMENT 'One kernel Xid line, or one change of the Xid gauge'
-AS SELECT gpu, time, code, 'kernel' AS source, message FROM kernel_xids
+AS SELECT gpu, time, code, 'kernel' AS source, message FROM kernel_xids WHERE kind = 'xid'
 UNION ALL
 SELECT c.gpu AS gpu, c.time AS time, c.code AS code, 'gauge' AS source, '' AS message
 FROM (
@@ -294,7 +317,7 @@ FROM (
     GROUP BY gpu, time
 ) AS c
 LEFT JOIN (
-    SELECT gpu, code, groupArray(time) AS times FROM kernel_xids GROUP BY gpu, code
+    SELECT gpu, code, groupArray(time) AS times FROM kernel_xids WHERE kind = 'xid' GROUP BY gpu, code
 ) AS k ON c.gpu = k.gpu AND c.code = k.code
 WHERE c.code > 0
     AND ifNull(c.earlier != c.code, c.watched_from <= c.time - INTERVAL 10 SECOND)
@@ -350,7 +373,7 @@ FROM (
     GROUP BY gpu
     UNION ALL
     SELECT gpu, uuid, host, NULL, NULL, toInt64(0), NULL, NULL, NULL, NULL, [code], false
-    FROM kernel_xids
+    FROM kernel_xids WHERE kind != 'sxid'
 ) AS p
 GROUP BY p.gpu;
 
@@ -370,7 +393,9 @@ CREATE OR REPLACE VIEW node_outages (
     reason String COMMENT 'Why it was taken out, in the words of the scheduler',
     start DateTime64(6, 'UTC') COMMENT 'The first node_down with this reason',
     end Nullable(DateTime64(6, 'UTC')) COMMENT 'The next node_up with this reason, or with none; null while it is still down',
-    down_s Float64 COMMENT 'Seconds from start to end, or else to the latest event or attempt in the store'
+    down_s Float64 COMMENT 'Seconds from start to end, or else to the latest event or attempt in the store',
+    provider Nullable(String) COMMENT 'The provider that its node_down names',
+    is_planned Bool COMMENT 'True when the reason speaks of maintenance, an upgrade or scaling, and of no fault'
 ) COMMENT 'One stretch of a node out of service for one reason. Those with different reasons can overlap'
 AS WITH (
     SELECT max(latest) FROM (
@@ -381,10 +406,15 @@ AS WITH (
 ) AS as_of
 SELECT
     host, nullIf(named_cluster, '') AS cluster, reason, min(time) AS start, next_up AS end,
-    dateDiff('microsecond', start, coalesce(end, as_of, start)) / 1e6 AS down_s
+    dateDiff('microsecond', start, coalesce(end, as_of, start)) / 1e6 AS down_s,
+    max(named_provider) AS provider,
+    toBool(
+        match(reason, '(?i)\\b(maint|planned|scheduled|upgrad|reserv|reimag|decommis|scale.?down|power(ed|ing)?.?(down|sav))')
+        AND NOT match(reason, '(?i)fail|error|fault|xid|ecc|unexpected|not respond')
+    ) AS is_planned
 FROM (
     SELECT
-        host, named_cluster, reason, time, event,
+        host, named_cluster, named_provider, reason, time, event,
         arrayReduce('min', [
             min(if(event = 'node_up', time, NULL))
                 OVER (PARTITION BY named_cluster, host, reason ORDER BY time DESC),
@@ -394,7 +424,7 @@ FROM (
     FROM (
 -- Each item of a Slurm host list, such as r[1-2]n[08-10,12], is the product of its pieces.
         SELECT
-            toString(cluster) AS named_cluster, reason, time, event,
+            toString(cluster) AS named_cluster, provider AS named_provider, reason, time, event,
             arrayJoin(extractAll(hosts, '(?:[^,\\s\\[\\]]|\\[[^\\]]*\\])+')) AS item,
             arrayJoin(arrayFold(
                 (names, choices) -> arrayFlatten(arrayMap(n -> arrayMap(c -> concat(n, c), choices), names)),
@@ -417,62 +447,6 @@ FROM (
 )
 WHERE event = 'node_down'
 GROUP BY host, named_cluster, reason, next_up;
-
-CREATE OR REPLACE VIEW nodes (
-    host String COMMENT 'The name in lower case and without its domain, so that all sources agree',
-    clusters Array(String) COMMENT 'Clusters that have a node of this name; if several, the row sums them',
-    gpus Nullable(Int64) COMMENT 'Physical GPUs that telemetry has shown in it',
-    gpu_model Nullable(String) COMMENT 'The name that the driver gives them',
-    down_since Nullable(DateTime64(6, 'UTC')) COMMENT 'Start of its oldest open outage; null when none is known',
-    down_reasons Array(String) COMMENT 'The reasons of its open outages',
-    outages Int64 COMMENT 'Its rows in `node_outages`',
-    down_s Float64 COMMENT 'Seconds out of service, with overlapping outages counted once',
-    jobs Int64 COMMENT 'Jobs that held it',
-    attempts Int64 COMMENT 'Attempts that held it',
-    node_fail_attempts Int64 COMMENT 'Those that ended in NODE_FAIL, whichever of their nodes failed',
-    gpu_hours Nullable(Float64) COMMENT 'Allocated GPU-hours, with each attempt split evenly over its nodes',
-    last_held Nullable(DateTime64(6, 'UTC')) COMMENT 'End of the latest attempt on it, or its last evidence',
-    findings Int64 COMMENT 'Findings that blame it',
-    blamed_gpu_hours Nullable(Float64) COMMENT 'What those cost, with each split evenly over the nodes that it blames',
-    last_blamed Nullable(DateTime64(6, 'UTC')) COMMENT 'When the latest of them was last seen'
-) COMMENT 'One node, with its history over all jobs'
-AS SELECT
-    if(match(name, '^[0-9]+\\.'), name, lower(splitByChar('.', name)[1])) AS host,
-    arraySort(groupUniqArray(in_cluster)) AS clusters,
-    nullIf(toInt64(uniqExactIf(id, source = 'gpu')), 0) AS gpus,
-    maxIf(label, source = 'gpu') AS gpu_model,
-    minIf(began, source = 'outage' AND ended IS NULL) AS down_since,
-    arraySort(groupUniqArrayIf(label, source = 'outage' AND ended IS NULL)) AS down_reasons,
-    toInt64(countIf(source = 'outage')) AS outages,
-    intervalLengthSumIf(
-        toFloat64(ifNull(toUnixTimestamp64Micro(began), 0)),
-        ifNull(toUnixTimestamp64Micro(began) + amount * 1e6, 0),
-        source = 'outage'
-    ) / 1e6 AS down_s,
-    toInt64(uniqExactIf(id, source = 'attempt')) AS jobs,
-    toInt64(countIf(source = 'attempt')) AS attempts,
-    toInt64(countIf(source = 'attempt' AND ifNull(label, '') = 'NODE_FAIL')) AS node_fail_attempts,
-    sumIf(amount, source = 'attempt') AS gpu_hours,
-    maxIf(ended, source = 'attempt') AS last_held,
-    toInt64(countIf(source = 'finding')) AS findings,
-    sumIf(amount, source = 'finding') AS blamed_gpu_hours,
-    maxIf(ended, source = 'finding') AS last_blamed
-FROM (
-    SELECT
-        'outage' AS source, host AS name, cluster AS in_cluster, '' AS id, reason AS label,
-        start AS began, end AS ended, down_s AS amount
-    FROM node_outages
-    UNION ALL
-    SELECT 'attempt', arrayJoin(a.hosts), j.cluster, a.job_id, a.state, a.start, a.end, a.gpu_hours / length(a.hosts)
-    FROM attempts AS a LEFT JOIN jobs AS j ON a.job_id = j.job_id
-    UNION ALL
-    SELECT 'finding', arrayJoin(hosts), NULL, job_id, kind, start, coalesce(end, start), cost_gpu_hours / length(hosts)
-    FROM findings
-    UNION ALL
-    SELECT 'gpu', assumeNotNull(host), NULL, gpu, model, NULL, NULL, NULL
-    FROM gpu_devices WHERE host != '' AND stream IN (SELECT stream FROM streams)
-)
-GROUP BY host;
 
 CREATE OR REPLACE VIEW fleet_daily (
     day Nullable(Date) COMMENT 'The UTC day; null for attempts with no dates, so that the totals are those of `ledger`',

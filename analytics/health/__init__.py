@@ -1,0 +1,1 @@
+"""The health of nodes: faults, checks, lemon nodes and reliability."""
