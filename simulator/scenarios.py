@@ -1,0 +1,69 @@
+"""Seeded jobs with one kind of fault or none, in layouts that people run."""
+
+from dataclasses import replace
+
+from flopledger.simulator.arrays import generator
+from flopledger.simulator.faults import Fault
+from flopledger.simulator.job import Job
+from flopledger.simulator.layout import Layout
+from flopledger.simulator.recording import Recording
+
+# `data` is whatever the number of ranks leaves.
+LAYOUTS = {
+    "dp": Layout(),
+    "ddp": Layout(sharding="ddp", microbatches=1, blocks=6),
+    "fsdp": Layout(sharding="fsdp", microbatches=1, blocks=4),
+    "tp": Layout(tensor=8, microbatches=2),
+    "tp_fsdp": Layout(tensor=4, sharding="fsdp", microbatches=1, blocks=3),
+    "pp": Layout(pipeline=4, microbatches=6, blocks=1, tied_embeddings=True),
+    "tp_pp": Layout(tensor=4, pipeline=4, microbatches=8, blocks=1),
+    "tp_sp_pp": Layout(tensor=8, pipeline=2, blocks=1, sequence_parallel=True),
+    "tp_cp_pp": Layout(tensor=2, context=2, pipeline=2, microbatches=3, blocks=1),
+    "ep": Layout(expert=4, microbatches=1, blocks=1),
+    "ep_pp": Layout(expert=4, pipeline=2, microbatches=2, blocks=1),
+}
+
+
+def named_layout(name: str, ranks: int) -> Layout:
+    layout = LAYOUTS[name]
+    replica = layout.tensor * layout.context * layout.pipeline
+    if ranks % replica:
+        raise ValueError(f"the {name} layout needs a multiple of {replica} GPUs, not {ranks}")
+    return replace(layout, data=ranks // replica)
+
+
+def layouts_for(kind: str | None) -> list[str]:
+    """Those in which the fault can occur."""
+    suits = {
+        "stage_imbalance": lambda layout: layout.pipeline > 1,
+        "expert_imbalance": lambda layout: layout.expert > 1,
+        "placement": lambda layout: max(layout.tensor, layout.expert) > 1,
+    }.get(kind or "", lambda layout: True)
+    return [name for name, layout in LAYOUTS.items() if suits(layout)]
+
+
+def scenario(
+    seed: int,
+    ranks: int,
+    kind: str | None = None,
+    size: float | None = None,
+    *,
+    layout: str | None = None,
+    steps: int = 24,
+) -> Job:
+    """The seed draws the layout, the length of a step, the noise and the rank at fault."""
+    chance = generator(seed, "scenario")
+    drawn = str(chance.choice(layouts_for(kind)))
+    return Job(
+        named_layout(layout or drawn, ranks),
+        steps,
+        (Fault(kind, size, step=steps if kind == "hang" else 1),) if kind else (),
+        seed,
+        step_s=float(chance.uniform(2, 12)),
+        job_id=1000 + seed,
+    )
+
+
+def poor_traces(seed: int) -> Recording:
+    """Plain Inspector records alone, a tenth of them lost, from clocks 100 ms apart."""
+    return Recording(("inspector",), lost_share=0.1, skew_s=0.1, seed=seed)
