@@ -83,6 +83,9 @@ def within(activity: pl.DataFrame, start_us: int, end_us: int) -> pl.DataFrame:
     return clipped.filter(pl.col("end_us") > pl.col("start_us"))
 
 
-def total_us(activity: pl.DataFrame, entry: Entry) -> int:
-    rows = activity.filter(pl.col("entry") == entry.value)
-    return int((rows["end_us"] - rows["start_us"]).sum())
+def most_at_once(activity: pl.DataFrame) -> int:
+    edges = pl.concat(
+        activity.select(at=edge, change=pl.lit(change, pl.Int64))
+        for edge, change in (("start_us", 1), ("end_us", -1))
+    )
+    return int(edges.sort("at", "change").select(pl.col("change").cum_sum().max()).item())

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from flopledger.analytics.assembly.model import OPEN_STATES, ORDERLY_STATES, Attempt, Sign
+from flopledger.core.frames import US_PER_S
 from flopledger.core.results import Cause, Party
 
 _OF_STATE = {
@@ -13,20 +14,24 @@ _OF_STATE = {
     "BOOT_FAIL": Cause.NODE_FAILURE,
     "OUT_OF_MEMORY": Cause.OUT_OF_MEMORY,
     "CANCELLED": Cause.CANCELLED,
+    "CANCELED": Cause.CANCELLED,
     "REQUEUED": Cause.REQUEUED,
     "RESIZING": Cause.RESIZED,
+    "FAILED": Cause.CRASH,
 }
-# A root cause comes before what it sets off: one rank's Xid is the watchdog timeout of the rest.
+# A root cause comes before what it sets off: one rank's Xid is the watchdog timeout of the rest,
+# and one rank's exception their closed connection.
 _PARTIES = {
     Cause.XID: Party.PROVIDER,
     Cause.NODE_FAILURE: Party.PROVIDER,
     Cause.HARDWARE_ERROR: Party.PROVIDER,
-    Cause.PREEMPTED: Party.PLATFORM,
     Cause.OUT_OF_MEMORY: Party.USER,
+    Cause.PREEMPTED: Party.PLATFORM,
     Cause.STORAGE_ERROR: Party.PLATFORM,
-    Cause.PROGRAM_ERROR: Party.USER,
-    Cause.NETWORK_ERROR: Party.UNKNOWN,
     Cause.WATCHDOG: Party.UNKNOWN,
+    Cause.PROGRAM_ERROR: Party.USER,
+    Cause.CUDA_ERROR: Party.UNKNOWN,
+    Cause.NETWORK_ERROR: Party.UNKNOWN,
     Cause.TIME_LIMIT: Party.USER,
     Cause.RESIZED: Party.PLATFORM,
     Cause.REQUEUED: Party.PLATFORM,
@@ -36,7 +41,11 @@ _PARTIES = {
 }
 _RANKS = {cause: rank for rank, cause in enumerate(_PARTIES)}
 _PLANNED = (Cause.TIME_LIMIT, Cause.CANCELLED, Cause.PREEMPTED, Cause.RESIZED, Cause.REQUEUED)
+_HARDWARE = (Cause.XID, Cause.NODE_FAILURE, Cause.HARDWARE_ERROR)
 INTERRUPTIONS = frozenset(_PARTIES).difference(_PLANNED)
+
+# A job that is told to stop has this long to do so, beyond the time between its logged steps.
+_GRACE_US = 180 * US_PER_S
 
 
 class Ending(NamedTuple):
@@ -46,22 +55,31 @@ class Ending(NamedTuple):
     detection_us: int | None = None
 
 
-def ending_of(attempt: Attempt, was_restarted: bool) -> Ending:
+def ending_of(attempt: Attempt, was_restarted: bool, progress_us: int | None) -> Ending:
+    """`progress_us` is when it last made any, where some input would have shown more."""
     if attempt.state in ORDERLY_STATES:
         return Ending(Cause.COMPLETED)
-    if attempt.state in OPEN_STATES and not was_restarted:
+    was_killed = attempt.state is None and any(s.cause in _HARDWARE for s in attempt.signs)
+    if attempt.state in OPEN_STATES and not (was_restarted or was_killed):
         return Ending()
-    signs = [*attempt.signs, Sign(_OF_STATE.get(attempt.state or "", Cause.UNKNOWN))]
-    sign = min(signs, key=lambda sign: _RANKS[sign.cause])
     detection_us = None
-    if attempt.is_watched and attempt.end_us is not None and not attempt.steps.is_empty():
-        detection_us = max(attempt.end_us - attempt.steps["end_us"][-1], 0)
-    return Ending(sign.cause, sign.detail, sign.charged_to or _PARTIES[sign.cause], detection_us)
+    if progress_us is not None and attempt.end_us is not None:
+        detection_us = max(attempt.end_us - progress_us, 0)
+    has_hung = detection_us is not None and detection_us > _GRACE_US + 2 * _last_row_us(attempt)
+
+    signs = [*attempt.signs, Sign(_OF_STATE.get(attempt.state or "", Cause.UNKNOWN))]
+    if signs[-1].cause in _PLANNED and not has_hung:
+        # It was stopped at work, so its errors were harmless or came of the stopping.
+        signs = [sign for sign in signs if sign.cause in (*_PLANNED, *_HARDWARE)]
+    sign = min(signs, key=lambda s: (_RANKS[s.cause], s.detail is None))
+    charged_to = sign.charged_to or _PARTIES[sign.cause]
+    if has_hung and sign.cause in (Cause.TIME_LIMIT, Cause.CANCELLED):
+        detail = "It had stopped making progress long before, for a reason that no input shows."
+        return Ending(sign.cause, detail, Party.UNKNOWN, detection_us)
+    return Ending(sign.cause, sign.detail, charged_to, detection_us)
 
 
-def charged_for(entry: str, ending: Ending) -> Party | None:
-    if entry in ("stall", "lost_work"):
-        return ending.charged_to or Party.UNKNOWN
-    if entry in ("straggler", "unknown"):
-        return Party.UNKNOWN
-    return None if entry == "productive" else Party.USER
+def _last_row_us(attempt: Attempt) -> int:
+    if attempt.steps.is_empty():
+        return 0
+    return int((attempt.steps["end_us"] - attempt.steps["start_us"]).tail(3).sort()[0] or 0)

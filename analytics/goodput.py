@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from flopledger.analytics.assembly.model import Attempt
 from flopledger.analytics.spans import merged
+from flopledger.analytics.timeline import Period
 from flopledger.core.results import Entry
 
 _RUNNING = (Entry.PRODUCTIVE, Entry.STRAGGLER, Entry.DATA_WAIT)
@@ -15,6 +16,7 @@ class Booked(NamedTuple):
     attempt: Attempt
     gpu_us: Counter[Entry]
     gpus: int
+    periods: list[Period]
 
 
 def goodput_figures(booked: Sequence[Booked], has_evidence: bool) -> dict[str, float | None]:

@@ -1,22 +1,33 @@
-"""Give each allocated GPU-microsecond of an attempt exactly one entry."""
+"""Give each allocated GPU-microsecond of an attempt exactly one entry, a date and a payer."""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import polars as pl
+from numpy.typing import ArrayLike
 
-from flopledger.analytics.activity import total_us, within
-from flopledger.analytics.assembly.model import OPEN_STATES, ORDERLY_STATES, Attempt
-from flopledger.analytics.spans import Span, length_within
-from flopledger.analytics.steps import blocking_phases
+from flopledger.analytics.activity import most_at_once, within
+from flopledger.analytics.assembly.model import OPEN_STATES, ORDERLY_STATES, Attempt, Phase
+from flopledger.analytics.spans import after_free_time
+from flopledger.analytics.steps import blocking_phases, first_lasting_nan
+from flopledger.analytics.timeline import (
+    PRODUCTIVE,
+    UNKNOWN,
+    Account,
+    Period,
+    Timeline,
+    Transfer,
+)
 from flopledger.core.frames import US_PER_S
 from flopledger.core.results import Entry, Party
 
 # Where phases overlap, the earlier of these has the time.
 _PHASE_ORDER = (Entry.RESTORE, Entry.CHECKPOINT, Entry.EVAL, Entry.DATA_WAIT)
 _NOTABLE_SHARE = 0.02
+_HUNG = Account(Entry.STALL, Party.UNKNOWN)
 
 
 class Delay(NamedTuple):
@@ -38,160 +49,167 @@ class Telemetry:
     delays: Sequence[Delay] = ()
 
 
+class Terms(NamedTuple):
+    gpus: int
+    working_gpus: int
+    was_restarted: bool
+    start_charged_to: Party
+    """A restart is paid for by whoever made it necessary."""
+    end_charged_to: Party | None
+
+
 @dataclass
 class AttemptLedger:
-    gpu_us: Counter[Entry] = field(default_factory=Counter)
+    gpu_us: Counter[Account] = field(default_factory=Counter)
+    periods: list[Period] = field(default_factory=list)
     source: str | None = None
     notes: list[str] = field(default_factory=list)
 
+    def by_entry(self) -> Counter[Entry]:
+        totals: Counter[Entry] = Counter()
+        for account, gpu_us in self.gpu_us.items():
+            totals[account.entry] += gpu_us
+        return totals
+
 
 def attempt_ledger(
-    attempt: Attempt,
-    steps: pl.DataFrame | None,
-    telemetry: Telemetry,
-    *,
-    gpus: int,
-    working_gpus: int,
-    was_restarted: bool,
+    attempt: Attempt, steps: pl.DataFrame | None, telemetry: Telemetry, terms: Terms
 ) -> AttemptLedger:
-    """`steps` are the attempt's judged steps. `unknown` is what remains, so the sum is exact."""
-    assert attempt.start_us is not None
-    assert attempt.end_us is not None
-    whole = (attempt.start_us, attempt.end_us)
-    attempt = replace(attempt, phases=blocking_phases(attempt))
-    ledger = AttemptLedger()
-    each_gpu_us = _phases_us(attempt, whole)
-    unexplained = [] if attempt.phases else [whole]
-    if steps is not None and not steps.is_empty():
-        ledger.source = "steps"
-        each_gpu_us.update(_steps_us(steps, telemetry.delays))
-        head = (whole[0], int(steps["start_us"][0]))
-        tail = (int(steps["end_us"][-1]), whole[1])
-        tail_entry = _tail_entry(attempt, was_restarted) if attempt.is_watched else None
-        unexplained = [] if tail_entry or _paused_us(attempt, tail) else [tail]
-        if attempt.is_watched:
-            each_gpu_us[Entry.STARTUP] += head[1] - head[0] - _paused_us(attempt, head)
-        if tail_entry:
-            tail_us = tail[1] - tail[0] - _paused_us(attempt, tail)
-            each_gpu_us[tail_entry] += tail_us
-            ledger.notes += _unlogged_notes(steps, tail_entry, tail_us, whole[1] - whole[0])
-    elif attempt.is_watched:
-        ledger.source, unexplained = "steps", []
-        each_gpu_us[Entry.STARTUP] += whole[1] - whole[0] - _paused_us(attempt, whole)
-    ledger.gpu_us.update({entry: us * working_gpus for entry, us in each_gpu_us.items()})
-    for span in unexplained if attempt.is_dated else []:
-        _add_activity(ledger, span, telemetry, gpus)
-    ledger.gpu_us[Entry.UNKNOWN] = (whole[1] - whole[0]) * gpus - ledger.gpu_us.total()
-    return ledger
+    """`steps` are the attempt's judged steps."""
+    return _Bookkeeper(attempt, terms).book(steps, telemetry)
 
 
-def _paused_us(attempt: Attempt, span: Span) -> int:
-    return length_within(((p.start_us, p.end_us) for p in attempt.phases), *span)
+class _Bookkeeper:
+    """Claims the attempt's time from the surest evidence to the least sure."""
 
+    def __init__(self, attempt: Attempt, terms: Terms) -> None:
+        assert attempt.start_us is not None
+        assert attempt.end_us is not None
+        self._attempt, self._terms = attempt, terms
+        self._start_us, self._end_us = attempt.start_us, attempt.end_us
+        self._timeline = Timeline(self._start_us, self._end_us, terms.gpus)
+        self._ledger = AttemptLedger()
 
-def _phases_us(attempt: Attempt, whole: Span) -> Counter[Entry]:
-    totals: Counter[Entry] = Counter()
-    spans: list[Span] = []
-    for entry in _PHASE_ORDER if attempt.phases else ():
-        spans += [(p.start_us, p.end_us) for p in attempt.phases if p.entry == entry]
-        totals[entry] = length_within(spans, *whole) - totals.total()
-    return totals
+    def book(self, steps: pl.DataFrame | None, telemetry: Telemetry) -> AttemptLedger:
+        attempt, ledger = self._attempt, self._ledger
+        phases = blocking_phases(attempt) if attempt.phases else []
+        for entry in _PHASE_ORDER if phases else ():
+            own = [phase for phase in phases if phase.entry == entry]
+            self._claim(self._account(entry), [p.start_us for p in own], [p.end_us for p in own])
+        if steps is not None and not steps.is_empty():
+            ledger.source = "steps"
+            self._claim_steps(steps, phases)
+            if attempt.is_watched:
+                self._claim_around_steps(steps)
+        elif attempt.is_watched:
+            ledger.source = "steps"
+            self._claim(self._account(Entry.STARTUP), [self._start_us], [self._end_us])
+        if attempt.is_dated:
+            self._claim_activity(telemetry)
+            self._add_delays(telemetry.delays, phases)
+        ledger.gpu_us, ledger.periods = self._timeline.settle()
+        return ledger
 
+    def _account(self, entry: Entry) -> Account:
+        if entry in (Entry.STARTUP, Entry.RESTORE):
+            return Account(entry, self._terms.start_charged_to)
+        if entry in (Entry.STALL, Entry.LOST_WORK):
+            # With no failure, only its owner can have gone back to an earlier checkpoint.
+            fallback = Party.USER if entry is Entry.LOST_WORK else Party.UNKNOWN
+            return Account(entry, self._terms.end_charged_to or fallback)
+        return PRODUCTIVE if entry is Entry.PRODUCTIVE else Account(entry, Party.USER)
 
-def _tail_entry(attempt: Attempt, was_restarted: bool) -> Entry | None:
-    if attempt.state in ORDERLY_STATES:
-        return Entry.TEARDOWN
-    if attempt.state not in OPEN_STATES or was_restarted or attempt.is_stalled:
-        return Entry.STALL
-    return Entry.TEARDOWN if attempt.has_ended else None
+    def _claim(self, account: Account, starts_us: ArrayLike, ends_us: ArrayLike) -> None:
+        self._timeline.claim(account, starts_us, ends_us, self._terms.working_gpus)
 
-
-def _unlogged_notes(steps: pl.DataFrame, entry: Entry, tail_us: int, whole_us: int) -> list[str]:
-    stride, usual_us = steps.select("count", "usual_us").row(-1)
-    hidden_us = min((stride - 1) * (usual_us or 0), tail_us)
-    if hidden_us <= _NOTABLE_SHARE * whole_us:
-        return []
-    return [
-        f"One step in {stride:,} is logged, so up to {hidden_us / US_PER_S:,.0f} s of an attempt's "
-        f"{entry.value} may be steps after the last one logged."
-    ]
-
-
-def _steps_us(steps: pl.DataFrame, delays: Sequence[Delay]) -> dict[Entry, int]:
-    work_us = pl.col("free_us") - pl.col("excess_us")
-    steps = steps.with_columns(
-        work_us=work_us, kept_us=(work_us * (pl.col("kept") / pl.col("count"))).cast(pl.Int64)
-    )
-    kept_us = int(steps["kept_us"].sum())
-    straggler_us = min(sum(_delay_in_kept_us(steps, delay) for delay in delays), kept_us)
-
-    def excess_us(pace: str) -> int:
-        return int(steps.filter(pl.col("pace") == pace)["excess_us"].sum())
-
-    return {
-        Entry.PRODUCTIVE: kept_us - straggler_us,
-        Entry.STRAGGLER: straggler_us,
-        Entry.LOST_WORK: int(steps["work_us"].sum()) - kept_us,
-        Entry.STARTUP: excess_us("warm_up"),
-        Entry.STALL: excess_us("hung"),
-    }
-
-
-def _delay_in_kept_us(steps: pl.DataFrame, delay: Delay) -> int:
-    """A lost step is lost whole, so only the delay within kept steps is the straggler's."""
-    start, end = pl.col("start_us"), pl.col("end_us")
-    clipped_us = end.clip(delay.start_us, delay.end_us) - start.clip(delay.start_us, delay.end_us)
-    share = (clipped_us / (end - start)).fill_nan(0)
-    inside_us, work_us, kept_us = steps.select(
-        clipped_us.sum(),
-        (share * pl.col("work_us")).sum().alias("work"),
-        (share * pl.col("kept_us")).sum().alias("kept"),
-    ).row(0)
-    if not work_us:
-        return 0
-    delay_us = delay.delay_us * inside_us / (delay.end_us - delay.start_us)
-    return round(float(min(delay_us / work_us, 1) * kept_us))
-
-
-def _add_activity(ledger: AttemptLedger, span: Span, telemetry: Telemetry, gpus: int) -> None:
-    """Collectives say more than counters. Beside steps or collectives, counters only add idle."""
-    spans = [span]
-    traced = None if ledger.source else _usable(ledger, telemetry.collectives, span, gpus)
-    if traced is not None:
-        ledger.source = "collectives"
-        work_us = total_us(traced, Entry.PRODUCTIVE)
-        delay_us = sum(
-            delay.delay_us * length_within([delay[:2]], *span) // (delay.end_us - delay.start_us)
-            for delay in telemetry.delays
+    def _claim_steps(self, steps: pl.DataFrame, phases: list[Phase]) -> None:
+        """A row's time outside the phases is, in turn: warm-up, kept steps, lost steps, a hang."""
+        starts_us, ends_us, free_us, excess_us, kept, count, step = (
+            steps[name].to_numpy()
+            for name in ("start_us", "end_us", "free_us", "excess_us", "kept", "count", "step")
         )
-        straggler_us = min(delay_us * traced["unit"].n_unique(), work_us)
-        ledger.gpu_us.update(
-            {Entry.PRODUCTIVE: work_us - straggler_us, Entry.STRAGGLER: straggler_us}
+        warm_up_us = excess_us * (steps["pace"] == "warm_up").to_numpy()
+        work_us = free_us - excess_us
+        kept_us = (work_us * (kept / count)).astype(np.int64)
+        offsets_us = np.stack([warm_up_us, warm_up_us + kept_us, warm_up_us + work_us])
+        paused = [(phase.start_us, phase.end_us) for phase in phases]
+        warm_us, saved_us, done_us = after_free_time(starts_us, offsets_us, paused).clip(
+            starts_us, ends_us
         )
-        first_us, last_us = traced.select(pl.col("start_us").min(), pl.col("end_us").max()).row(0)
-        spans = [(span[0], first_us), (last_us, span[1])]
-    for part in spans:
-        if (counted := _usable(ledger, telemetry.counters, part, gpus)) is not None:
-            ledger.gpu_us[Entry.IDLE] += total_us(counted, Entry.IDLE)
+        lost = self._account(Entry.LOST_WORK)
+        if (nan_step := first_lasting_nan(steps)) is not None:
+            # Going back to before a divergence is its cost too, unless something else failed.
+            wasted = (step >= nan_step) | (lost.charged_to is Party.UNKNOWN)
+            self._claim(Account(Entry.LOST_WORK, Party.USER), saved_us[wasted], done_us[wasted])
+        self._claim(self._account(Entry.STARTUP), starts_us, warm_us)
+        self._claim(PRODUCTIVE, warm_us, saved_us)
+        self._claim(lost, saved_us, done_us)
+        self._claim(_HUNG, done_us, ends_us)
+
+    def _claim_around_steps(self, steps: pl.DataFrame) -> None:
+        first_us, last_us = steps["start_us"][0], steps["end_us"][-1]
+        self._claim(self._account(Entry.STARTUP), [self._start_us], [first_us])
+        if not (entry := self._tail_entry()):
+            return
+        stride, usual_us = steps.select("count", "usual_us").row(-1)
+        hidden_us = round(min((stride - 1) * (usual_us or 0), self._end_us - last_us))
+        # Logging steps 0, 10, … 90 of a hundred leaves out the last nine.
+        logs_ahead = steps["count"][0] == 1 and (steps["count"][1:] == stride).all()
+        is_unlogged = logs_ahead and entry is Entry.TEARDOWN
+        if is_unlogged:
+            self._claim(UNKNOWN, [last_us], [last_us + hidden_us])
+        self._claim(self._account(entry), [last_us], [self._end_us])
+        if hidden_us > _NOTABLE_SHARE * (self._end_us - self._start_us):
+            self._ledger.notes.append(
+                f"One step in {stride:,} is logged, so up to {hidden_us / US_PER_S:,.0f} s of an "
+                f"attempt's {'unknown time' if is_unlogged else entry.value} may be steps after "
+                "the last one logged."
+            )
+
+    def _tail_entry(self) -> Entry | None:
+        attempt = self._attempt
+        if attempt.state in ORDERLY_STATES:
+            return Entry.TEARDOWN
+        if attempt.state not in OPEN_STATES or self._terms.was_restarted or attempt.is_stalled:
+            return Entry.STALL
+        return Entry.TEARDOWN if attempt.has_ended else None
+
+    def _claim_activity(self, telemetry: Telemetry) -> None:
+        """Beside steps or collectives, which say more, counters only add idle time."""
+        ledger = self._ledger
+        if not ledger.source and (traced := self._usable(telemetry.collectives)) is not None:
+            ledger.source = "collectives"
+            self._claim_rows(PRODUCTIVE, traced)
+        if (counted := self._usable(telemetry.counters)) is not None:
+            self._claim_rows(self._account(Entry.IDLE), counted)
             if not ledger.source:
                 ledger.source = "counters"
-                ledger.gpu_us[Entry.PRODUCTIVE] += total_us(counted, Entry.PRODUCTIVE)
+                self._claim_rows(PRODUCTIVE, counted)
 
+    def _claim_rows(self, account: Account, activity: pl.DataFrame) -> None:
+        rows = activity.filter(pl.col("entry") == account.entry.value)
+        self._timeline.claim_singly(account, rows["start_us"], rows["end_us"])
 
-def _usable(
-    ledger: AttemptLedger, activity: pl.DataFrame | None, span: Span, gpus: int
-) -> pl.DataFrame | None:
-    if activity is None or (inside := within(activity, *span)).is_empty():
+    def _usable(self, activity: pl.DataFrame | None) -> pl.DataFrame | None:
+        if (
+            activity is None
+            or (inside := within(activity, self._start_us, self._end_us)).is_empty()
+        ):
+            return None
+        if (seen := most_at_once(inside)) <= self._terms.gpus:
+            return inside
+        if not self._ledger.source or not self._attempt.is_watched:
+            self._ledger.notes.append(
+                f"Telemetry shows {seen:,} GPUs where the job held {self._terms.gpus:,}, and not "
+                "which were its own, so it is left out of the ledger."
+            )
         return None
-    edges = pl.concat(
-        inside.select(at=edge, change=pl.lit(change, pl.Int64))
-        for edge, change in (("start_us", 1), ("end_us", -1))
-    )
-    seen = edges.sort("at", "change").select(pl.col("change").cum_sum().max()).item()
-    if seen > gpus:
-        ledger.notes.append(
-            f"Telemetry shows {seen:,} GPUs where the job held {gpus:,}, and not which were its "
-            "own, so it is left out of the ledger."
-        )
-        return None
-    return inside
+
+    def _add_delays(self, delays: Sequence[Delay], phases: list[Phase]) -> None:
+        # The trainer's own record of its waits for data is the better one.
+        recorded = {phase.entry for phase in phases}
+        for delay in delays:
+            if delay.entry not in recorded:
+                usual = Party.USER if delay.entry is Entry.DATA_WAIT else Party.UNKNOWN
+                account = Account(delay.entry, delay.charged_to or usual)
+                self._timeline.transfers.append(Transfer(account, *delay[:3]))

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 Span = tuple[int, int]
 
@@ -37,3 +39,18 @@ def overlap_us(rows: pl.DataFrame, spans: Iterable[Span]) -> pl.Series:
         return before.gather(at) + pl.select(inside).to_series()
 
     return covered_until(rows["end_us"]) - covered_until(rows["start_us"])
+
+
+def after_free_time(
+    starts_us: NDArray[np.int64], free_us: NDArray[np.int64], spans: Iterable[Span]
+) -> NDArray[np.int64]:
+    """When `free_us` of time outside the spans has passed since each start."""
+    if not (union := merged(spans)):
+        return starts_us + free_us
+    begins_us, ends_us = np.array(union).T
+    before_us = np.concatenate([[0], (ends_us - begins_us).cumsum()])
+    at = begins_us.searchsorted(starts_us, "right")
+    still_to_come_us = np.where(at > 0, (ends_us[at - 1] - starts_us).clip(0), 0)
+    # On a clock that stands still during the spans.
+    target_us = starts_us - before_us[at] + still_to_come_us + free_us
+    return np.asarray(target_us + before_us[(begins_us - before_us[:-1]).searchsorted(target_us)])

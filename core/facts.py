@@ -32,6 +32,7 @@ class Kind(StrEnum):
     EVAL_START = "eval_start"
     EVAL_END = "eval_end"
     TIMER = "timer"  # the ledger entry `name` just blocked training for `duration_s`
+    ERROR = "error"  # the words `value` point to the cause `name`, should the attempt die
     END = "end"  # the attempt ended in the state `value`, for the reason `name`
 
 
@@ -68,6 +69,7 @@ LOG_FACTS = Table(
         "value": TEXT,
         "time": TIME,
         "step": INT,
+        "total_steps": INT,
         "samples": INT,
         "global_batch": INT,
         "duration_s": REAL,

@@ -44,6 +44,7 @@ class Cause(StrEnum):
     OUT_OF_MEMORY = "out_of_memory"
     STORAGE_ERROR = "storage_error"
     PROGRAM_ERROR = "program_error"
+    CUDA_ERROR = "cuda_error"
     NETWORK_ERROR = "network_error"
     WATCHDOG = "watchdog"
     TIME_LIMIT = "time_limit"

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from flopledger.analytics.assembly.model import Attempt
+from flopledger.analytics.assembly.model import ORDERLY_STATES, Attempt, Sign
 from flopledger.core.facts import Kind
 from flopledger.core.frames import S_PER_HOUR, US_PER_S
+from flopledger.core.results import Cause
 
 Fact = dict[str, Any]
 
@@ -40,6 +41,26 @@ def end_state(facts_after_last_step: Sequence[Fact]) -> str | None:
     if by_trainer and not (failed and died_saving):
         return str(by_trainer[0]["value"])
     return "FAILED" if failed else None
+
+
+def add_signs(attempt: Attempt, facts_after_last_step: Sequence[Fact]) -> None:
+    """The first error of each kind. Those after Slurm's order to stop came of the stopping."""
+    for fact in facts_after_last_step:
+        if fact["kind"] == Kind.END and fact["name"] == "slurm" and fact["value"] != "FAILED":
+            return
+        if fact["kind"] == Kind.ERROR:
+            _add_sign(attempt, fact)
+
+
+def _add_sign(attempt: Attempt, error: Fact) -> None:
+    if all(sign.cause != error["name"] for sign in attempt.signs):
+        attempt.signs.append(Sign(Cause(error["name"]), detail=error["value"]))
+    if not error["duration_s"] or attempt.steps.is_empty() or attempt.end_us is None:
+        return
+    # The watchdog says how long it waited, which may be all that dates the end.
+    waited_us, last_us = round(error["duration_s"] * US_PER_S), attempt.steps["end_us"][-1]
+    if attempt.end_us - last_us < waited_us / 2:
+        attempt.end_us = last_us + waited_us
 
 
 def widen_to_evidence(attempt: Attempt, facts: Sequence[Fact]) -> None:
@@ -78,3 +99,31 @@ def apply_stderr(attempts: Sequence[Attempt], facts: Sequence[Fact]) -> None:
         attempt.state = fact["value"]
         if attempt.is_dated and attempt.end_us and 0 < time_us - attempt.end_us < _REACH_US:
             attempt.end_us = time_us
+    for attempt, own in _errors_by_attempt(attempts, facts):
+        if attempt.state not in ORDERLY_STATES and (attempt.state or attempt is not attempts[-1]):
+            add_signs(attempt, own)
+
+
+def _errors_by_attempt(
+    attempts: Sequence[Attempt], facts: Sequence[Fact]
+) -> list[tuple[Attempt, list[Fact]]]:
+    """An error is dated by the stamps around it. One that steps came after was survived."""
+    found: list[list[Fact]] = [[] for _ in attempts]
+    waiting: list[Fact] = []
+    at = 0 if any(fact["time_us"] for fact in facts) else len(attempts) - 1
+    for fact in facts:
+        waiting += [fact] if fact["kind"] in (Kind.ERROR, Kind.END) else []
+        if not (time_us := fact["time_us"]):
+            continue
+        before = at
+        begun = (
+            n for n, a in enumerate(attempts) if not a.is_dated or (a.start_us or 0) <= time_us
+        )
+        at = max(begun, default=0)
+        owner = at if fact["kind"] == Kind.END else before
+        progress_us = attempts[owner].progress_us if attempts[owner].is_dated else None
+        if fact["kind"] == Kind.END or time_us >= (progress_us or 0):
+            found[owner] += waiting
+        waiting = []
+    found[at] += waiting
+    return list(zip(attempts, found, strict=True))

@@ -115,6 +115,13 @@ class Attempt:
     def last_step(self) -> int | None:
         return None if self.steps.is_empty() else int(self.steps["step"][-1])
 
+    @property
+    def progress_us(self) -> int | None:
+        """The end of its last step or phase, where its source would have shown a later one."""
+        if not self.is_watched or self.steps.is_empty() or self.steps["end_us"][-1] is None:
+            return None
+        return int(max([self.steps["end_us"][-1], *(phase.end_us for phase in self.phases)]))
+
     def copy(self) -> "Attempt":
         """One that grouping may change, while this one stays cached."""
         return replace(

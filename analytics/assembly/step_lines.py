@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from flopledger.analytics.assembly.endings import (
     Fact,
+    add_signs,
     end_state,
     of_kind,
     settings_of,
@@ -62,6 +63,8 @@ def attempts(facts: Sequence[Fact], dialect: Dialect) -> list[Attempt]:
         has_steps = any(fact["step"] for fact in of_kind(segment, Kind.STEP))
         if attempt := _attempt(segment, settings, dialect) if has_steps else _stillborn(segment):
             attempt.settings = {"trainer": dialect.trainer} | settings | _printed(segment)
+            if totals := [fact["total_steps"] for fact in segment if fact["total_steps"]]:
+                attempt.settings["total_steps"] = str(totals[-1])
             found.append(attempt)
     return found
 
@@ -86,7 +89,9 @@ def _stillborn(facts: list[Fact]) -> Attempt | None:
     times_us = [fact["time_us"] for fact in facts if fact["time_us"]]
     if not times_us or not of_kind(facts, Kind.LAUNCH):
         return None
-    return Attempt(min(times_us), max(times_us), state=end_state(facts), is_watched=True)
+    attempt = Attempt(min(times_us), max(times_us), state=end_state(facts), is_watched=True)
+    add_signs(attempt, facts)
+    return attempt
 
 
 def _attempt(facts: list[Fact], settings: dict[str, str], dialect: Dialect) -> Attempt:
@@ -100,12 +105,12 @@ def _attempt(facts: list[Fact], settings: dict[str, str], dialect: Dialect) -> A
     usual_us = _usual_us(of_kind(facts, Kind.STEP))
     facts = list(with_saves_settled(facts, usual_us or 0, dialect.saves_end_silently))
     timeline = _Timeline(facts, first_count, usual_us or 0, dialect)
-    last_line = timeline.steps[-1]["line"]
+    tail = [fact for fact in facts if fact["line"] >= timeline.steps[-1]["line"]]
     attempt = Attempt(
         start_us=None,
         end_us=None,
         is_dated=timeline.is_dated,
-        state=end_state([fact for fact in facts if fact["line"] >= last_line]),
+        state=end_state(tail),
         saved_steps=[f["step"] for f in of_kind(facts, Kind.SAVED) if f["step"] is not None],
         is_watched=True,
     )
@@ -114,12 +119,14 @@ def _attempt(facts: list[Fact], settings: dict[str, str], dialect: Dialect) -> A
         untimed = {"start_us": None, "end_us": None}
         attempt.steps = STEP_ROWS.from_rows([row | untimed for row in rows])
         attempt.notes.append(_UNTIMED)
+        add_signs(attempt, tail)
         return attempt
     attempt.steps, attempt.phases = STEP_ROWS.from_rows(rows), phases
     attempt.start_us = rows[0]["start_us"]
     attempt.end_us = max([rows[-1]["end_us"], *(phase.end_us for phase in phases)])
     attempt.notes += [] if attempt.is_dated else [_UNDATED]
     widen_to_evidence(attempt, facts)
+    add_signs(attempt, tail)
     return attempt
 
 

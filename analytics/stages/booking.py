@@ -1,15 +1,19 @@
 """Judge a job's steps and endings, and draw up its ledger."""
 
+from typing import Any
+
 import polars as pl
 
-from flopledger.analytics.causes import charged_for, ending_of
+from flopledger.analytics.causes import ending_of
 from flopledger.analytics.goodput import Booked, goodput_figures
-from flopledger.analytics.ledger import Telemetry, attempt_ledger
+from flopledger.analytics.ledger import AttemptLedger, Telemetry, Terms, attempt_ledger
 from flopledger.analytics.mfu import Run, with_tokens
 from flopledger.analytics.setup import attempt_settings
 from flopledger.analytics.stages.case import US_PER_HOUR, Case
 from flopledger.analytics.steps import judge_steps
+from flopledger.analytics.timeline import Account
 from flopledger.core.frames import US_PER_S
+from flopledger.core.results import Party
 
 _SOURCES = ("steps", "collectives", "counters")
 
@@ -17,7 +21,7 @@ _SOURCES = ("steps", "collectives", "counters")
 def judge(case: Case) -> None:
     """Signs of how an attempt ended must be on it by now."""
     attempts = case.attempts
-    case.endings = [ending_of(a, was_restarted=a is not attempts[-1]) for a in attempts]
+    case.endings = [ending_of(a, a is not attempts[-1], a.progress_us) for a in attempts]
     if all(attempt.steps.is_empty() for attempt in attempts):
         return
     for at, steps in enumerate(judge_steps(attempts)):
@@ -53,46 +57,63 @@ def book(case: Case) -> None:
         counters=case.telemetry.counter_activity(),
         delays=case.delays,
     )
-    sources = set()
-    for at, attempt in enumerate([] if untimed else attempts):
-        # Ratios need no count of GPUs.
-        held = 1 if case.held[at] is None else case.held[at] or 0
-        ledger = attempt_ledger(
-            attempt,
-            case.runs[at].steps if case.runs else None,
-            telemetry,
-            gpus=held,
-            working_gpus=case.working[at] or held,
-            was_restarted=at + 1 < len(attempts),
-        )
-        case.booked.append(Booked(attempt, ledger.gpu_us, held))
-        sources.add(ledger.source)
-        case.ledger.update(ledger.gpu_us)
+    ledgers = [
+        attempt_ledger(a, case.runs[at].steps if case.runs else None, telemetry, _terms(case, at))
+        for at, a in enumerate([] if untimed else attempts)
+    ]
+    for at, ledger in enumerate(ledgers):
+        gpus = _terms(case, at).gpus
+        case.booked.append(Booked(attempts[at], ledger.by_entry(), gpus, ledger.periods))
+        case.ledger.update(case.booked[-1].gpu_us)
         case.notes += ledger.notes
+    sources = {ledger.source for ledger in ledgers}
     source = next((source for source in _SOURCES if source in sources), None)
     case.row |= goodput_figures(case.booked, has_evidence=source is not None)
     case.row["goodput_source"] = source if "goodput" in case.row else None
     if not untimed and None not in case.held:
-        _write_rows(case)
+        _write_rows(case, ledgers)
 
 
-def _write_rows(case: Case) -> None:
+def _terms(case: Case, at: int) -> Terms:
+    # Ratios need no count of GPUs.
+    held = 1 if case.held[at] is None else case.held[at] or 0
+    own = case.endings[at].charged_to
+    before = case.endings[at - 1].charged_to if at else None
+    died_starting = case.attempts[at].steps.is_empty() and own
+    return Terms(
+        gpus=held,
+        working_gpus=case.working[at] or held,
+        was_restarted=at + 1 < len(case.attempts),
+        start_charged_to=died_starting or before or Party.USER,
+        end_charged_to=own,
+    )
+
+
+def _write_rows(case: Case, ledgers: list[AttemptLedger]) -> None:
     case.row["gpu_hours"] = case.ledger.total() / US_PER_HOUR
     case.row["cost"] = _cost(case, case.ledger.total())
-    for at, one in enumerate(case.booked):
-        dates = {"start": one.attempt.start_us, "end": one.attempt.end_us}
-        for entry, us in (+one.gpu_us).items():
-            row = {
-                "attempt": at + 1,
-                "entry": entry.value,
-                "charged_to": charged_for(entry, case.endings[at]),
-                "gpu_seconds": us / US_PER_S,
-                "cost": _cost(case, us),
-            }
-            case.result.ledger.append(row)
-            case.result.periods.append(row | dates if one.attempt.is_dated else row)
+    for at, ledger in enumerate(ledgers):
+        totals = [_row(case, at, account, us) for account, us in ledger.gpu_us.items()]
+        case.result.ledger += totals
+        if not case.attempts[at].is_dated:
+            case.result.periods += map(dict, totals)
+            continue
+        case.result.periods += [
+            _row(case, at, p.account, p.gpu_us) | {"start": p.start_us, "end": p.end_us}
+            for p in ledger.periods
+        ]
 
 
-def _cost(case: Case, gpu_us: int) -> float | None:
+def _row(case: Case, at: int, account: Account, gpu_us: float) -> dict[str, Any]:
+    return {
+        "attempt": at + 1,
+        "entry": account.entry.value,
+        "charged_to": account.charged_to,
+        "gpu_seconds": gpu_us / US_PER_S,
+        "cost": _cost(case, gpu_us),
+    }
+
+
+def _cost(case: Case, gpu_us: float) -> float | None:
     price = case.options.price
     return None if price is None else gpu_us / US_PER_HOUR * price

@@ -8,6 +8,7 @@ from typing import Any
 
 from flopledger.core.errors import InputError
 from flopledger.core.facts import Kind
+from flopledger.core.failures import read_error
 from flopledger.ingest.parsing.logs import fact, setting
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.reading import Fact
@@ -34,10 +35,17 @@ _CANCEL_STATES = {
     "PREEMPTION": "PREEMPTED",
     "NODE FAILURE": "NODE_FAIL",
     "JOB REQUEUE": "REQUEUED",
+    "TASK FAILURE": "FAILED",
 }
 _FAILURES = {
     "Watchdog caught collective operation timeout": "watchdog",
     "CUDA out of memory": "out_of_memory",
+    "watchdog got stuck": "watchdog",
+    "oom_kill event": "out_of_memory",
+    "oom-kill event": "out_of_memory",
+    "[CUDA ERROR] at file": "abort",
+    "terminate called after throwing": "abort",
+    "Segmentation fault": "abort",
     "Traceback (most recent call last)": "traceback",
     "ChildFailedError": "launcher",
     "failed (exitcode: ": "launcher",
@@ -48,6 +56,7 @@ _FAILURES = {
 _FAILURE = re.compile("|".join(map(re.escape, _FAILURES)))
 # A row of nvidia-smi's table, which batch scripts often print. It cuts long names short.
 _SMI_ROW = re.compile(r"\| +\d+ +((?:NVIDIA|Tesla) [^|]{1,40}?)(?:[ -]?\w*\.{3})? +(?:On|Off) +\|")
+_WAITED = re.compile(r"ran for (\d{1,9}) milliseconds before timing out")
 _JOB_ID = re.compile(r"SLURM_JOB_?ID[=:] ?(\d+)")
 
 
@@ -91,6 +100,9 @@ def _facts(text: str, times: TimeReader) -> Iterator[Fact]:
             yield fact(Kind.CLOCK, time=times.epoch_us(match[1]))
         elif "time      : " in text and (match := _FAILED_AT.search(text)):
             yield fact(Kind.END, "launcher", value="FAILED", time=times.epoch_us(match[1]))
+    if error := read_error(text):
+        waited_s = int(match[1]) / 1e3 if (match := _WAITED.search(text)) else None
+        yield fact(Kind.ERROR, error[0].value, value=error[1], duration_s=waited_s)
     if "CANCELLED AT" in text and (match := _CANCELLED.search(text)):
         state = _CANCEL_STATES.get(match[3], "CANCELLED")
         yield setting("slurm_job_id", match[1])

@@ -72,6 +72,7 @@ CREATE TABLE IF NOT EXISTS log_facts (
     value Nullable(String),
     time Nullable(DateTime64(6, 'UTC')),
     step Nullable(Int64),
+    total_steps Nullable(Int64),
     samples Nullable(Int64),
     global_batch Nullable(Int64),
     duration_s Nullable(Float64),
