@@ -10,12 +10,21 @@ import polars as pl
 from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.grouping import assemble_jobs
 from flopledger.analytics.assembly.model import Job, Stream
-from flopledger.analytics.assembly.running import Present, mark_stall
+from flopledger.analytics.assembly.running import Present
 from flopledger.analytics.assembly.telemetry import find_pieces
 from flopledger.analytics.job import analyse_job
 from flopledger.analytics.job_telemetry import job_telemetry
+from flopledger.analytics.progress.stretches import watch_progress
 from flopledger.analytics.stages.case import JobResult
-from flopledger.core.facts import ALLOCATIONS, GPU_DEVICES, JOB_EVENTS, LOG_FACTS, SPANS, STREAMS
+from flopledger.core.facts import (
+    ALLOCATIONS,
+    COLLECTIVES,
+    GPU_DEVICES,
+    JOB_EVENTS,
+    LOG_FACTS,
+    SPANS,
+    STREAMS,
+)
 from flopledger.core.frames import Frames, Table
 from flopledger.core.options import Options
 from flopledger.core.places import Places
@@ -25,11 +34,13 @@ from flopledger.core.results import (
     JOBS,
     LEDGER,
     LEDGER_PERIODS,
+    PROGRESS,
     RANK_WORK,
     STEPS,
 )
 
 NO_OPTIONS = Options()
+_OF_HOSTS = ("gpu_metrics", "kernel_log")
 _UTC_FORMATS = ("nccl_inspector", "flight_recorder", "dcgm_table", "event_table", "mllog")
 
 
@@ -39,7 +50,6 @@ def analyse(
     overrides: Options = NO_OPTIONS,
     defaults: Options = NO_OPTIONS,
     present: Present | None = None,
-    last_collective_us: Callable[[Job], int | None] = lambda job: None,
 ) -> Frames:
     """Every job in the sparse `facts`. Telemetry is too large to pass whole, so it is asked for."""
     evidence = Evidence()
@@ -52,11 +62,8 @@ def analyse(
     jobs = assemble_jobs(evidence, find_pieces(facts[SPANS], facts[GPU_DEVICES]), present)
 
     def analysed(job: Job) -> JobResult:
-        stalled_us = mark_stall(job, streams, last_collective_us(job), present)
         options = overrides.over(options_of(job, streams, defaults))
-        result = result_of(job, telemetry_of(job), streams, options)
-        result.job["stalled_since"] = stalled_us
-        return result
+        return result_of(job, telemetry_of(job), streams, options, present)
 
     return result_frames(map(analysed, jobs))
 
@@ -67,23 +74,33 @@ def options_of(job: Job, streams: Mapping[int, Stream], defaults: Options) -> Op
 
 
 def result_of(
-    job: Job, telemetry: Frames, streams: Mapping[int, Stream], options: Options
+    job: Job,
+    telemetry: Frames,
+    streams: Mapping[int, Stream],
+    options: Options,
+    present: Present | None = None,
 ) -> JobResult:
     own = [streams[stream] for stream in job.streams]
+    progress = watch_progress(job, streams, telemetry.get(COLLECTIVES), present)
     result = analyse_job(job, job_telemetry(job, telemetry, streams), options)
+    result.progress = progress
+    if progress and job.attempts[-1].is_stalled:
+        result.job["stalled_since"] = progress[-1]["end"]
+    result.job["is_live"] = any(s.is_live and s.format not in _OF_HOSTS for s in own)
     result.job["notes"] += _zone_notes(own)
     result.job |= {"job_id": job.job_id, "inputs": sorted({stream.path for stream in own})}
     return result
 
 
 def result_frames(results: Iterable[JobResult]) -> Frames:
-    in_rows = (JOBS, ATTEMPTS, LEDGER, LEDGER_PERIODS, FINDINGS)
+    in_rows = (JOBS, PROGRESS, ATTEMPTS, LEDGER, LEDGER_PERIODS, FINDINGS)
     rows: dict[Table, list[dict[str, Any]]] = {table: [] for table in in_rows}
     framed = {STEPS: [STEPS.empty()], RANK_WORK: [RANK_WORK.empty()]}
     for result in results:
         named = {"job_id": result.job["job_id"]}
         rows[JOBS].append(result.job)
         rows[ATTEMPTS] += [row | named for row in result.attempts]
+        rows[PROGRESS] += [row | named for row in result.progress]
         rows[LEDGER] += [row | named for row in result.ledger]
         rows[LEDGER_PERIODS] += [row | named for row in result.periods]
         rows[FINDINGS] += [

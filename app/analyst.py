@@ -15,9 +15,10 @@ from flopledger.analytics.assembly import placing
 from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.grouping import assemble_jobs
 from flopledger.analytics.assembly.model import Job
-from flopledger.analytics.assembly.running import CURRENT_WITHIN_US, Present, mark_stall
+from flopledger.analytics.assembly.running import Present
 from flopledger.analytics.assembly.telemetry import find_pieces
 from flopledger.analytics.pipeline import NO_OPTIONS, analyse, options_of, result_frames, result_of
+from flopledger.analytics.progress.hearing import REMEMBERED_US, Hearing
 from flopledger.app.telemetry_reader import TelemetryReader, series_span_us
 from flopledger.core.errors import StoreError
 from flopledger.core.facts import (
@@ -25,6 +26,7 @@ from flopledger.core.facts import (
     COLLECTIVES,
     GPU_DEVICES,
     GPU_SAMPLES,
+    HEARD,
     JOB_EVENTS,
     LOG_FACTS,
     RECORDER_GROUPS,
@@ -32,16 +34,16 @@ from flopledger.core.facts import (
     STREAMS,
 )
 from flopledger.core.frames import S_PER_HOUR, US_PER_S, Frames, Table
-from flopledger.core.hosts import short_host
 from flopledger.core.options import Options
+from flopledger.core.patience import Patience
 from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.core.results import GPU_METRICS
 from flopledger.sql import publishing
 from flopledger.sql.store import Store
-from flopledger.sql.summaries import HEARD
 from flopledger.sql.upkeep import RETENTION_STATE
 
 DEFAULTS_STATE = "defaults"
+PATIENCE_STATE = "patience"
 # A write is stamped before it is visible, so each look at the changes goes back this far.
 _LATE_COMMIT_US = 60 * US_PER_S
 _NS_PER_DAY = 24 * S_PER_HOUR * 10**9
@@ -61,22 +63,17 @@ def analyse_all(store: Store, overrides: Options = NO_OPTIONS) -> Frames:
     """Every job afresh, with nothing stored. Live jobs last until now."""
     facts = store.read_facts()
     telemetry = TelemetryReader(store, find_pieces(facts[SPANS], facts[GPU_DEVICES]))
-    defaults = Options.from_json(publishing.read_state(store).get(DEFAULTS_STATE, "{}"))
-    now_us = time.time_ns() // 1000
-    heard_us: dict[str, int] = {}
+    state = publishing.read_state(store)
+    defaults = Options.from_json(state.get(DEFAULTS_STATE, "{}"))
+    present = _present(time.time_ns() // 1000, Hearing(), state)
     if facts[STREAMS]["is_live"].any():
-        _note_heard(heard_us, publishing.read_changes(store, now_us - CURRENT_WITHIN_US))
-    present = Present(now_us, heard_us)
-    return analyse(
-        facts, telemetry.read, overrides, defaults, present, telemetry.last_collective_us
-    )
+        recent = publishing.read_changes(store, present.now_us - REMEMBERED_US)
+        present.hearing.take(recent, present.now_us)
+    return analyse(facts, telemetry.read, overrides, defaults, present)
 
 
-def _note_heard(heard_us: dict[str, int], changes: pl.DataFrame) -> None:
-    by_host = changes.filter(pl.col("source") == HEARD).group_by("job")
-    for name, at_us in by_host.agg(pl.min_horizontal("end_us", "received_us").max()).iter_rows():
-        host = short_host(name)
-        heard_us[host] = max(heard_us.get(host, 0), at_us)
+def _present(now_us: int, hearing: Hearing, state: dict[str, str]) -> Present:
+    return Present(now_us, hearing, Patience.from_json(state.get(PATIENCE_STATE, "{}")))
 
 
 class Analyst:
@@ -89,7 +86,7 @@ class Analyst:
         self._evidence: Evidence | None = None
         self._seen: dict[int, int] = {}
         """Writes already acted on, with when each was received."""
-        self._heard_us: dict[str, int] = {}
+        self._hearing = Hearing()
         self._unassembled: dict[int | str, str] = {}
         self._last = Pass()
         self._any_running = True
@@ -104,6 +101,8 @@ class Analyst:
         )
         if changes.is_empty() and self._evidence and not self._any_running:
             return Pass(self._last.jobs)
+        if now_us is not None:
+            self._listen(changes, followed_us, now_us)
         evidence = self._refreshed(changes)
         self._last = self._redo(evidence, changes, state, now_us)
         for key, reason in self._unassembled.items():
@@ -116,6 +115,12 @@ class Analyst:
             horizon_us = followed_us - 2 * _LATE_COMMIT_US
             self._seen = {write: at for write, at in self._seen.items() if at >= horizon_us}
         return self._last
+
+    def _listen(self, changes: pl.DataFrame, followed_us: int, now_us: int) -> None:
+        if self._evidence is None and any(self._store.read_streams()["is_live"]):
+            since_us = min(followed_us or now_us, now_us) - REMEMBERED_US
+            changes = publishing.read_changes(self._store, since_us)
+        self._hearing.take(changes, now_us)
 
     def _refreshed(self, changes: pl.DataFrame) -> Evidence:
         store, evidence = self._store, self._evidence or Evidence()
@@ -153,7 +158,6 @@ class Analyst:
                 take(table.empty(), names - set(rows["job"]))
                 self._assemble(take, rows, "job")
         evidence.places = store.read_places()
-        _note_heard(self._heard_us, changes)
         self._evidence = evidence
         return evidence
 
@@ -172,7 +176,7 @@ class Analyst:
         self, evidence: Evidence, changes: pl.DataFrame, state: dict[str, str], now_us: int | None
     ) -> Pass:
         store, streams = self._store, evidence.streams
-        present = None if now_us is None else Present(now_us, self._heard_us)
+        present = None if now_us is None else _present(now_us, self._hearing, state)
         pieces = find_pieces(store.read_table(SPANS), store.read_table(GPU_DEVICES))
         telemetry = TelemetryReader(store, pieces)
         jobs = [job for job in assemble_jobs(evidence, pieces, present) if self._owns(job.job_id)]
@@ -190,7 +194,6 @@ class Analyst:
         for job in jobs:
             options = options_of(job, streams, defaults)
             any_running |= bool(present) and any(a.state == "RUNNING" for a in job.attempts)
-            stalled_us = mark_stall(job, streams, telemetry.last_collective_us(job), present)
             fingerprint = _fingerprint(job, options)
             if earlier := pointers.get(job.job_id):
                 is_current = earlier.fingerprint == fingerprint and not touches.job(job)
@@ -204,14 +207,13 @@ class Analyst:
                 has_no_news = earlier and earlier.fingerprint and not touches.job(job)
                 if has_no_news and _has_expired(job, frames, expired_before // 1000):
                     continue
-                results.append(result_of(job, frames, streams, options))
+                results.append(result_of(job, frames, streams, options, present))
             except StoreError:
                 raise
             except Exception as error:
                 log.debug("the analysis of %r failed", job.job_id, exc_info=True)
                 outcome.failed[job.job_id] = repr(error)
                 continue
-            results[-1].job["stalled_since"] = stalled_us
             fingerprints[job.job_id] = fingerprint
         outcome.redone = list(fingerprints)
         current = {job.job_id for job in jobs}
@@ -259,7 +261,7 @@ def _has_expired(job: Job, telemetry: Frames, before_us: int) -> bool:
 
 def _fingerprint(job: Job, options: Options) -> int:
     """What grouping made of the job. It changes when a fact elsewhere moves something in or out."""
-    attempts = [(a.start_us, a.end_us, a.state, a.is_stalled, len(a.steps)) for a in job.attempts]
+    attempts = [(a.start_us, a.end_us, a.state, len(a.steps)) for a in job.attempts]
     parts = (
         sorted(job.streams),
         sorted(job.aliases),

@@ -88,6 +88,19 @@ LOG_FACTS = Table(
 # is seen. A setting of this name, on a line of its own, then gives the real one.
 LIVE_TRAINER = "trainer"
 LOG_FORMAT_SETTING = "log_format"
+HEARD = "heard"
+"""In a change from this source, `job` is a host or a voice, and `end` is how far it has got."""
+
+
+def job_voice(job: str) -> str:
+    """Stands for a trainer that sends heartbeats. No host has a slash in its name."""
+    return f"job/{job}"
+
+
+def pause_voice(job: str) -> str:
+    """The same, while it says that it is saving or evaluating."""
+    return f"pause/{job}"
+
 
 # What an event table or a Slurm comment can say about a job.
 JOB_LABELS = {

@@ -69,6 +69,7 @@ JOBS = Table(
         "start": TIME,
         "end": TIME,
         "stalled_since": TIME,
+        "is_live": FLAG,
         "gpus": INT,
         "gpu_model": TEXT,
         "gpu_hours": REAL,
@@ -221,7 +222,26 @@ RANK_WORK = Table(
     },
 )
 
-RESULT_TABLES = (JOBS, ATTEMPTS, LEDGER, LEDGER_PERIODS, STEPS, FINDINGS, RANK_WORK)
+PROGRESS = Table(
+    "progress",
+    {
+        "job_id": TEXT,
+        "attempt": INT,
+        "start": TIME,
+        "end": TIME,
+        "step": INT,
+        "usual_gap_s": REAL,
+        "overdue": TIME,
+        "allowed_for": TEXT,
+        "silence": TEXT,
+        "resumed": TIME,
+        "heard": TIME,
+        "silent_hosts": pl.List(TEXT),
+        "last_collective": TIME,
+    },
+)
+
+RESULT_TABLES = (PROGRESS, JOBS, ATTEMPTS, LEDGER, LEDGER_PERIODS, STEPS, FINDINGS, RANK_WORK)
 
 # Views over facts rather than results: they are current as soon as an import ends.
 GPUS = Table(

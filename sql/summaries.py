@@ -10,20 +10,27 @@ from flopledger.core.facts import (
     CHANGES,
     COLLECTIVES,
     GPU_SAMPLES,
+    HEARD,
     JOB_EVENTS,
+    LOG_FACTS,
     RECORDER_ENTRIES,
     RECORDER_GROUPS,
     SPANS,
+    Kind,
 )
 from flopledger.core.frames import ID, REAL, Frames
 from flopledger.core.results import GPU_METRICS
 
-HEARD = "heard"
-"""In a change from this source, `job` is a host and `end` is how far its collector has got."""
-
 _EXTENT = (pl.col("time").min().alias("start"), pl.col("time").max().alias("end"))
 _WIDEST_COMM = pl.format("{} {}", pl.col("comm_size").cast(pl.String).str.zfill(8), "comm").max()
 _ANALYSED_FIELDS = [name for name, dtype in GPU_METRICS.columns.items() if dtype == REAL]
+# A change with an end, in any of these but the first, has brought progress.
+_DATES = {
+    GPU_SAMPLES: _EXTENT,
+    COLLECTIVES: _EXTENT,
+    LOG_FACTS: (pl.col("observed").filter(pl.col("kind") == Kind.STEP).max().alias("end"),),
+    JOB_EVENTS: (pl.col("time").filter(pl.col("event") == "step").max().alias("end"),),
+}
 
 
 def spans_of(facts: Frames) -> pl.DataFrame:
@@ -53,6 +60,6 @@ def changes_of(facts: Frames, heard: Collection[tuple[str, int]] = ()) -> pl.Dat
     parts = [CHANGES.from_rows(beats)]
     for table, frame in facts.items():
         keys = ("stream", "job") if table in (JOB_EVENTS, ALLOCATIONS) else ("stream",)
-        touched = frame.group_by(keys).agg(_EXTENT if table is GPU_SAMPLES else ())
+        touched = frame.group_by(keys).agg(_DATES.get(table, ()))
         parts.append(CHANGES.conform(touched.with_columns(source=pl.lit(table.name))))
     return pl.concat(parts).with_columns(write=pl.lit(secrets.randbits(64), ID)).drop("received")

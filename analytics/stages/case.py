@@ -29,6 +29,7 @@ class JobResult:
     attempts: list[dict[str, Any]] = field(default_factory=list)
     ledger: list[dict[str, Any]] = field(default_factory=list)
     periods: list[dict[str, Any]] = field(default_factory=list)
+    progress: list[dict[str, Any]] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     steps: list[pl.DataFrame] = field(default_factory=list)
     rank_work: list[pl.DataFrame] = field(default_factory=list)

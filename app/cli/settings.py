@@ -14,7 +14,7 @@ import click
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-SECTIONS: tuple[str, ...] = ("custom_gpu", "log_pattern")
+SECTIONS: tuple[str, ...] = ("alert_receiver", "alert_rule", "custom_gpu", "log_pattern")
 """Names of the lists of tables, written `[[name]]`, that a file may hold."""
 _FILE_KEY = "flopledger.settings"
 
@@ -22,6 +22,12 @@ _FILE_KEY = "flopledger.settings"
 def section(name: str) -> list[dict[str, Any]]:
     """The `[[name]]` tables of the running command's file."""
     return list(click.get_current_context().meta.get(_FILE_KEY, {}).get(name, []))
+
+
+def of_command(name: str) -> dict[str, Any]:
+    """The `[name]` table of the running command's file, for a command that acts for another."""
+    table = click.get_current_context().meta.get(_FILE_KEY, {}).get(name, {})
+    return {key.replace("-", "_"): value for key, value in table.items()}
 
 
 def _default_file() -> Path | None:

@@ -8,8 +8,8 @@ from typing import Protocol
 from flopledger.core.errors import FlopledgerError
 
 _log = logging.getLogger(__name__)
-# The API server remembers little more than a minute of changes, and the service a heartbeat.
-_LONGEST_WAIT_S = {"kubernetes": 30.0, "logs": 30.0, "delivery": 1.0}
+# The API server remembers little more than a minute of changes, and a hang is seen in the logs.
+_LONGEST_WAIT_S = {"kubernetes": 30.0, "logs": 5.0, "delivery": 1.0}
 _GRACE_S = 5
 
 

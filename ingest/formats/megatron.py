@@ -16,6 +16,7 @@ from flopledger.ingest.reading import Fact
 
 ARGUMENTS = MEGATRON_MODEL_ARGUMENTS | {
     *("world_size", "seq_length", "global_batch_size", "log_interval", "train_iters"),
+    *("eval_interval", "save_interval"),
     *("bf16", "fp16", "fp8", "fp8_hybrid", "fp8_e4m3", "fp4"),
     *("recompute_granularity", "checkpoint_activations", "deepspeed"),
 }

@@ -21,6 +21,8 @@ from flopledger.core.facts import (
     LOG_FACTS,
     LOG_FORMAT_SETTING,
     Kind,
+    job_voice,
+    pause_voice,
 )
 from flopledger.core.live_lines import digest_of
 from flopledger.ingest.formats import inspector, kernel_log
@@ -76,6 +78,10 @@ def read_logs(
             batch.hear(str(attributes.get("host.name") or ""), line.observed_us)
             if f"{PREFIX}heartbeat" not in attributes:
                 feeds[_feed(attributes, line.text, trainers, zone)].append(line)
+            elif job := str(attributes.get(f"{PREFIX}job") or ""):
+                batch.hear(job_voice(job), line.observed_us or line.time_us)
+                if attributes.get(f"{PREFIX}phase"):
+                    batch.hear(pause_voice(job), line.observed_us or line.time_us)
     add_events(batch, events, zone)
     for feed, records in feeds.items():
         try:

@@ -45,6 +45,7 @@ CREATE TABLE IF NOT EXISTS result_jobs (
     start Nullable(DateTime64(6, 'UTC')),
     end Nullable(DateTime64(6, 'UTC')),
     stalled_since Nullable(DateTime64(6, 'UTC')),
+    is_live Bool,
     gpus Nullable(Int64),
     gpu_model Nullable(String),
     gpu_hours Nullable(Float64),

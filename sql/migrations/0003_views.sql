@@ -12,6 +12,7 @@ CREATE OR REPLACE VIEW jobs (
     start Nullable(DateTime64(6, 'UTC')) COMMENT 'Start of the first attempt',
     end Nullable(DateTime64(6, 'UTC')) COMMENT 'End of the last attempt, or its last evidence',
     stalled_since Nullable(DateTime64(6, 'UTC')) COMMENT 'For a running job that has stalled, its last progress',
+    is_live Bool COMMENT 'True when a collector, agent or trainer has reported it to the service; false when it was only imported',
     gpus Nullable(Int64) COMMENT 'GPUs of the largest attempt',
     gpu_model Nullable(String) COMMENT 'The GPU, as its source names it',
     gpu_hours Nullable(Float64) COMMENT 'Allocated GPU-hours over all attempts',
@@ -517,56 +518,3 @@ FROM (
 LEFT JOIN ledger AS l ON d.job_id = l.job_id AND d.attempt = l.attempt
 LEFT JOIN jobs AS j ON d.job_id = j.job_id
 GROUP BY day, cluster, provider, team, gpu_model;
-
--- One row for each state of an incident, of which the latest stands.
-CREATE TABLE IF NOT EXISTS incidents (
-    alert_id String,
-    alertname LowCardinality(String),
-    severity LowCardinality(String),
-    cluster Nullable(String),
-    job_id Nullable(String),
-    host Nullable(String),
-    user Nullable(String),
-    team Nullable(String),
-    start DateTime64(6, 'UTC'),
-    end Nullable(DateTime64(6, 'UTC')),
-    updated DateTime64(6, 'UTC'),
-    summary String,
-    suspect_ranks Array(Int64),
-    suspect_hosts Array(String),
-    suspect_gpus Array(String),
-    gpu_hours_lost_per_hour Nullable(Float64),
-    action String,
-    silenced_until Nullable(DateTime64(6, 'UTC')),
-    delivered Int64,
-    failed_deliveries Int64,
-    delivery_error Nullable(String)
-) ENGINE = ReplacingMergeTree(updated)
-ORDER BY alert_id
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
-
-CREATE OR REPLACE VIEW alerts (
-    status String COMMENT 'firing or resolved',
-    alert_id String COMMENT 'The incident, the same in every notification of it',
-    alertname String COMMENT 'The rule that fired',
-    severity String COMMENT 'How urgent it is',
-    cluster Nullable(String) COMMENT 'The cluster',
-    job_id Nullable(String) COMMENT 'The job, as in `jobs`; null for an incident of a node',
-    host Nullable(String) COMMENT 'The node, as in `nodes`; null for an incident of a job',
-    user Nullable(String) COMMENT 'Who submitted the job',
-    team Nullable(String) COMMENT 'The team, or the Slurm account',
-    start DateTime64(6, 'UTC') COMMENT 'When the symptom began',
-    end Nullable(DateTime64(6, 'UTC')) COMMENT 'When it was resolved',
-    updated DateTime64(6, 'UTC') COMMENT 'When this row last changed',
-    summary String COMMENT 'The symptom, in a sentence',
-    suspect_ranks Array(Int64) COMMENT 'Global ranks suspected',
-    suspect_hosts Array(String) COMMENT 'Hosts suspected',
-    suspect_gpus Array(String) COMMENT 'GPUs suspected',
-    gpu_hours_lost_per_hour Nullable(Float64) COMMENT 'What each further hour of it costs',
-    action String COMMENT 'What to do, with the command',
-    silenced_until Nullable(DateTime64(6, 'UTC')) COMMENT 'When its silence expires',
-    delivered Int64 COMMENT 'Notifications that a receiver accepted',
-    failed_deliveries Int64 COMMENT 'Notifications that a receiver has not accepted',
-    delivery_error Nullable(String) COMMENT 'The latest failure to deliver, with no address or key'
-) COMMENT 'One incident of a job or a node'
-AS SELECT if(end IS NULL, 'firing', 'resolved') AS status, * FROM incidents FINAL;

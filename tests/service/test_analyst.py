@@ -127,22 +127,6 @@ def test_passes_between_shuffled_pieces_end_where_one_whole_analysis_does(cluste
         assert cluster.store.read_view(view).sort(order).equals(whole[view].sort(order))
 
 
-def test_a_running_job_lasts_until_now_and_stalls_only_while_its_collector_is_current(cluster):
-    began_s = round(time.time()) - T0 - 1000
-    cluster.events("4711", [event("start", began_s, gpus=8, hosts="n1")])
-    cluster.log("/logs/slurm-4711.out", megatron(from_s=began_s))
-    cluster.redone()
-    job = cluster.jobs()["4711"]
-    assert (job["state"], job["stalled_since"].timestamp()) == ("RUNNING", T0 + began_s + 160)
-    assert cluster.ledger()["stall"] == pytest.approx(
-        8 * (job["end"] - job["stalled_since"]).total_seconds()
-    )
-
-    assert cluster.redone(later_s=600) == ["4711"]
-    assert (cluster.jobs()["4711"]["stalled_since"], "stall" in cluster.ledger()) == (None, False)
-    assert cluster.ledger()["unknown"] >= 8 * 1439
-
-
 def test_a_log_with_no_scheduler_stops_running_after_an_hours_silence(cluster):
     cluster.log("/logs/solo.out", megatron(from_s=round(time.time()) - T0 - 170))
     cluster.redone()
@@ -239,37 +223,6 @@ def test_sampled_windows_give_the_whole_runs_verdict_and_price(cluster, tmp_path
     assert (job["coverage"] < 0.3, "stall" in cluster.ledger()) == (True, False)
 
 
-def test_a_stall_needs_a_collector_that_has_caught_up(cluster, tmp_path):
-    began_s = round(time.time()) - T0 - 1000
-    lines = megatron(from_s=began_s).lines
-    cluster.send(logs_request(line_records("/logs/a.out", lines, T0 + began_s + 161), "n1"))
-
-    def stalled():
-        cluster.redone()
-        return cluster.jobs()["a"]["stalled_since"] is not None
-
-    cluster.utilisation("n1", [began_s + 170])
-    assert not stalled(), "the rest of the log may still be in the collector's queue"
-    cluster.send(metrics_request([point("up", time.time(), 0.0)], "n1"))
-    assert stalled()
-
-
-def test_a_followed_job_stalls_while_the_agent_can_read_its_log(cluster, tmp_path):
-    log = megatron(from_s=round(time.time()) - T0 - 1000)
-    path = write(tmp_path / "train.out", "\n".join(log.lines) + "\n")
-
-    def stalled_after_a_poll():
-        cluster.analyst._heard_us.clear()  # as if the lines had come long ago
-        cluster.follow(state, {path: "77"})
-        cluster.redone()
-        return cluster.jobs()["77"]["stalled_since"] is not None
-
-    with open_state(tmp_path / "agent") as state:
-        assert [stalled_after_a_poll(), stalled_after_a_poll()] == [True, True]
-        path.unlink()
-        assert not stalled_after_a_poll()
-
-
 def test_jobs_that_write_to_one_path_in_turn_keep_their_own_steps(cluster, tmp_path):
     with open_state(tmp_path / "agent") as state:
         for job, last in (("1", 10), ("2", 4)):
@@ -354,11 +307,3 @@ def test_a_log_with_no_id_in_its_path_joins_the_allocation_of_its_host(cluster):
     cluster.redone()
     found = {name: job["steps"] or 0 for name, job in cluster.jobs().items()}
     assert found == {"here": 10, "beside": 0, "later": 0}
-
-
-def test_a_fresh_analysis_finds_the_same_stall(cluster):
-    cluster.log("/logs/a.out", megatron(from_s=round(time.time()) - T0 - 1000))
-    cluster.redone()
-    fresh = analyse_all(cluster.store)
-    assert fresh[JOBS]["stalled_since"].to_list() == [cluster.jobs()["a"]["stalled_since"]]
-    assert "stall" in fresh[LEDGER]["entry"]

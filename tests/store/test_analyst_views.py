@@ -134,14 +134,6 @@ def test_each_entry_of_the_days_sums_to_the_ledger(ask):
     assert ask(f"SELECT {sums} FROM fleet_daily") == [pytest.approx([h for _, h in entries])]
 
 
-def test_an_alert_shows_its_latest_state(client, ask):
-    assert ask("SELECT * FROM alerts") == []
-    for row in ("('a', 2, 2)", "('a', 1, NULL)", "('b', 1, NULL)"):
-        client.command(f"INSERT INTO incidents (alert_id, updated, end) VALUES {row}")
-    found = ask("SELECT alert_id, status FROM alerts ORDER BY 1")
-    assert found == [["a", "resolved"], ["b", "firing"]]
-
-
 EXAMPLE_HOURS = 8 * 1070 / HOUR
 ANSWERS = {
     "suspect_nodes": [

@@ -1,0 +1,1 @@
+"""Rules, incidents, the outbox and the receivers."""
