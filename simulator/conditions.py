@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flopledger.simulator import noise
-from flopledger.simulator.arrays import Floats, Ints, generator
+from flopledger.simulator.arrays import Ints, generator
 from flopledger.simulator.cluster import Seats
 from flopledger.simulator.faults import Fault
 from flopledger.simulator.job import Job
@@ -67,7 +67,7 @@ class Conditions:
         chance = generator(*self._key, "fault", planted.number)
         last = fault.last_step or job.steps
         active = ((self._steps >= fault.step) & (self._steps <= last))[:, None]
-        size: Floats = active * float(fault.amount)
+        size = np.where(active, fault.amount, 0.0)
         own = (len(self._steps), len(ranks))
         forward_blocks = layout.microbatches * layout.blocks
         match fault.kind:

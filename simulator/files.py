@@ -4,7 +4,7 @@ from pathlib import Path
 
 import polars as pl
 
-from flopledger.simulator.formats import inspector
+from flopledger.simulator.formats import flight_recorder, inspector
 from flopledger.simulator.recording import Recording
 from flopledger.simulator.run import Run
 
@@ -21,3 +21,7 @@ def write_files(run: Run, folder: Path, recording: Recording) -> None:
     for attempt in run.attempts:
         for lines in inspector.lines(attempt, recording):
             append_lines(folder, lines)
+        if attempt.failure and attempt.failure.hangs and "flight_recorder" in recording.formats:
+            for path, content in flight_recorder.dumps(attempt, recording):
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                (folder / path).write_bytes(content)

@@ -39,7 +39,7 @@ class Network:
             hops, moved = 2 * math.log2(role.size), 2 * size_bytes * (role.size - 1) / role.size
         else:
             hops, moved = role.size - 1, size_bytes * (role.size - 1)
-        return hops * latency_s + moved * byte_s
+        return np.asarray(hops * latency_s + moved * byte_s)
 
     def message_s(self, senders: Ints, receivers: Ints, size_bytes: float | Floats) -> Floats:
         """[step, pair]."""

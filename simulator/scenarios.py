@@ -22,6 +22,11 @@ LAYOUTS = {
     "ep": Layout(expert=4, microbatches=1, blocks=1),
     "ep_pp": Layout(expert=4, pipeline=2, microbatches=2, blocks=1),
 }
+_NEEDS = {
+    "stage_imbalance": ("pipeline",),
+    "expert_imbalance": ("expert",),
+    "placement": ("tensor", "expert"),
+}
 
 
 def named_layout(name: str, ranks: int) -> Layout:
@@ -34,12 +39,8 @@ def named_layout(name: str, ranks: int) -> Layout:
 
 def layouts_for(kind: str | None) -> list[str]:
     """Those in which the fault can occur."""
-    suits = {
-        "stage_imbalance": lambda layout: layout.pipeline > 1,
-        "expert_imbalance": lambda layout: layout.expert > 1,
-        "placement": lambda layout: max(layout.tensor, layout.expert) > 1,
-    }.get(kind or "", lambda layout: True)
-    return [name for name, layout in LAYOUTS.items() if suits(layout)]
+    needs = _NEEDS.get(kind or "", ("data",))
+    return [name for name, one in LAYOUTS.items() if any(getattr(one, n) > 1 for n in needs)]
 
 
 def scenario(
