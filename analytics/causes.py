@@ -3,22 +3,10 @@
 from typing import NamedTuple
 
 from flopledger.analytics.assembly.model import OPEN_STATES, ORDERLY_STATES, Attempt, Sign
+from flopledger.core.failures import cause_of_state
 from flopledger.core.frames import US_PER_S
 from flopledger.core.results import Cause, Party
 
-_OF_STATE = {
-    "TIMEOUT": Cause.TIME_LIMIT,
-    "DEADLINE": Cause.TIME_LIMIT,
-    "PREEMPTED": Cause.PREEMPTED,
-    "NODE_FAIL": Cause.NODE_FAILURE,
-    "BOOT_FAIL": Cause.NODE_FAILURE,
-    "OUT_OF_MEMORY": Cause.OUT_OF_MEMORY,
-    "CANCELLED": Cause.CANCELLED,
-    "CANCELED": Cause.CANCELLED,
-    "REQUEUED": Cause.REQUEUED,
-    "RESIZING": Cause.RESIZED,
-    "FAILED": Cause.CRASH,
-}
 # A root cause comes before what it sets off: one rank's Xid is the watchdog timeout of the rest,
 # and one rank's exception their closed connection.
 _PARTIES = {
@@ -67,7 +55,7 @@ def ending_of(attempt: Attempt, was_restarted: bool, progress_us: int | None) ->
         detection_us = max(attempt.end_us - progress_us, 0)
     has_hung = detection_us is not None and detection_us > _GRACE_US + 2 * _last_row_us(attempt)
 
-    signs = [*attempt.signs, Sign(_OF_STATE.get(attempt.state or "", Cause.UNKNOWN))]
+    signs = [*attempt.signs, Sign(cause_of_state(attempt.state))]
     if signs[-1].cause in _PLANNED and not has_hung:
         # It was stopped at work, so its errors were harmless or came of the stopping.
         signs = [sign for sign in signs if sign.cause in (*_PLANNED, *_HARDWARE)]

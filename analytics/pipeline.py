@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from flopledger.analytics.assembly.evidence import Evidence
-from flopledger.analytics.assembly.grouping import assemble_jobs
+from flopledger.analytics.assembly.isolation import assemble_what_can_be, name_of
 from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.assembly.running import Present
 from flopledger.analytics.assembly.telemetry import find_pieces
@@ -44,12 +44,17 @@ _OF_HOSTS = ("gpu_metrics", "kernel_log")
 _UTC_FORMATS = ("nccl_inspector", "flight_recorder", "dcgm_table", "event_table", "mllog")
 
 
+def _raise(name: str, error: Exception) -> None:
+    raise error
+
+
 def analyse(
     facts: Frames,
     telemetry_of: Callable[[Job], Frames] = lambda job: {},
     overrides: Options = NO_OPTIONS,
     defaults: Options = NO_OPTIONS,
     present: Present | None = None,
+    on_failure: Callable[[str, Exception], None] = _raise,
 ) -> Frames:
     """Every job in the sparse `facts`. Telemetry is too large to pass whole, so it is asked for."""
     evidence = Evidence()
@@ -59,7 +64,10 @@ def analyse(
     evidence.set_events(facts[JOB_EVENTS])
     evidence.places = Places.from_facts(facts)
     streams = evidence.streams
-    jobs = assemble_jobs(evidence, find_pieces(facts[SPANS], facts[GPU_DEVICES]), present)
+    pieces = find_pieces(facts[SPANS], facts[GPU_DEVICES])
+    jobs, set_aside = assemble_what_can_be(evidence, pieces, present)
+    for one, error in set_aside.items():
+        on_failure(name_of(one, evidence), error)
 
     def analysed(job: Job) -> JobResult:
         options = overrides.over(options_of(job, streams, defaults))

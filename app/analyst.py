@@ -13,7 +13,7 @@ import polars as pl
 
 from flopledger.analytics.assembly import placing
 from flopledger.analytics.assembly.evidence import Evidence
-from flopledger.analytics.assembly.grouping import assemble_jobs
+from flopledger.analytics.assembly.isolation import Input, assemble_what_can_be, name_of
 from flopledger.analytics.assembly.model import Job
 from flopledger.analytics.assembly.running import Present
 from flopledger.analytics.assembly.telemetry import find_pieces
@@ -69,7 +69,11 @@ def analyse_all(store: Store, overrides: Options = NO_OPTIONS) -> Frames:
     if facts[STREAMS]["is_live"].any():
         recent = publishing.read_changes(store, present.now_us - REMEMBERED_US)
         present.hearing.take(recent, present.now_us)
-    return analyse(facts, telemetry.read, overrides, defaults, present)
+    return analyse(facts, telemetry.read, overrides, defaults, present, _warn_of)
+
+
+def _warn_of(name: str, error: Exception) -> None:
+    log.warning("warning: %r was left out, because its analysis failed: %r", name, error)
 
 
 def _present(now_us: int, hearing: Hearing, state: dict[str, str]) -> Present:
@@ -88,6 +92,7 @@ class Analyst:
         """Writes already acted on, with when each was received."""
         self._hearing = Hearing()
         self._unassembled: dict[int | str, str] = {}
+        self._set_aside: dict[Input, Exception] = {}
         self._last = Pass()
         self._any_running = True
 
@@ -106,7 +111,7 @@ class Analyst:
         evidence = self._refreshed(changes)
         self._last = self._redo(evidence, changes, state, now_us)
         for key, reason in self._unassembled.items():
-            self._last.failed[key if isinstance(key, str) else evidence.streams[key].path] = reason
+            self._last.failed[name_of(key, evidence)] = reason
         self._unassembled.clear()
         if not changes.is_empty():
             self._seen.update(changes.select("write", "received_us").unique("write").iter_rows())
@@ -179,7 +184,9 @@ class Analyst:
         present = None if now_us is None else _present(now_us, self._hearing, state)
         pieces = find_pieces(store.read_table(SPANS), store.read_table(GPU_DEVICES))
         telemetry = TelemetryReader(store, pieces)
-        jobs = [job for job in assemble_jobs(evidence, pieces, present) if self._owns(job.job_id)]
+        jobs, self._set_aside = assemble_what_can_be(evidence, pieces, present, self._set_aside)
+        self._unassembled |= {one: repr(error) for one, error in self._set_aside.items()}
+        jobs = [job for job in jobs if self._owns(job.job_id)]
         pointers = publishing.read_pointers(store)
         defaults = Options.from_json(state.get(DEFAULTS_STATE, "{}"))
         latest_run = max((pointer.run for pointer in pointers.values()), default=0)
@@ -216,13 +223,20 @@ class Analyst:
                 continue
             fingerprints[job.job_id] = fingerprint
         outcome.redone = list(fingerprints)
-        current = {job.job_id for job in jobs}
+        current = {job.job_id for job in jobs} | self._left_standing(evidence)
         for job_id, pointer in pointers.items():
             if pointer.fingerprint and job_id not in current and self._owns(job_id):
                 fingerprints[job_id] = publishing.RETRACTED
         publishing.publish(store, result_frames(results), fingerprints, latest_run)
         self._any_running = any_running
         return outcome
+
+    def _left_standing(self, evidence: Evidence) -> set[str]:
+        """A job whose input was set aside keeps the results that it had."""
+        if not (names := {name_of(one, evidence) for one in self._set_aside}):
+            return names
+        stored = self._store.frame("SELECT job_id, inputs FROM jobs").iter_rows()
+        return names | {job_id for job_id, inputs in stored if not names.isdisjoint(inputs)}
 
     def _owns(self, job_id: str) -> bool:
         return zlib.crc32(job_id.encode()) % self._workers == self._index
@@ -261,7 +275,7 @@ def _has_expired(job: Job, telemetry: Frames, before_us: int) -> bool:
 
 def _fingerprint(job: Job, options: Options) -> int:
     """What grouping made of the job. It changes when a fact elsewhere moves something in or out."""
-    attempts = [(a.start_us, a.end_us, a.state, len(a.steps)) for a in job.attempts]
+    attempts = [(a.start_us, a.end_us, a.state, len(a.steps), a.signs) for a in job.attempts]
     parts = (
         sorted(job.streams),
         sorted(job.aliases),

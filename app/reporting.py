@@ -84,7 +84,7 @@ def report_store(location: str, options: Options, *, as_json: bool, every_job: b
 
 
 def import_files(location: str, paths: Sequence[Path], options: Options) -> None:
-    remote = _service_writer(location)
+    remote = service_writer(location)
     with open_store(location, create=True) as store:
         inputs = import_with_warnings(remote or store, paths, options)
         if all(one.error for one in inputs):
@@ -93,7 +93,7 @@ def import_files(location: str, paths: Sequence[Path], options: Options) -> None
         if remote:
             remote.await_analysis()
         else:
-            _bring_up_to_date(store)
+            bring_up_to_date(store)
         results = {JOBS: store.read_view(JOBS)}
     _flag_stray_error_streams(inputs, results)
     new = [one for one in inputs if one.is_new]
@@ -108,7 +108,7 @@ def import_files(location: str, paths: Sequence[Path], options: Options) -> None
     click.echo(printable(f"{', '.join(parts)}. {holds}"))
 
 
-def _service_writer(location: str) -> RemoteFacts | None:
+def service_writer(location: str) -> RemoteFacts | None:
     if not (service := running_service(location)):
         return None
     if not service.otlp_url:
@@ -116,7 +116,7 @@ def _service_writer(location: str) -> RemoteFacts | None:
     return RemoteFacts(service.otlp_url, service.write_token, service.ca_file)
 
 
-def _bring_up_to_date(store: Store) -> None:
+def bring_up_to_date(store: Store) -> None:
     for job_id, reason in Analyst(store).run_pass(time.time_ns() // 1000).failed.items():
         click.echo(
             printable(f"warning: the analysis of the job {job_id} failed: {reason}"), err=True

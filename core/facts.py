@@ -334,6 +334,8 @@ SPANS = Table(
         "end": TIME,
         "samples": INT,
         "mark": TEXT,
+        "comms": pl.List(TEXT),
+        "busy_share": REAL,
     },
 )
 

@@ -67,6 +67,23 @@ _REASONS = {
     Cause.WATCHDOG: r"watchdog|nccl.time",
     Cause.TIME_LIMIT: r"time.?limit|wall.?time|deadline",
 }
+_OF_STATE = {
+    "TIMEOUT": Cause.TIME_LIMIT,
+    "DEADLINE": Cause.TIME_LIMIT,
+    "PREEMPTED": Cause.PREEMPTED,
+    "NODE_FAIL": Cause.NODE_FAILURE,
+    "BOOT_FAIL": Cause.NODE_FAILURE,
+    "OUT_OF_MEMORY": Cause.OUT_OF_MEMORY,
+    "CANCELLED": Cause.CANCELLED,
+    "CANCELED": Cause.CANCELLED,
+    "REQUEUED": Cause.REQUEUED,
+    "RESIZING": Cause.RESIZED,
+    "FAILED": Cause.CRASH,
+}
+
+
+def cause_of_state(state: str | None) -> Cause:
+    return _OF_STATE.get(state or "", Cause.UNKNOWN)
 
 
 def read_error(line: str) -> tuple[Cause, str] | None:

@@ -8,6 +8,9 @@ PRECISIONS = ("tf32", "bf16", "fp16", "fp8", "fp4")
 ATTENTION_RULES = ("causal", "full", "none")
 RECOMPUTE_RULES = ("full", "selective", "none")
 LORA_TARGETS = ("attention", "all")
+ANNOTATION = "annotation"
+"""The format of a stream that holds only options, for the job that its path names."""
+LABELS = ("run", "provider", "team", "user", "total_steps")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,11 @@ class Options:
     price: float | None = None
     tz: str | None = None
     columns: str | None = None
+    run: str | None = None
+    provider: str | None = None
+    team: str | None = None
+    user: str | None = None
+    total_steps: int | None = None
 
     def over(self, other: Self) -> Self:
         """These options, with `other` filling the gaps."""

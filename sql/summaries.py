@@ -23,6 +23,12 @@ from flopledger.core.results import GPU_METRICS
 
 _EXTENT = (pl.col("time").min().alias("start"), pl.col("time").max().alias("end"))
 _WIDEST_COMM = pl.format("{} {}", pl.col("comm_size").cast(pl.String).str.zfill(8), "comm").max()
+_TRACED_US = (pl.col("time").max() - pl.col("time").min()).dt.total_microseconds()
+_OF_A_TRACE = {
+    "mark": _WIDEST_COMM,
+    "comms": pl.col("comm").unique(),
+    "busy_share": pl.col("duration_us").cast(REAL).sum() / _TRACED_US.clip(1),
+}
 _ANALYSED_FIELDS = [name for name, dtype in GPU_METRICS.columns.items() if dtype == REAL]
 # A change with an end, in any of these but the first, has brought progress.
 _DATES = {
@@ -37,7 +43,7 @@ def spans_of(facts: Frames) -> pl.DataFrame:
     parts = [SPANS.empty()]
     for table, frame in facts.items():
         if table is COLLECTIVES:
-            spans = frame.group_by("stream").agg(*_EXTENT, pl.col("host").min(), mark=_WIDEST_COMM)
+            spans = frame.group_by("stream").agg(*_EXTENT, pl.col("host").min(), **_OF_A_TRACE)
         elif table is RECORDER_ENTRIES:
             spans = frame.group_by("stream").agg(*_EXTENT)
         elif table is RECORDER_GROUPS:

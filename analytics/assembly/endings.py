@@ -59,7 +59,7 @@ def _add_sign(attempt: Attempt, error: Fact) -> None:
         return
     # The watchdog says how long it waited, which may be all that dates the end.
     waited_us, last_us = round(error["duration_s"] * US_PER_S), attempt.steps["end_us"][-1]
-    if attempt.end_us - last_us < waited_us / 2:
+    if not attempt.authority and attempt.end_us - last_us < waited_us / 2:
         attempt.end_us = last_us + waited_us
 
 
@@ -99,6 +99,10 @@ def apply_stderr(attempts: Sequence[Attempt], facts: Sequence[Fact]) -> None:
         attempt.state = fact["value"]
         if attempt.is_dated and attempt.end_us and 0 < time_us - attempt.end_us < _REACH_US:
             attempt.end_us = time_us
+    add_stderr_signs(attempts, facts)
+
+
+def add_stderr_signs(attempts: Sequence[Attempt], facts: Sequence[Fact]) -> None:
     for attempt, own in _errors_by_attempt(attempts, facts):
         if attempt.state not in ORDERLY_STATES and (attempt.state or attempt is not attempts[-1]):
             add_signs(attempt, own)

@@ -6,8 +6,9 @@ import polars as pl
 
 from flopledger.analytics.assembly import holdings
 from flopledger.analytics.assembly.event_steps import Event, began_us, step_rows
-from flopledger.analytics.assembly.model import STEP_ROWS, Attempt, Authority, Job, Phase
+from flopledger.analytics.assembly.model import STEP_ROWS, Attempt, Authority, Job, Phase, Sign
 from flopledger.analytics.assembly.scheduler import labels_of
+from flopledger.core.failures import cause_of_state, excerpt, read_reason
 from flopledger.core.frames import US_PER_S
 from flopledger.core.hosts import expand_gpu_indices, expand_hosts
 from flopledger.core.results import Entry
@@ -65,36 +66,65 @@ def _add_attempts(job: Job, events: list[Event]) -> None:
         if attempt.authority is Authority.EVIDENCE and all(e["event"] == "end" for e in active):
             job.settings["state"] = attempt.state or ""  # it ended in the queue
             continue
+        if job.attempts and not job.attempts[-1].has_ended:
+            _carry_on(job.attempts[-1], attempt)
         job.attempts.append(attempt)
         reached = attempt.saved_steps if attempt.has_failed else [attempt.last_step or 0]
         kept_step = max([kept_step, *reached])
 
 
+def _carry_on(earlier: Attempt, attempt: Attempt) -> None:
+    """With neither an end nor a start between them, the GPUs were held all along."""
+    goes_on = (attempt.first_step or 0) > (earlier.last_step or 0)
+    if goes_on and attempt.allocated_gpus != earlier.allocated_gpus:
+        earlier.state = "RESIZING"
+    if attempt.authority is Authority.EVIDENCE:
+        attempt.start_us = max(attempt.start_us or 0, earlier.end_us or 0)
+        attempt.authority = earlier.authority
+        if earlier.authority is Authority.EVENTS:
+            earlier.end_us = attempt.start_us
+        if not attempt.hosts and attempt.allocated_gpus == earlier.allocated_gpus:
+            attempt.hosts, attempt.gpu_indices = earlier.hosts, earlier.gpu_indices
+
+
+def _restarts(event: Event, last: Event, labels: set[str]) -> bool:
+    """Whether a step belongs to another attempt than the step before."""
+    falls_back = None not in (event["step"], last["step"]) and event["step"] < last["step"]
+    is_resized = None not in (event["gpus"], last["gpus"]) and event["gpus"] != last["gpus"]
+    is_relabelled = bool(event["attempt"] and labels) and event["attempt"] not in labels
+    return falls_back or is_resized or is_relabelled
+
+
 def _split(events: list[Event]) -> Iterator[list[Event]]:
-    """Cut at each start and end, and where the step counter falls back."""
+    """Cut at each start and end, and where the steps show a restart."""
     group: list[Event] = []
-    last_step, is_running, previous = None, False, ("", 0)
+    last: Event | None = None
+    labels: set[str] = set()
+    is_running, previous = False, ("", 0)
     for event in events:
         kind = event["event"]
-        if kind == "step" and event["step"] is not None and event["step"] == last_step:
+        if kind == "step" and last and event["step"] is not None and event["step"] == last["step"]:
             continue  # a second rank's report of the same step
         is_soon = previous[0] == kind and event["time_us"] - previous[1] < _ONE_START_US
         if kind in ("start", "end") and is_soon:
             continue  # a second host's
         previous = (kind, event["time_us"])
-        falls_back = kind == "step" and None not in (last_step, event["step"])
-        if (kind == "start" and is_running) or (falls_back and event["step"] < last_step):
+        if (kind == "start" and is_running) or (
+            kind == "step" and last and _restarts(event, last, labels)
+        ):
             queued = len(group)
             while group[queued - 1]["event"] in ("submit", "restore") and queued > 1:
                 queued -= 1
             yield group[:queued]
-            group, last_step = group[queued:], None
+            group, last = group[queued:], None
         group.append(event)
         is_running |= kind != "submit"
-        last_step = event["step"] if kind == "step" else last_step
+        if kind == "step":
+            last = event
+            labels.update(filter(None, [event["attempt"]]))
         if kind == "end":
             yield group
-            group, last_step, is_running = [], None, False
+            group, last, is_running = [], None, False
     if group:
         yield group
 
@@ -136,6 +166,9 @@ def _attempt(events: list[Event], kept_step: int, checkpoints: list[int]) -> Att
         ],
         notes=[] if is_numbered else [_UNNUMBERED],
     )
+    if end and end["reason"]:
+        cause = read_reason(end["reason"]) or cause_of_state(end["state"])
+        attempt.signs.append(Sign(cause, end["time_us"], excerpt(end["reason"])))
     for event in events:
         attempt.settings |= labels_of(event)
         if event["event"] == "checkpoint":

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePosixPath
 
 from flopledger.analytics.assembly import logs, placing, scheduler, telemetry
-from flopledger.analytics.assembly.endings import Fact, settings_of
+from flopledger.analytics.assembly.annotations import annotated, annotations_among, move_to_runs
+from flopledger.analytics.assembly.endings import Fact, add_stderr_signs, settings_of
 from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.matching import Directory, jobs_meant, joined_by_raw_id, overlaps
 from flopledger.analytics.assembly.model import Job, Stream
@@ -25,6 +26,9 @@ def assemble_jobs(
         return [job.copy() for job in known if job.streams <= streams.keys()]
 
     scheduled = _scheduled_jobs(copies(evidence.allocated), copies(evidence.from_events))
+    annotations = annotations_among(streams)
+    move_to_runs(scheduled, annotations)
+    scheduled = _in_runs(scheduled)
     placing.onto_machines(scheduled, evidence.places)
     logged = logs.jobs(evidence.logged, evidence.side_facts, streams)
     # Allocations must reach the present before logs and telemetry are matched with them.
@@ -51,11 +55,12 @@ def assemble_jobs(
         job.attempts = scheduler.reconcile(job.attempts)
         if present:
             last_until_now(job, streams, present)
+    _add_lone_errors(jobs, evidence.side_facts, streams)
     jobs += telemetry.bind(jobs, placing.pieces_on_machines(pieces, evidence.places), streams)
     placing.share_map(jobs, pieces, evidence.places)
     _apply_side_files(jobs, evidence.side_facts, streams)
     _make_ids_unique(jobs, streams)
-    return sorted(jobs, key=lambda job: job.job_id)
+    return sorted(annotated(jobs, annotations, streams), key=lambda job: job.job_id)
 
 
 def _merged_by(jobs: list[Job], name_of: Callable[[Job], str | None]) -> list[Job]:
@@ -87,7 +92,15 @@ def _scheduled_jobs(allocated: list[Job], from_events: list[Job]) -> list[Job]:
             same[0].absorb(job)
         else:
             jobs.append(job)
-    return _merged_by(jobs, lambda job: job.settings.get("run"))
+    return jobs
+
+
+def _in_runs(jobs: list[Job]) -> list[Job]:
+    """A run may be named after its first job, which could not know its own id."""
+    runs = {job.settings.get("run") for job in jobs}
+    return _merged_by(
+        jobs, lambda job: job.settings.get("run") or (job.job_id if job.job_id in runs else None)
+    )
 
 
 def _with_logs(scheduled: list[Job], logged: list[Job], streams: Mapping[int, Stream]) -> list[Job]:
@@ -147,6 +160,21 @@ def _holders_by_time(
         ]
         holders += fitting if len(fitting) == 1 else []
     return holders
+
+
+def _add_lone_errors(
+    jobs: list[Job], log_facts: Mapping[int, list[Fact]], streams: Mapping[int, Stream]
+) -> None:
+    """An error stream with no trainer log beside it can still say why a scheduled job died."""
+    errors = {key for key in log_facts if key in streams and streams[key].format == "job_stderr"}
+    lone = sorted(errors.difference(*(job.streams for job in jobs))) if errors else []
+    directory = Directory(jobs if lone else [])
+    for key in lone:
+        stated = settings_of(log_facts[key]).get("slurm_job_id", "")
+        owners = directory.with_id(stated) or directory.named_in(streams[key].path)
+        if len(owners) == 1 and owners[0].attempts:
+            add_stderr_signs(owners[0].attempts, log_facts[key])
+            owners[0].streams.add(key)
 
 
 def _apply_side_files(

@@ -90,9 +90,7 @@ def _move_in(holders: list[Attempt], guests: list[Attempt]) -> list[Attempt]:
     homeless = []
     for guest in strays:
         roomy = (
-            at
-            for at, holder in enumerate(holders)
-            if not inside[at] and (holder.duration_us or 0) >= (guest.duration_us or 1) * 0.99
+            at for at, holder in enumerate(holders) if not inside[at] and _could_hold(holder, guest)
         )
         if (at := next(roomy, None)) is None or guest.start_us is None:
             homeless.append(guest)
@@ -100,6 +98,13 @@ def _move_in(holders: list[Attempt], guests: list[Attempt]) -> list[Attempt]:
             inside[at].append(_moved_to(guest, holders[at]))
     pairs = zip(holders, inside, strict=True)
     return [*(part for holder, held in pairs for part in _share(holder, held)), *homeless]
+
+
+def _could_hold(holder: Attempt, guest: Attempt) -> bool:
+    """A log's times may be in another zone. Events at other times are of another attempt."""
+    if not holder.steps.is_empty() and "trainer" not in guest.settings:
+        return False
+    return (holder.duration_us or 0) >= (guest.duration_us or 1) * 0.99
 
 
 def _is_under_way(holder: Attempt, guest: Attempt) -> bool:
@@ -129,6 +134,7 @@ def _share(holder: Attempt, guests: list[Attempt]) -> list[Attempt]:
     if not guests or not holder.steps.is_empty():
         for guest in guests:
             holder.settings = guest.settings | holder.settings
+            holder.signs = [*holder.signs, *guest.signs]
         return [holder]
     guests = sorted(guests, key=lambda guest: guest.start_us or 0)
     first_us, last_us = holder.start_us or 0, holder.end_us or 0
@@ -152,6 +158,7 @@ def _share(holder: Attempt, guests: list[Attempt]) -> list[Attempt]:
     ]
     last = parts[-1]
     last.has_ended = holder.has_ended
+    last.signs = [*last.signs, *holder.signs]
     # A batch script that ends with `echo` is COMPLETED to Slurm even when its trainer crashed.
     if holder.has_failed or not last.has_failed:
         last.state = holder.state or last.state

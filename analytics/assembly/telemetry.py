@@ -10,6 +10,7 @@ import polars as pl
 
 from flopledger.analytics.assembly.matching import Directory, job_beside, jobs_by_folder
 from flopledger.analytics.assembly.model import Job, Stream
+from flopledger.analytics.assembly.side_by_side import separate_jobs
 from flopledger.core.facts import COLLECTIVES, RECORDER_GROUPS
 from flopledger.core.frames import US_PER_S, Table, with_epoch_us
 
@@ -28,6 +29,9 @@ class Piece(NamedTuple):
     end_us: int | None
     mark: str
     """A trace's widest communicator, or a dump's rank."""
+    comms: Sequence[str] = ()
+    busy_share: float | None = None
+    """How much of its time a trace spent inside collectives."""
 
 
 def bind(jobs: list[Job], pieces: Sequence[Piece], streams: Mapping[int, Stream]) -> list[Job]:
@@ -68,11 +72,15 @@ def bind(jobs: list[Job], pieces: Sequence[Piece], streams: Mapping[int, Stream]
         if piece.stream not in bound_by_host:
             folders[streams[piece.stream].folder].append(piece)
     for folder, held in _hosts_folders_joined(folders):
-        if not (job := job_beside(folder, *_span_us(held), by_folder)):
-            job = Job(PurePosixPath(folder).name or "stdin")
-            made.append(job)
-        for piece in held:
-            _give(piece, job)
+        taken: set[int] = set()
+        for own in sorted(separate_jobs(held), key=len, reverse=True):
+            job = job_beside(folder, *_span_us(own), by_folder)
+            if job is None or id(job) in taken:
+                job = Job(PurePosixPath(folder).name or "stdin")
+                made.append(job)
+            taken.add(id(job))
+            for piece in own:
+                _give(piece, job)
     return made
 
 
@@ -127,6 +135,7 @@ def find_pieces(spans: pl.DataFrame, devices: pl.DataFrame) -> list[Piece]:
     # One scrape's readings can carry different times, but never the same field twice.
     is_series = (pl.col("samples") > 1) & (pl.col("end_us") > pl.col("start_us"))
     spans = with_epoch_us(spans).filter((pl.col("gpu") == "") | is_series)
+    spans = spans.with_columns(pl.col("comms").fill_null([]))
     places = devices.select("stream", "gpu", gpu_host="host")
     pieces = (
         spans.join(places, on=("stream", "gpu"), how="left")

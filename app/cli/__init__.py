@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from flopledger.app.cli import agent, compare, doctor, env, files, mfu, serve, sql
+from flopledger.app.cli import agent, annotate, compare, doctor, env, files, mfu, serve, sql
 from flopledger.core.errors import FlopledgerError
 from flopledger.dashboards.wording import printable
 
@@ -28,6 +28,7 @@ def main() -> None:
 
 main.add_command(files.report)
 main.add_command(files.import_)
+main.add_command(annotate.annotate)
 main.add_command(mfu.mfu)
 main.add_command(compare.compare)
 main.add_command(sql.sql)

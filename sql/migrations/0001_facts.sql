@@ -33,6 +33,8 @@ CREATE TABLE IF NOT EXISTS spans (
     end SimpleAggregateFunction(max, Nullable(DateTime64(6, 'UTC'))),
     samples SimpleAggregateFunction(sum, Int64),
     mark SimpleAggregateFunction(max, String),
+    comms SimpleAggregateFunction(groupUniqArrayArray, Array(String)),
+    busy_share SimpleAggregateFunction(min, Nullable(Float64)),
     received SimpleAggregateFunction(max, DateTime('UTC')) DEFAULT now()
 ) ENGINE = AggregatingMergeTree
 ORDER BY (stream, source, gpu)
