@@ -44,7 +44,6 @@ class Cluster:
     name: str = "simulated"
     provider: str = "simulated"
     host_prefix: str = "gpu-"
-    price: float = 2.5
 
     @property
     def gpus(self) -> int:

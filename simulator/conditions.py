@@ -65,17 +65,12 @@ class Conditions:
     def _plant(self, planted: Planted) -> None:
         job, layout, fault, ranks = self._job, self._job.layout, planted.fault, planted.ranks
         chance = generator(*self._key, "fault", planted.number)
-        last = fault.last_step or job.steps
-        active = ((self._steps >= fault.step) & (self._steps <= last))[:, None]
-        size = np.where(active, fault.amount, 0.0)
+        size = fault.size_at(self._steps, job.steps)[:, None]
         own = (len(self._steps), len(ranks))
         forward_blocks = layout.microbatches * layout.blocks
         match fault.kind:
-            case "slow_rank" | "slowdown" | "stage_imbalance":
+            case "slow_rank" | "drift" | "slowdown" | "stage_imbalance":
                 self.pace[:, ranks] *= 1 + size
-            case "drift":
-                grown = (self._steps[:, None] - fault.step) / max(last - fault.step, 1)
-                self.pace[:, ranks] *= 1 + size * grown
             case "slow_link":
                 self.link[:, ranks] *= 1 + size
             case "pauses":

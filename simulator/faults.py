@@ -2,35 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
+import numpy as np
 
-class Kind(NamedTuple):
-    size: float
-    """The default."""
-    meaning: str
+from flopledger.simulator.arrays import Floats, Ints
+from flopledger.simulator.kinds import KINDS
 
-
-KINDS = {
-    "slow_rank": Kind(0.2, "one GPU's compute takes this share longer"),
-    "pauses": Kind(0.3, "one process stops for this share of a step, in three steps of ten"),
-    "slow_link": Kind(3, "transfers through one NIC take this share longer"),
-    "drift": Kind(0.2, "one GPU slows steadily, until its compute takes this share longer"),
-    "stage_imbalance": Kind(0.3, "one stage has this share more work"),
-    "sequence_imbalance": Kind(0.2, "the standard deviation of a microbatch's log cost"),
-    "expert_imbalance": Kind(0.5, "one rank of each expert group gets this share more tokens"),
-    "data_stall": Kind(0.5, "loaders wait up to this share of a step, in three steps of ten"),
-    "placement": Kind(1, "tensor and expert groups are split over two NVLink domains"),
-    "slowdown": Kind(0.2, "every GPU's compute takes this share longer"),
-    "hang": Kind(1, "one process stops, and the others wait until the watchdog ends the job"),
-    "gpu_fault": Kind(1, "a GPU falls off the bus, and its host is replaced"),
-    "lemon_node": Kind(3, "one host fails this many times, and is put back each time"),
-    "crash_loop": Kind(4, "this many attempts in a row run out of memory"),
-    "preemption": Kind(1, "the scheduler takes the GPUs away, and requeues the job"),
-    "diverged": Kind(1, "the loss becomes NaN for good"),
-    "idle_gpus": Kind(1800, "the job holds its GPUs for this many seconds after its last step"),
-    "telemetry_gap": Kind(900, "the job's hosts send nothing for this many seconds"),
-}
 STRAGGLERS = ("slow_rank", "pauses", "slow_link", "drift")
 IMBALANCES = ("stage_imbalance", "sequence_imbalance", "expert_imbalance")
 SLOWING = (*STRAGGLERS, *IMBALANCES, "data_stall", "placement", "slowdown")
@@ -68,3 +45,8 @@ class Fault:
     @property
     def amount(self) -> float:
         return KINDS[self.kind].size if self.size is None else self.size
+
+    def size_at(self, steps: Ints, job_steps: int) -> Floats:
+        last = self.last_step or job_steps
+        grown = (steps - self.step) / max(last - self.step, 1) if self.kind == "drift" else 1.0
+        return np.where((steps >= self.step) & (steps <= last), self.amount * grown, 0.0)

@@ -1,27 +1,64 @@
-"""Writes a simulation into a folder."""
+"""Writes a simulation into a folder, at once or as it happens."""
 
 from pathlib import Path
 
 import polars as pl
 
-from flopledger.simulator.formats import flight_recorder, inspector
+from flopledger.simulator.formats import flight_recorder, sacct
+from flopledger.simulator.history import History, Records
 from flopledger.simulator.recording import Recording
 from flopledger.simulator.run import Run
 
 
-def append_lines(folder: Path, lines: pl.DataFrame) -> None:
-    texts = lines.group_by("path", maintain_order=True).agg(pl.col("text").str.join("\n"))
-    for path, text in texts.iter_rows():
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        with (folder / path).open("a") as file:
-            print(text, file=file)
+def write_files(simulated: Run | History, folder: Path, recording: Recording) -> None:
+    history = History.of(simulated) if isinstance(simulated, Run) else simulated
+    FolderWriter(Records(history, recording), folder).write(history.start_s, history.end_s)
 
 
-def write_files(run: Run, folder: Path, recording: Recording) -> None:
-    for attempt in run.attempts:
-        for lines in inspector.lines(attempt, recording):
-            append_lines(folder, lines)
-        if attempt.failure and attempt.failure.hangs and "flight_recorder" in recording.formats:
-            for path, content in flight_recorder.dumps(attempt, recording):
-                (folder / path).parent.mkdir(parents=True, exist_ok=True)
-                (folder / path).write_bytes(content)
+class FolderWriter:
+    def __init__(self, records: Records, folder: Path) -> None:
+        self._records, self._folder = records, folder
+
+    def write(self, from_s: float, to_s: float) -> None:
+        """Adds a span to what the folder holds."""
+        records, formats = self._records, self._records.recording.formats
+        history = records.history
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if "inventory" in formats and not (self._folder / "inventory.csv").exists():
+            clusters = (scheduler.cluster for scheduler in history.schedulers)
+            self._add_rows("inventory.csv", sacct.inventory(clusters))
+        if "sacct" in formats:
+            self._replace("sacct.txt", sacct.text(history.runs, to_s).encode())
+        self._add_rows("events.csv", records.events(from_s, to_s).drop("sender"))
+        self._add_lines(records.logs(from_s, to_s))
+        for lines in records.collectives(from_s, to_s):
+            self._add_lines(lines)
+        for samples in records.samples(from_s, to_s):
+            self._add_rows("dcgm.csv", samples)
+        for _, attempt in history.attempts(from_s, to_s) if "flight_recorder" in formats else ():
+            if attempt.has_traced_hang and attempt.end_s < to_s:
+                for path, content in flight_recorder.dumps(attempt, records.recording):
+                    self._replace(path, content)
+
+    def _add_lines(self, lines: pl.DataFrame) -> None:
+        texts = lines.group_by("path", maintain_order=True).agg(pl.col("text").str.join("\n"))
+        for path, text in texts.iter_rows():
+            with self._path(path).open("a") as file:
+                file.write(text + "\n")
+
+    def _add_rows(self, name: str, rows: pl.DataFrame) -> None:
+        if not rows.is_empty():
+            with self._path(name).open("ab") as file:
+                rows.write_csv(file, include_header=not file.tell(), float_scientific=False)
+
+    def _replace(self, name: str, content: bytes) -> None:
+        """A reader never sees half of it."""
+        path = self._path(name)
+        hidden = path.with_name(f".{path.name}")
+        hidden.write_bytes(content)
+        hidden.replace(path)
+
+    def _path(self, name: str) -> Path:
+        path = self._folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path

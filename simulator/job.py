@@ -57,8 +57,7 @@ class Job:
     @property
     def sequence_s(self) -> float:
         """One rank's compute for one sequence, forward and backward."""
-        sharers = self.layout.tensor * self.layout.context * self.layout.pipeline
-        flops = SEQ_LEN * self.model.flops_per_token / sharers
+        flops = SEQ_LEN * self.model.flops_per_token / self.layout.replica_ranks
         return flops / (self.hardware.peak_flops * KERNEL_EFFICIENCY)
 
     @property

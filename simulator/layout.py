@@ -63,6 +63,10 @@ class Layout:
         return self.tensor * self.context * self.data
 
     @property
+    def replica_ranks(self) -> int:
+        return self.tensor * self.context * self.pipeline
+
+    @property
     def ranks(self) -> int:
         return self.stage_ranks * self.pipeline
 

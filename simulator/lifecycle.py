@@ -13,7 +13,6 @@ from flopledger.simulator.launch import Launch
 from flopledger.simulator.run import Attempt, Failure, Phase, Run
 from flopledger.simulator.scheduler import Outage, Scheduler
 
-_SPARE_HOSTS = 4
 _REPAIR_S = 6 * 3600
 _REBOOT_S = 200
 _CRASH_S = 15
@@ -29,16 +28,16 @@ _ENDINGS = {
 }
 
 
-def own_scheduler(job: Job) -> Scheduler:
-    """Of a cluster that just fits the job."""
-    return Scheduler(Cluster(job.hosts + _SPARE_HOSTS, job.hardware), _SPARE_HOSTS)
-
-
-def simulate(job: Job, scheduler: Scheduler | None = None) -> Run:
-    scheduler = scheduler or own_scheduler(job)
-    run, faults = Run(job, scheduler.cluster, []), _Faults(job)
+def simulate(
+    job: Job, scheduler: Scheduler | None = None, offer: tuple[float, Ints] | None = None
+) -> Run:
+    """By default on a cluster that just fits the job, and as soon as the scheduler can."""
+    if scheduler is None:
+        spares = sum(fault.kind == "gpu_fault" for fault in job.faults)
+        scheduler = Scheduler(Cluster(job.hosts + spares, job.hardware), spares)
+    run, faults = Run(job, scheduler, []), _Faults(job)
     submit_s, saved = float(math.ceil(job.submit_s)), 0
-    start_s, hosts = scheduler.offer(job.hosts, submit_s + job.queue_s)
+    start_s, hosts = offer or scheduler.offer(job.hosts, submit_s + job.queue_s)
     while True:
         number = len(run.attempts) + 1
         seats = Seats.in_order(scheduler.cluster, hosts, job.layout.ranks)

@@ -10,87 +10,64 @@ import os
 import shutil
 import signal
 import sys
-import tempfile
 import threading
 import time
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from flopledger.simulator.megatron_log import MegatronLog
-from flopledger.simulator.nccl_files import write_inspector
-from flopledger.simulator.ranks import GPUS_PER_HOST, Layout, Ranks
-from flopledger.simulator.scheduler_events import SchedulerEvents
+import numpy as np
+import polars as pl
 
-HOST = "simulated-01"
+from flopledger.simulator.cluster import Cluster
+from flopledger.simulator.faults import Fault
+from flopledger.simulator.files import FolderWriter
+from flopledger.simulator.formats import dcgm, events
+from flopledger.simulator.history import History, Records
+from flopledger.simulator.job import Job
+from flopledger.simulator.layout import Layout
+from flopledger.simulator.lifecycle import simulate
+from flopledger.simulator.otlp import Request, events_request
+from flopledger.simulator.recording import Recording
+from flopledger.simulator.run import Run
+from flopledger.simulator.scheduler import Scheduler
+from flopledger.simulator.sending import Sender, SendError, spans
+
+_CLUSTER = Cluster(1, host_prefix="simulated-")
+HOST = _CLUSTER.host_names[0]
 SLOW_RANK = 5
-_SLOWNESS = 1.3
-_BATCH = 16
-_COMPUTE_S = 1.8
+_JOB = Job(Layout(tensor=2, data=4), step_s=2, queue_s=0, startup_s=10, teardown_s=2)
+_RECORDING = Recording(("inspector", "trainer_log"))
 _JOBS_KEPT = 4
 
 
 class Node:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.training = False
+        self._scheduler = Scheduler(_CLUSTER)
+        self._run: Run | None = None
 
     def page(self) -> str:
-        """As dcgm-exporter writes it."""
-        values = {
-            "DCGM_FI_DEV_GPU_UTIL": 100 if self.training else 0,
-            "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE": 0.48 if self.training else 0,
-            "DCGM_FI_DEV_POWER_USAGE": 640 if self.training else 70,
-            "DCGM_FI_DEV_SM_CLOCK": 1830 if self.training else 345,
-        }
-        lines = []
-        for name, value in values.items():
-            lines.append(f"# TYPE {name} gauge\n")
-            lines += (
-                f'{name}{{gpu="{gpu}",UUID="GPU-00000000-0000-0000-0000-{gpu:012}",'
-                f'modelName="NVIDIA H100 80GB HBM3",Hostname="{HOST}"}} {value}\n'
-                for gpu in range(GPUS_PER_HOST)
-            )
-        return "".join(lines)
+        attempts = self._run.attempts if self._run else []
+        now_s = np.array([time.time()])
+        return dcgm.page(dcgm.samples(self._scheduler, attempts, np.array([0]), now_s))
 
-    def run_job(self, job_id: int, steps: int, *, slow: bool, start_s: float) -> None:
-        """Writes each step when its time comes."""
-        folder = self.folder / f"simulated-{job_id}"
-        traces = folder / f"nccl-inspector-{job_id}"
-        traces.mkdir(parents=True)
-        log = MegatronLog(_BATCH, steps)
-        log.lines.append(f"A simulated job, {job_id}")
-        log.launch(start_s, GPUS_PER_HOST)
-        log.mark("before the start of training step", start_s)
-        ranks = Ranks(Layout(tensor=2, replicas=4), start_s, _COMPUTE_S, seed=job_id % 2**16)
-        ranks.work = lambda rank: _SLOWNESS if slow and rank == SLOW_RANK else 1.0
-        self.training = True
-        for step in range(1, steps + 1):
-            began_s = ranks.now_s
-            ranks.step()
-            log.step(step, ranks.now_s, ranks.now_s - began_s, loss=2 + 9 / step**0.5)
-            if step == steps:
-                log.mark("after training is done", ranks.now_s)
-            time.sleep(max(ranks.now_s - time.time(), 0))
-            _append(folder / f"slurm-{job_id}.{HOST}.out", "\n".join(log.lines) + "\n")
-            log.lines.clear()
-            with tempfile.TemporaryDirectory() as new:
-                first_pid = 1000 + job_id % 100_000 * GPUS_PER_HOST
-                write_inspector(
-                    Path(new), ranks.operations, first_pid=first_pid, hosts=lambda rank: HOST
-                )
-                for file in Path(new).iterdir():
-                    _append(traces / file.name, file.read_text())
-            ranks.operations.clear()
-        self.training = False
+    def plan(self, job_id: int, steps: int, *, slow: bool, start_s: float) -> Run:
+        faults = (Fault("slow_rank", 0.3, SLOW_RANK),) if slow else ()
+        job = replace(_JOB, steps=steps, faults=faults, seed=job_id, job_id=job_id, submit_s=start_s)
+        return simulate(job, Scheduler(_CLUSTER))
+
+    def play(self, run: Run) -> None:
+        """Writes each line when its time comes."""
+        self._run, history = run, History.of(run)
+        folder = self.folder / f"simulated-{run.job.job_id}"
+        writer = FolderWriter(Records(history, _RECORDING), folder)
+        for span in spans(history.start_s, history.end_s, longest_s=600, tick_s=1):
+            writer.write(*span)
 
     def forget_old_jobs(self) -> None:
         for folder in sorted(self.folder.glob("simulated-" + "[0-9]" * 10))[:-_JOBS_KEPT]:
             shutil.rmtree(folder)
-
-
-def _append(path: Path, text: str) -> None:
-    with path.open("a") as file:
-        file.write(text)
 
 
 def exporter(node: Node, address: str, port: int) -> ThreadingHTTPServer:
@@ -122,19 +99,33 @@ def main() -> None:
     flags = parser.parse_args()
     node = Node(flags.folder)
     exporter(node, flags.listen, flags.port)
-    scheduler = SchedulerEvents(flags.endpoint, os.environ.get("FLOPLEDGER_WRITE_TOKEN"))
+    sender = Sender(flags.endpoint, os.environ.get("FLOPLEDGER_WRITE_TOKEN"))
+    unsent: list[Request] = []
+
+    def announce(rows: pl.DataFrame) -> None:
+        """What the service does not take is sent again with the next event."""
+        unsent.append(events_request(rows))
+        try:
+            sender.send(unsent)
+            unsent.clear()
+        except SendError as error:
+            print(f"{len(unsent)} events are not sent yet: {error}", file=sys.stderr)
+
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     start_s = time.time() - flags.head_start_s
     for slow in itertools.cycle((True, False)):
-        job_id, state = int(start_s), "CANCELLED"
-        held = {"hosts": HOST, "gpus": GPUS_PER_HOST, "gpu_model": "H100", "team": "simulated"}
+        run = node.plan(int(start_s), flags.steps, slow=slow, start_s=start_s)
+        rows = events.of_scheduler(run)
+        begun, ended = rows.head(-1), rows.tail(1)
         try:
-            scheduler.send(start_s, job=job_id, event="start", **held)
-            node.run_job(job_id, flags.steps, slow=slow, start_s=start_s)
-            state = "COMPLETED"
+            announce(begun)
+            node.play(run)
+        except BaseException:
+            ended = ended.with_columns(time=time.time(), state=pl.lit("CANCELLED"))
+            raise
         finally:
             # A job left without an end would look stalled for ever.
-            scheduler.send(time.time(), job=job_id, event="end", state=state)
+            announce(ended)
         node.forget_old_jobs()
         time.sleep(60)
         start_s = time.time()

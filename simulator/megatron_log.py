@@ -3,20 +3,9 @@
 from datetime import UTC, datetime
 from pathlib import Path
 
-LLAMA_8B = {
-    "bf16": True,
-    "ffn_hidden_size": 14336,
-    "group_query_attention": True,
-    "hidden_size": 4096,
-    "kv_channels": 128,
-    "log_interval": 1,
-    "num_attention_heads": 32,
-    "num_layers": 32,
-    "num_query_groups": 8,
-    "padded_vocab_size": 128256,
-    "seq_length": 8192,
-    "swiglu": True,
-}
+from flopledger.simulator import models
+
+LLAMA_8B = models.LLAMA_8B.megatron_arguments | {"log_interval": 1}
 
 
 def stamp(time_s: float, layout: str = "%Y-%m-%d %H:%M:%S.%f") -> str:

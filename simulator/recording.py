@@ -33,7 +33,7 @@ class Recording:
     min_size_bytes: int = 0
     """As `flopledger env` sets it. NCCL 2.30's own default is 8192."""
     dump_interval_us: int = 500
-    scrape_s: float = 30
+    scrape_s: int = 30
     log_every: int = 1
     seed: int = 0
 

@@ -13,6 +13,7 @@ from flopledger.simulator.cluster import Cluster
 from flopledger.simulator.conditions import NEVER_S, Planted
 from flopledger.simulator.job import Job
 from flopledger.simulator.launch import Launch
+from flopledger.simulator.scheduler import Scheduler
 
 
 class Phase(NamedTuple):
@@ -55,19 +56,28 @@ class Attempt:
     def step_starts_s(self) -> Floats:
         return self.step_ends_s - self.launch.seconds()
 
-    def operations(self, from_s: float = 0, to_s: float = np.inf) -> Iterator[pl.DataFrame]:
-        """The finished operations of each batch of traced steps that touches the span."""
-        launch = self.launch
-        for steps in launch.traced:
-            own = steps - launch.first_step
-            if self.step_starts_s[own[0]] < to_s and self.step_ends_s[own[-1]] >= from_s:
-                yield launch.operations(steps, self.step_starts_s[own])
-        traced = launch.job.traced is None or any(
-            launch.last_step + 1 in span for span in launch.job.traced
-        )
-        hangs = self.failure and self.failure.hangs
-        if hangs and traced and self.stopped_s < to_s and self.end_s >= from_s:
-            yield self.hung_step().filter(pl.col("end_s") < self.stopped_s + NEVER_S)
+    @property
+    def has_traced_hang(self) -> bool:
+        traced, step = self.launch.job.traced, self.launch.last_step + 1
+        hangs = self.failure is not None and self.failure.hangs
+        return hangs and (traced is None or any(step in span for span in traced))
+
+    @cached_property
+    def batches(self) -> list[tuple[float, float]]:
+        """The span of each batch of traced steps, and last that of a hung step."""
+        places = (steps - self.launch.first_step for steps in self.launch.traced)
+        spans = [(self.step_starts_s[own[0]], self.step_ends_s[own[-1]]) for own in places]
+        return spans + [(self.stopped_s, self.end_s)] * self.has_traced_hang
+
+    def batch(self, number: int) -> pl.DataFrame:
+        """Its finished operations."""
+        if number == len(self.launch.traced):
+            return self.hung_step().filter(pl.col("end_s") < self.stopped_s + NEVER_S)
+        steps = self.launch.traced[number]
+        return self.launch.operations(steps, self.step_starts_s[steps - self.launch.first_step])
+
+    def operations(self) -> Iterator[pl.DataFrame]:
+        return map(self.batch, range(len(self.batches)))
 
     def hung_step(self) -> pl.DataFrame:
         """What never starts or ends does so NEVER_S late."""
@@ -79,8 +89,12 @@ class Attempt:
 @dataclass(eq=False)
 class Run:
     job: Job
-    cluster: Cluster
+    scheduler: Scheduler
     attempts: list[Attempt]
+
+    @property
+    def cluster(self) -> Cluster:
+        return self.scheduler.cluster
 
     @cached_property
     def diverged_at(self) -> int | None:

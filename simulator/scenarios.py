@@ -29,12 +29,14 @@ _NEEDS = {
 }
 
 
+def sized(layout: Layout, ranks: int) -> Layout:
+    if ranks % layout.replica_ranks:
+        raise ValueError(f"the layout needs a multiple of {layout.replica_ranks} GPUs, not {ranks}")
+    return replace(layout, data=ranks // layout.replica_ranks)
+
+
 def named_layout(name: str, ranks: int) -> Layout:
-    layout = LAYOUTS[name]
-    replica = layout.tensor * layout.context * layout.pipeline
-    if ranks % replica:
-        raise ValueError(f"the {name} layout needs a multiple of {replica} GPUs, not {ranks}")
-    return replace(layout, data=ranks // replica)
+    return sized(LAYOUTS[name], ranks)
 
 
 def layouts_for(kind: str | None) -> list[str]:

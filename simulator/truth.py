@@ -1,14 +1,16 @@
 """What was planted and what it cost, to hold a report against. No input file carries it."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 
 from flopledger.simulator.arrays import Floats, Ints
 from flopledger.simulator.conditions import Planted
 from flopledger.simulator.faults import STRAGGLERS
+from flopledger.simulator.history import History
 from flopledger.simulator.run import Attempt, Run
 
 
@@ -71,8 +73,26 @@ def truth_of(run: Run) -> Truth:
     )
 
 
+def incidents_of(history: History) -> list[Incident]:
+    """Those that began before the history's end. They may last beyond it."""
+    found = (one for run in history.runs for one in _incidents(run) if one.start_s < history.end_s)
+    return sorted(found, key=lambda incident: incident.start_s)
+
+
+def document(history: History) -> dict[str, Any]:
+    """As JSON. A job that is still running at the end has no ledger yet."""
+    ended = (run for run in history.runs if run.attempts[-1].end_s < history.end_s)
+    jobs = [vars(truth_of(run)) for run in ended]
+    return {
+        "start_s": history.start_s,
+        "end_s": history.end_s,
+        "jobs": [{key: value for key, value in job.items() if key != "incidents"} for job in jobs],
+        "incidents": list(map(asdict, incidents_of(history))),
+    }
+
+
 def _ledger_s(run: Run) -> dict[str, float]:
-    ledger: dict[str, float] = Counter()  # type: ignore[assignment]
+    ledger: dict[str, float] = defaultdict(float)
     for attempt in run.attempts:
         launch = attempt.launch
         for phase in attempt.phases:

@@ -63,7 +63,7 @@ def dumps(attempt: Attempt, recording: Recording) -> Iterator[tuple[str, bytes]]
     job, cluster = attempt.launch.job, attempt.launch.seats.cluster
     errors_s = recording.clock_errors_s(cluster)[attempt.launch.seats.hosts]
     texts: dict[range, str] = {}
-    folder = f"flight-recorder-{job.job_id}-{attempt.launch.attempt}"
+    folder = f"flight-recorder-{job.job_id}/restart-{attempt.launch.attempt - 1}"
     for (rank,), own in enqueued(attempt).group_by("rank", maintain_order=True):
         roles = [job.layout.roles[name] for name in dict.fromkeys(["world", *own["role"]])]
         groups = {}

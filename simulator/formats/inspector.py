@@ -1,7 +1,7 @@
 """JSON lines as NCCL's Inspector plugin writes them, one file for each process."""
 
-import math
 from collections.abc import Callable, Iterator
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -11,31 +11,50 @@ from flopledger.simulator.recording import Recording
 from flopledger.simulator.run import Attempt
 
 _ROWS_AT_ONCE = 250_000
-# A record is written up to a dump interval after its end, by a clock that may be off.
-_MARGIN_S = 5
+_ROUNDING_S = 1e-5
 _ENQUEUED_EARLIER_US = 150
 _P2P = pl.col("peer") >= 0
 
 
-def lines(
-    attempt: Attempt, recording: Recording, from_s: float = 0, to_s: float = math.inf
-) -> Iterator[pl.DataFrame]:
-    """Frames of `path`, `host`, `time_s` and `text`, with each file's lines in order."""
-    processes, groups = None, None
-    for operations in attempt.operations(from_s - _MARGIN_S, to_s):
-        if processes is None or groups is None:
-            processes, groups = _processes(attempt, recording), _groups(attempt)
-        kept = _dumped(attempt, operations, processes, recording)
-        kept = kept.filter(pl.col("time_s") >= from_s, pl.col("time_s") < to_s)
-        for part in kept.iter_slices(_ROWS_AT_ONCE):
-            yield (
-                part.lazy()
-                .with_columns(pl.col("role").cast(pl.String))
-                .join(groups.lazy(), on=("role", "group"), maintain_order="left")
-                .join(processes.lazy(), on="rank", maintain_order="left")
-                .select("path", "host", "time_s", text=_text(recording))
-                .collect()
-            )
+class InspectorFiles:
+    """Of one attempt. The latest batch is kept, because a live run asks for it many times."""
+
+    def __init__(self, attempt: Attempt, recording: Recording) -> None:
+        self._attempt, self._recording = attempt, recording
+        self._latest: dict[int, pl.DataFrame] = {}
+
+    def lines(self, from_s: float, to_s: float) -> Iterator[pl.DataFrame]:
+        """Frames of `path`, `host`, `time_s` and `text`, with each file's lines in order."""
+        late_s = self._recording.dump_interval_us / 1e6
+        for number, (first_s, last_s) in enumerate(self._attempt.batches):
+            if first_s < to_s and last_s + late_s + _ROUNDING_S >= from_s:
+                due = self._batch(number).filter(pl.col("time_s").is_between(from_s, to_s, "left"))
+                yield from map(self._written, due.iter_slices(_ROWS_AT_ONCE))
+
+    def _batch(self, number: int) -> pl.DataFrame:
+        if number not in self._latest:
+            operations = self._attempt.batch(number)
+            dumped = _dumped(self._attempt, operations, self._processes, self._recording)
+            self._latest = {number: dumped}
+        return self._latest[number]
+
+    def _written(self, dumped: pl.DataFrame) -> pl.DataFrame:
+        return (
+            dumped.lazy()
+            .with_columns(pl.col("role").cast(pl.String))
+            .join(self._groups.lazy(), on=("role", "group"), maintain_order="left")
+            .join(self._processes.lazy(), on="rank", maintain_order="left")
+            .select("path", "host", "time_s", text=_text(self._recording))
+            .collect()
+        )
+
+    @cached_property
+    def _processes(self) -> pl.DataFrame:
+        return _processes(self._attempt, self._recording)
+
+    @cached_property
+    def _groups(self) -> pl.DataFrame:
+        return _groups(self._attempt)
 
 
 def pids(attempt: Attempt) -> Ints:

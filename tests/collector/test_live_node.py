@@ -7,8 +7,8 @@ from support import T0, blamed, only_job, report, write
 
 def test_only_the_slow_job_is_blamed(tmp_path):
     node = Node(tmp_path)
-    node.run_job(T0, 40, slow=True, start_s=T0)
-    node.run_job(T0 + 900, 40, slow=False, start_s=T0 + 900)
+    node.play(node.plan(T0, 40, slow=True, start_s=T0))
+    node.play(node.plan(T0 + 900, 40, slow=False, start_s=T0 + 900))
     slow, healthy = (only_job(folder, "--gpu", "H100") for folder in sorted(tmp_path.iterdir()))
     assert (blamed(slow, "slow_rank"), blamed(healthy, "slow_rank")) == ([SLOW_RANK], [])
     assert slow["steps"] == 40
@@ -19,7 +19,7 @@ def test_only_its_own_old_jobs_are_deleted(tmp_path):
     node = Node(tmp_path)
     notes = write(tmp_path / "simulated-notes" / "keep.txt", "")
     for n in range(6):
-        node.run_job(T0 + n, 1, slow=False, start_s=T0)
+        node.play(node.plan(T0 + n, 1, slow=False, start_s=T0))
     node.forget_old_jobs()
     assert sorted(tmp_path.iterdir()) == [
         *(tmp_path / f"simulated-{T0 + n}" for n in range(2, 6)),

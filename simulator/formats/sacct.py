@@ -1,0 +1,52 @@
+"""`sacct -D -X -P`, and the inventory of hosts."""
+
+from collections.abc import Iterable
+
+import polars as pl
+
+from flopledger.simulator.cluster import Cluster
+from flopledger.simulator.formats.events import labels
+from flopledger.simulator.megatron_log import stamp
+from flopledger.simulator.run import Run
+
+_HEADER = (
+    "Cluster|JobID|User|Account|State|ExitCode|Submit|Start|End|ElapsedRaw|NodeList|AllocTRES|"
+    "Comment|JobName"
+)
+_TIME = "%Y-%m-%dT%H:%M:%S"
+
+
+def text(runs: Iterable[Run], now_s: float) -> str:
+    rows = [_HEADER]
+    for run in runs:
+        job, gpus = run.job, run.job.layout.ranks
+        resources = f"gres/gpu:{job.hardware.name}={gpus},gres/gpu={gpus},node={job.hosts}"
+        comment = " ".join(f"{name}={value}" for name, value in labels(run).items())
+        for attempt in (attempt for attempt in run.attempts if attempt.start_s < now_s):
+            state = attempt.state if attempt.end_s < now_s else "RUNNING"
+            cells = (
+                *(run.cluster.name, job.job_id, job.user, job.team, state),
+                "1:0" if state == "FAILED" else "0:0",
+                *(stamp(attempt.submit_s, _TIME), stamp(attempt.start_s, _TIME)),
+                "Unknown" if state == "RUNNING" else stamp(attempt.end_s, _TIME),
+                int(min(attempt.end_s, now_s) - attempt.start_s),
+                *(run.cluster.host_list(attempt.hosts.tolist()), resources, comment, job.name),
+            )
+            rows.append("|".join(map(str, cells)))
+    return "\n".join(rows) + "\n"
+
+
+def inventory(clusters: Iterable[Cluster]) -> pl.DataFrame:
+    return pl.DataFrame(
+        {
+            "host": name,
+            "rack": cluster.rack(host),
+            "switch": cluster.switch(host),
+            "nvlink_domain": cluster.domain(host),
+            "gpus": cluster.hardware.gpus_per_host,
+            "gpu_model": cluster.hardware.name,
+            "cluster": cluster.name,
+        }
+        for cluster in clusters
+        for host, name in enumerate(cluster.host_names)
+    )
