@@ -13,6 +13,7 @@ install: $(BIN)/uv
 	@$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable . --group dev
 
 demo: install
+	@rm -rf build/demo
 	@$(BIN)/python -m flopledger.simulator.example build/demo
 	@$(BIN)/flopledger report build/demo --price 2.50 --tz UTC
 

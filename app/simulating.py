@@ -42,7 +42,9 @@ _NAMES_SHOWN = 4
 def run(flags: Flags) -> None:
     folder, truth_file = flags["folder"], flags["truth"]
     if folder and folder.exists() and any(folder.iterdir()):
-        raise click.UsageError(f"{folder} is not empty, and a report would mix its files with these")
+        raise click.UsageError(
+            f"{folder} is not empty, and a report would mix its files with these"
+        )
     if folder and truth_file and truth_file.resolve().is_relative_to(folder.resolve()):
         raise click.UsageError("keep --truth outside FOLDER, which holds only what a report reads")
     if flags["endpoint"] and not flags["endpoint"].startswith(("http://", "https://")):
@@ -146,7 +148,9 @@ def _pairs(flag: str, text: str, keys: Mapping[str, Callable[[str], Any]]) -> di
 
 def _describe(history: History) -> None:
     gpus = sum(scheduler.cluster.gpus for scheduler in history.schedulers)
-    first, last = (stamp(time_s, "%Y-%m-%d %H:%M:%S") for time_s in (history.start_s, history.end_s))
+    first, last = (
+        stamp(time_s, "%Y-%m-%d %H:%M:%S") for time_s in (history.start_s, history.end_s)
+    )
     click.echo(f"{counted(len(history.runs), 'job')} among {gpus:,} GPUs, {first} to {last} UTC.")
     incidents = truth.incidents_of(history)
     for one in incidents[:_INCIDENTS_SHOWN]:

@@ -9,9 +9,9 @@ import numpy as np
 from flopledger.simulator.arrays import generator
 from flopledger.simulator.cluster import H100, Cluster
 from flopledger.simulator.faults import SLOWING, Fault
-from flopledger.simulator.kinds import KINDS
 from flopledger.simulator.history import History
 from flopledger.simulator.job import Job
+from flopledger.simulator.kinds import KINDS
 from flopledger.simulator.lifecycle import simulate
 from flopledger.simulator.recording import Recording
 from flopledger.simulator.run import Run

@@ -54,7 +54,9 @@ class Node:
 
     def plan(self, job_id: int, steps: int, *, slow: bool, start_s: float) -> Run:
         faults = (Fault("slow_rank", 0.3, SLOW_RANK),) if slow else ()
-        job = replace(_JOB, steps=steps, faults=faults, seed=job_id, job_id=job_id, submit_s=start_s)
+        job = replace(
+            _JOB, steps=steps, faults=faults, seed=job_id, job_id=job_id, submit_s=start_s
+        )
         return simulate(job, Scheduler(_CLUSTER))
 
     def play(self, run: Run) -> None:

@@ -4,7 +4,18 @@ from typing import Any
 
 import click
 
-from flopledger.app.cli import agent, annotate, compare, doctor, env, files, mfu, serve, sql
+from flopledger.app.cli import (
+    agent,
+    annotate,
+    compare,
+    doctor,
+    env,
+    files,
+    mfu,
+    serve,
+    simulate,
+    sql,
+)
 from flopledger.core.errors import FlopledgerError
 from flopledger.dashboards.wording import printable
 
@@ -36,3 +47,4 @@ main.add_command(env.env)
 main.add_command(serve.serve)
 main.add_command(doctor.doctor)
 main.add_command(agent.agent)
+main.add_command(simulate.simulate)

@@ -13,9 +13,7 @@ _COUNT = click.IntRange(1)
 _SHARE = click.FloatRange(0, 1, max_open=True)
 _KINDS = "\n".join(f"{name:19}{kind.size:<6g}{kind.meaning}" for name, kind in KINDS.items())
 _ONE_JOB = "layout steps step_s hardware faults checkpoint_every traced noise"
-_UNUSED = {
-    "job": "days", "fleet": _ONE_JOB, "showcase": f"{_ONE_JOB} days gpus"
-}
+_UNUSED = {"job": "days", "fleet": _ONE_JOB, "showcase": f"{_ONE_JOB} days gpus"}
 
 
 @click.command(epilog=f"\b\nKinds of fault, with the default size and what it means:\n{_KINDS}")

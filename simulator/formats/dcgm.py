@@ -48,7 +48,9 @@ def samples(
         rank_of = np.full(cluster.gpus, -1)
         rank_of[attempt.launch.seats.gpus] = np.arange(attempt.launch.job.layout.ranks)
         ranks = rank_of[gpus]
-        own = np.flatnonzero((ranks >= 0) & (times_s >= attempt.start_s) & (times_s < attempt.end_s))
+        own = np.flatnonzero(
+            (ranks >= 0) & (times_s >= attempt.start_s) & (times_s < attempt.end_s)
+        )
         values[own] = _levels(attempt, ranks[own], times_s[own])
     # A hash, so that a reading does not depend on which others are asked for with it.
     wobble = _wobbles()[(gpus * 7919 + times_s.astype(np.int64)) % len(_wobbles())]

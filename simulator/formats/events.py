@@ -63,7 +63,8 @@ def of_nodes(scheduler: Scheduler) -> pl.DataFrame:
     cluster = scheduler.cluster
     where = {"cluster": cluster.name, "provider": cluster.provider}
     return frame_of(
-        where | {"event": event, "time": time_s, "hosts": cluster.host_names[host], "reason": reason}
+        where
+        | {"event": event, "time": time_s, "hosts": cluster.host_names[host], "reason": reason}
         for host, start_s, end_s, reason in scheduler.outages
         for event, time_s in (("node_down", start_s), ("node_up", end_s))
     )

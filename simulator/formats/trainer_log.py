@@ -86,7 +86,9 @@ def _last_words(attempt: Attempt, error_s: float) -> list[str]:
     host = attempt.launch.seats.cluster.host_names[attempt.hosts[0]]
     when = stamp(attempt.end_s, "%Y-%m-%dT%H:%M:%S")
     why = "PREEMPTION" if failure.state == "PREEMPTED" else "NODE FAILURE"
-    return [f"slurmstepd: error: *** JOB {job.job_id} ON {host} CANCELLED AT {when} DUE TO {why} ***"]
+    return [
+        f"slurmstepd: error: *** JOB {job.job_id} ON {host} CANCELLED AT {when} DUE TO {why} ***"
+    ]
 
 
 def _watchdogs(attempt: Attempt, error_s: float) -> Iterator[str]:
@@ -95,7 +97,11 @@ def _watchdogs(attempt: Attempt, error_s: float) -> Iterator[str]:
     waiting = flight_recorder.enqueued(attempt).filter(~pl.col("finished"))
     first = waiting.unique("rank", keep="first", maintain_order=True).sort("start_s", "rank")
     for row in first.head(_WATCHDOGS_HEARD).iter_rows(named=True):
-        op = "ALLTOALL_BASE" if row["role"] == "expert" else _WATCHDOG_OPS.get(row["op"], "COALESCED")
+        op = (
+            "ALLTOALL_BASE"
+            if row["role"] == "expert"
+            else _WATCHDOG_OPS.get(row["op"], "COALESCED")
+        )
         when = stamp(row["start_s"] + timeout_ms / 1e3 + error_s, "%m%d %H:%M:%S.%f000")
         count = row["size_bytes"] // 2
         yield (

@@ -44,10 +44,13 @@ def test_the_demo_finds_what_was_planted(demo):
     assert job["repeated_steps"] == truth.repeated_steps
     assert blamed(job, "slow_rank") == [example.SLOW_RANK]
     assert blamed(job, "hang") == [example.CRASHED_RANK]
-    assert [finding["hosts"] for finding in job["findings"]] == [["gpu-07"], ["gpu-03"]]
-    ledger = per_gpu(job)
-    ledger["steps"] = ledger.pop("productive") + ledger.pop("straggler")
-    assert ledger == pytest.approx(truth.seconds, abs=1)
+    hosts = {finding["kind"]: finding["hosts"] for finding in job["findings"] if finding["hosts"]}
+    assert hosts == {incident.kind: incident.hosts for incident in truth.incidents}
+    ledger, true = per_gpu(job), per_gpu(vars(truth))
+    assert ledger["straggler"] == pytest.approx(true["straggler"], rel=0.15)
+    for entries in ledger, true:
+        entries["steps"] = entries.pop("productive") + entries.pop("straggler")
+    assert ledger == pytest.approx(true, abs=1)
 
 
 def test_the_text_leads_with_the_verdict_and_fits_a_screen(demo):
