@@ -34,7 +34,17 @@ from flopledger.simulator.showcase import LIVE, showcase
 Flags = Mapping[str, Any]
 _SPAN_S = 6 * 3600
 _TICK_S = 2
-_FAULT_KEYS = {"size": float, "rank": int, "step": int, "last_step": int, "attempt": int}
+_Keys = dict[str, Callable[[str], Any]]
+_FAULT_KEYS: _Keys = {
+    "size": float,
+    **dict.fromkeys(("rank", "step", "last_step", "attempt"), int),
+    "scope": str,
+}
+_LAYOUT_KEYS: _Keys = {
+    **dict.fromkeys(("tensor", "pipeline", "context", "expert", "microbatches", "blocks"), int),
+    "sharding": str,
+    **dict.fromkeys(("sequence_parallel", "tied_embeddings"), click.BOOL),
+}
 _INCIDENTS_SHOWN = 20
 _NAMES_SHOWN = 4
 
@@ -120,9 +130,7 @@ def _layout(text: str) -> Layout:
         if text not in LAYOUTS:
             raise ValueError(f"--layout is {text!r}, not sizes or one of {', '.join(LAYOUTS)}")
         return LAYOUTS[text]
-    kinds = {"int": int, "str": str, "bool": lambda value: bool(("0", "1").index(value))}
-    keys = {f.name: kinds[type(f.default).__name__] for f in fields(Layout) if f.name != "data"}
-    values = _pairs("--layout", text, keys)
+    values = _pairs("--layout", text, _LAYOUT_KEYS)
     return Layout(data=values.get("expert", 1), **values)
 
 
@@ -130,18 +138,19 @@ def _fault(text: str, steps: int) -> Fault:
     kind, _, rest = text.partition(":")
     # From the first step, these would leave nothing to see before them.
     is_a_change = kind in (*FATAL, "diverged", "slowdown", "telemetry_gap")
-    values = {"step": steps // 2 + 1} if is_a_change else {}
-    return Fault(kind, **values | _pairs("--fault", rest, _FAULT_KEYS | {"scope": str}))
+    values = _pairs("--fault", rest, _FAULT_KEYS)
+    values.setdefault("step", steps // 2 + 1 if is_a_change else 1)
+    return Fault(kind, **values)
 
 
-def _pairs(flag: str, text: str, keys: Mapping[str, Callable[[str], Any]]) -> dict[str, Any]:
+def _pairs(flag: str, text: str, keys: _Keys) -> dict[str, Any]:
     values = {}
     for key, _, value in (pair.partition("=") for pair in text.split(",") if pair):
         if key not in keys:
             raise ValueError(f"{flag} has {key!r}, which is not one of {', '.join(keys)}")
         try:
             values[key] = keys[key](value)
-        except ValueError:
+        except (ValueError, click.BadParameter):
             raise ValueError(f"{flag} has {key}={value!r}, which is no value for it") from None
     return values
 

@@ -54,7 +54,7 @@ class Network:
     def rivals(self, ranks: Ints, peers: Ints) -> Floats:
         """How many of an all-to-all's messages share each one's link; `peers` is [turn, rank]."""
         far = self._domains[ranks] != self._domains[peers]
-        return np.where(far, far.sum(axis=0), (~far).sum(axis=0)).astype(np.float64)
+        return np.asarray(np.where(far, far.sum(axis=0), (~far).sum(axis=0)), np.float64)
 
     def _ring(self, ranks: Ints) -> tuple[Floats, Floats]:
         domains = self._domains[ranks]

@@ -33,7 +33,7 @@ class Scheduler:
     def offer_again(self, hosts: Ints, earliest_s: float) -> tuple[float, Ints]:
         """A requeued job keeps its hosts, and spares stand in for those that are down."""
         up = hosts[self._free_s[hosts] <= earliest_s]
-        others = np.setdiff1d(np.arange(self.cluster.hosts), up)
+        others = np.setdiff1d(np.arange(self.cluster.hosts), up)[::-1]
         by_readiness = np.argsort(np.maximum(self._free_s[others], earliest_s), kind="stable")
         chosen = np.sort(np.concatenate([up, others[by_readiness[: len(hosts) - len(up)]]]))
         return float(np.ceil(max(self._free_s[chosen].max(), earliest_s))), chosen

@@ -74,7 +74,8 @@ def dumps(attempt: Attempt, recording: Recording) -> Iterator[tuple[str, bytes]]
         ids = {
             role.name: (n, name) for n, (role, name) in enumerate(zip(roles, groups, strict=True))
         }
-        entries, status = [], {}
+        entries = []
+        status: dict[str, dict[str, int]] = {}
         for row in own.iter_rows(named=True):
             pg_id, name = ids[row["role"]]
             entry = _entry(row, job.layout.roles[row["role"]], name, errors_s[rank])
