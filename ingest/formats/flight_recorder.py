@@ -1,5 +1,6 @@
 """PyTorch Flight Recorder dumps, as pickle or JSON, one for each rank."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -7,15 +8,20 @@ from typing import Any
 from flopledger.core.errors import InputError
 from flopledger.core.facts import RECORDER_ENTRIES, RECORDER_GROUPS
 from flopledger.core.frames import Frames
+from flopledger.core.operations import P2P, RECV, element_bytes, nccl_name
 from flopledger.ingest.parsing.plain_pickle import load_plain
 from flopledger.ingest.parsing.times import checked_us
-from flopledger.ingest.parsing.values import amount, count, is_json_with, json_object
-from flopledger.ingest.reading import Format, Reading
+from flopledger.ingest.parsing.values import MAX_COUNT, amount, count, is_json_with, json_object
+from flopledger.ingest.reading import Fact, Format, Reading
 from flopledger.ingest.source import Source
 
-_RANK_IN_NAME = re.compile(r"(?<!\d)(\d{1,7})(\.[a-z]\w*)*$", re.IGNORECASE)
+_LAST_NUMBER = re.compile(r"(?<!\d)(\d{1,7})(\.[a-z]\w*)*$", re.IGNORECASE)
+_NAMED_RANK = re.compile(r"rank[-_]?(\d{1,7})(?!\d)", re.IGNORECASE)
 _ENDPOINTS = re.compile(r"\d+(?:->|<-)(\d+)")
 _PICKLE_STARTS = tuple(b"\x80" + bytes([protocol]) for protocol in range(2, 6))
+_LIBRARY_FRAME = re.compile(r"[/\\]torch[/\\]|^torch/|^<|^\?\?")
+_MAX_TEXT_CHARS = 300
+_MAX_STACK_CHARS = 20_000
 
 
 def recognises(source: Source) -> bool:
@@ -28,82 +34,125 @@ def read(reading: Reading) -> Frames:
     source = reading.source
     is_pickle = source.head.startswith(_PICKLE_STARTS)
     dump = load_plain(source.read_bytes()) if is_pickle else json_object(source.read_text())
-    if not (named := _RANK_IN_NAME.search(Path(source.name).name)):
+    found = frames(dump, _rank_in(Path(source.name).name))
+    reading.records = len(found[RECORDER_ENTRIES])
+    return found
+
+
+def _rank_in(name: str) -> int:
+    last = _LAST_NUMBER.search(name)
+    ranks = {int(number) for number in _NAMED_RANK.findall(name)}
+    if last and ranks and int(last[1]) not in ranks:
+        raise InputError(
+            f"its name could mean rank {min(ranks)} or rank {int(last[1])}; rename it, as in trace_3"
+        )
+    if not last and len(ranks) != 1:
         raise InputError("a dump does not hold its rank, so its name must end in it, as in trace_3")
-    rank = int(named[1])
+    return int(last[1]) if last else ranks.pop()
+
+
+def frames(
+    dump: Any,
+    rank: int,
+    *,
+    host: str | None = None,
+    taken_us: int | None = None,
+    stack: str | None = None,
+) -> Frames:
+    """One snapshot of one rank. `stack` is what its main thread was doing then."""
     try:
-        groups = [_group(rank, name, config) for name, config in dump["pg_config"].items()]
+        # The first versions list no groups.
+        listed = dump.get("pg_config", {}) if "entries" in dump else dump["pg_config"]
+        groups = [_group(name, config) for name, config in listed.items()]
         members = {group["group"]: group["members"] for group in groups}
-        if any(ranks and rank not in ranks for ranks in members.values()) and not any(
-            rank in ranks for ranks in members.values()
-        ):
+        if any(members.values()) and not any(rank in ranks for ranks in members.values()):
             raise InputError(f"its name says rank {rank}, which is in none of its process groups")
+        listed = dump.get("entries") or []
+        first = count(listed[0].get("record_id", 0), "record_id") if listed else 0
         entries = [
-            _entry(rank, ordinal, entry, members)
-            for ordinal, entry in enumerate(dump.get("entries", []))
+            _entry(entry, members) | {"rank": rank, "record": record}
+            for record, entry in enumerate(listed, first)
         ]
     except KeyError as error:
         raise InputError(f"not a whole Flight Recorder dump: it has no {error}") from None
     except (TypeError, AttributeError, IndexError, ValueError, OverflowError) as error:
         raise InputError(f"not a Flight Recorder dump of a known layout: {error}") from None
     _finish_overtaken(entries)
-    reading.records = len(entries)
     # A frozen rank's dump has no entries, and must still show that the rank was dumped.
-    groups = groups or [{"rank": rank, "group": "", "description": "", "members": []}]
+    groups = groups or [{"group": "", "description": "", "members": []}]
+    groups[0]["stack"] = stack[-_MAX_STACK_CHARS:] if stack else None
+    snapshot = {"rank": rank, "host": host, "taken": taken_us}
     return {
-        RECORDER_GROUPS: RECORDER_GROUPS.from_rows(groups),
+        RECORDER_GROUPS: RECORDER_GROUPS.from_rows([group | snapshot for group in groups]),
         RECORDER_ENTRIES: RECORDER_ENTRIES.from_rows(entries),
     }
 
 
-def _group(rank: int, name: Any, config: Any) -> dict[str, Any]:
+def _group(name: Any, config: Any) -> Fact:
     members = [int(number) for number in re.findall(r"\d{1,7}", str(config["ranks"]))]
-    description = str(config.get("desc", ""))
-    return {"rank": rank, "group": str(name), "description": description, "members": members}
+    return {"group": str(name), "description": str(config.get("desc", "")), "members": members}
 
 
-def _entry(rank: int, ordinal: int, entry: Any, members: dict[str, list[int]]) -> dict[str, Any]:
-    group = str(entry["process_group"][0])
-    op, _, endpoints = str(entry["profiling_name"]).rpartition(":")[2].partition(" ")
-    is_p2p = bool(entry.get("is_p2p", op in ("send", "recv")))
+def _entry(entry: Any, members: dict[str, list[int]]) -> Fact:
+    group = str(entry["process_group"][0] if "process_group" in entry else entry["pg_id"])
+    backend, _, call = str(entry["profiling_name"]).rpartition(":")
+    op, _, endpoints = call.partition(" ")
+    is_p2p = bool(entry.get("is_p2p", nccl_name(op) in P2P))
     sequence = "p2p_seq_id" if is_p2p else "collective_seq_id"
-    seq = count(entry[sequence] if sequence in entry else entry["seq_id"], sequence)
     peer = None
     if match := _ENDPOINTS.search(endpoints):
         ranks = members.get(group)
         peer = ranks[int(match[1])] if ranks and int(match[1]) < len(ranks) else None
-    duration_ms = entry.get("duration_ms")
+    end_ns, retired = entry.get("time_discovered_completed_ns"), bool(entry.get("retired"))
+    # As in the Inspector's records, one rank's share of a gather or a scatter.
+    side = "output" if nccl_name(op) in ("ReduceScatter", RECV) else "input"
+    shapes = zip(entry.get("input_dtypes") or (), entry.get("input_sizes") or (), strict=False)
     return {
-        "rank": rank,
-        "record": ordinal,
         "group": group,
-        "seq": seq,
+        "seq": count(entry[sequence] if sequence in entry else entry["seq_id"], sequence),
         "op": op,
         "is_p2p": is_p2p,
         "peer": peer,
-        "finished": _finished(entry),
+        # Gloo has no events to poll, so retiring is its only sign of finishing. In NCCL an entry
+        # that retired without completing has timed out.
+        "finished": entry["state"] == "completed" or (retired and backend == "gloo"),
         "time": checked_us(int(entry["time_created_ns"]) // 1000),
-        "duration_us": round(amount(duration_ms, "duration_ms", 1e9) * 1e3)
-        if duration_ms
-        else None,
+        "duration_us": _microseconds(entry, "duration_ms"),
+        "end": checked_us(int(end_ns) // 1000) if end_ns else None,
+        "backend": backend,
+        "retired": retired,
+        "timeout_us": _microseconds(entry, "timeout_ms"),
+        "size_bytes": _bytes(entry.get(f"{side}_dtypes"), entry.get(f"{side}_sizes")),
+        "shape": " ".join(f"{dtype}{list(size)}" for dtype, size in shapes)[:_MAX_TEXT_CHARS],
+        "caller": _caller(entry.get("frames") or ()),
     }
 
 
-def _finished(entry: Any) -> bool:
-    if entry["state"] == "completed":
-        return True
-    # Gloo has no events to poll, so retiring is its only sign of finishing. In NCCL an entry that
-    # retired without completing has timed out.
-    return bool(entry.get("retired")) and str(entry["profiling_name"]).startswith("gloo")
+def _microseconds(entry: Any, name: str) -> int | None:
+    milliseconds = entry.get(name)
+    return round(amount(milliseconds, name, 1e12) * 1e3) if milliseconds else None
 
 
-def _finish_overtaken(entries: list[dict[str, Any]]) -> None:
-    """The members of a batch are never marked, but a group finishes its operations in order."""
+def _bytes(dtypes: Any, sizes: Any) -> int | None:
+    if not dtypes or not sizes or not (width := element_bytes(str(dtypes[0]))):
+        return None
+    total = sum(math.prod(map(int, size)) for size in sizes) * width
+    return total if 0 <= total < MAX_COUNT else None
+
+
+def _caller(stack: Any) -> str | None:
+    """The innermost frame that is not PyTorch's own."""
+    own = next((f for f in stack if not _LIBRARY_FRAME.search(str(f["filename"]))), None)
+    return own and f"{own['name']} ({own['filename']}:{own['line']})"[-_MAX_TEXT_CHARS:]
+
+
+def _finish_overtaken(entries: list[Fact]) -> None:
+    """The members of a batch are never marked, but NCCL finishes a group's operations in order."""
     advanced = set()
     for entry in reversed(entries):
-        if entry["finished"]:
+        if entry["finished"] and entry["backend"] != "gloo":
             advanced.add(entry["group"])
-        entry["finished"] = entry["group"] in advanced
+        entry["finished"] |= entry["group"] in advanced
 
 
 FORMAT = Format("flight_recorder", recognises, read)
