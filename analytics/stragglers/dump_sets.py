@@ -1,11 +1,17 @@
 """Sort a job's Flight Recorder dumps into sets that were taken together."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import polars as pl
 
 from flopledger.analytics.assembly.model import Stream
+from flopledger.core.frames import US_PER_S
+
+DEFAULT_GROUP = "0"
+ONE_HANG_US = 1800 * US_PER_S
+"""Ranks stop within this of one another: the longest usual timeout."""
 
 
 class DumpSet(NamedTuple):
@@ -22,6 +28,23 @@ class DumpSet(NamedTuple):
         return self.entries.filter(~pl.col("is_p2p")).select("group", "seq").n_unique()
 
 
+def members_of(groups: pl.DataFrame, entries: pl.DataFrame) -> dict[str, set[int]]:
+    members: dict[str, set[int]] = defaultdict(set)
+    # Groups that were split from one parent can share a name, so no one dump lists them all.
+    lists = groups.unique(["group", pl.col("members").list.first().alias("first")])
+    for group, ranks in lists.select("group", "members").iter_rows():
+        members[group].update(ranks)
+    # Gloo's dumps list one group at most, and with no name. But a rank is in the groups it uses.
+    for group, rank in entries.select("group", "rank").unique().iter_rows():
+        members[group].add(rank)
+    # The default group holds everyone, also a frozen rank whose dump is empty.
+    everyone = set(range(DumpSet(groups, entries).ranks))
+    members.pop("", None)
+    if DEFAULT_GROUP in members:
+        members[DEFAULT_GROUP] = everyone
+    return members
+
+
 def split_dump_sets(
     groups: pl.DataFrame, entries: pl.DataFrame, streams: Mapping[int, Stream]
 ) -> list[DumpSet]:
@@ -31,27 +54,39 @@ def split_dump_sets(
     same rank, each folder's dumps stay together.
     """
     latest_us = dict(entries.group_by("stream").agg(pl.col("time_us").max()).iter_rows())
-    sizes = dict(entries.group_by("stream").len().iter_rows())
-    by_folder: dict[tuple[str, int], dict[int, int]] = {}
+    sizes = dict(entries.group_by("stream").agg(pl.col("finished").sum() + pl.len()).iter_rows())
+    taken_us = dict(groups.drop_nulls("taken_us").select("stream", "taken_us").iter_rows())
+    at_us = latest_us | taken_us
+    by_folder: dict[str, list[dict[int, int]]] = defaultdict(list)
+    began_us: dict[tuple[str, int], int] = {}
     copies = set()
     dumps = groups.select("stream", "rank").unique().rows()
-    for stream, rank in sorted(dumps, key=lambda d: (latest_us.get(d[0], 0), streams[d[0]].order)):
+    # A frozen rank's dump has no time, and goes last so that it joins a set that has one.
+    for stream, rank in sorted(dumps, key=lambda d: (at_us.get(d[0], 2**62), streams[d[0]].order)):
         folder = streams[stream].folder
-        # The same dump as pickle and as JSON.
+        # The same dump as pickle and as JSON, or taken twice in one hang.
         if (content := (folder, rank, latest_us.get(stream), sizes.get(stream))) in copies:
             continue
         copies.add(content)
-        nth = 0
-        while rank in by_folder.setdefault((folder, nth), {}):
-            nth += 1
-        by_folder[folder, nth][rank] = stream
-    sets: list[dict[int, int]] = []
-    for _, part in sorted(by_folder.items()):
-        if home := next((held for held in sets if held.keys().isdisjoint(part)), None):
+        parts = by_folder[folder]
+        fitting = [n for n, part in enumerate(parts) if rank not in part]
+        # Whose earlier dump is missing must not have a later one taken for it.
+        if stream in at_us:
+            fitting = [n for n in fitting[-1:] if at_us[stream] - began_us[folder, n] < ONE_HANG_US]
+        if not fitting:
+            began_us[folder, len(parts)] = at_us.get(stream, 0)
+            parts.append({})
+        parts[fitting[0] if fitting else -1][rank] = stream
+    sets: list[tuple[int, dict[int, int]]] = []
+    for (folder, nth), time_us in sorted(began_us.items(), key=lambda item: (not item[1], item[0])):
+        part = by_folder[folder][nth]
+        near = (held for at, held in sets if not time_us or abs(at - time_us) < ONE_HANG_US)
+        if home := next((held for held in near if held.keys().isdisjoint(part)), None):
             home.update(part)
         else:
-            sets.append(part)
+            sets.append((time_us, part))
     chosen = (
-        pl.col("stream").is_in(pl.Series(list(s.values()), dtype=pl.UInt64).implode()) for s in sets
+        pl.col("stream").is_in(pl.Series(list(held.values()), dtype=pl.UInt64).implode())
+        for _, held in sorted(sets, key=lambda item: item[0])
     )
     return [DumpSet(groups.filter(one), entries.filter(one)) for one in chosen]

@@ -1,209 +1,148 @@
-"""The culprits of a hang, from one set of Flight Recorder dumps.
+"""The hang in one set of Flight Recorder dumps, if they show one."""
 
-Reporting a timeout does not make a rank guilty, nor does having enqueued an operation clear it.
-"""
-
-from collections import Counter, defaultdict
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
 
 import polars as pl
 
-from flopledger.analytics.findings import DIRECT, INDIRECT, WEAK, Finding, name_ranks
+from flopledger.analytics.findings import INDIRECT, name_ranks
+from flopledger.analytics.stragglers.dump_sets import members_of
+from flopledger.analytics.stragglers.waits import Hang, Operation, Waits, judge
+from flopledger.core.frames import US_PER_S
+from flopledger.core.operations import ROOTED, SAME_INPUT, nccl_name
 
-Operation = dict[str, Any]
-
-# One member can finish these without the others, so its progress proves nothing about them.
-_ROOTED = ("broadcast", "reduce", "gather", "scatter", "_broadcast_oop", "_reduce_oop")
-_MAX_EVIDENCE = 8
-_DEFAULT_GROUP = "0"
-
-
-@dataclass
-class _Dumps:
-    dumped: set[int]
-    members: dict[str, set[int]]
-    labels: dict[str, str]
-    pending: dict[int, list[Operation]]
-    """Unfinished operations of each rank that has any, oldest first."""
-    entered: dict[tuple[str, int], int]
-    """By group and rank, the number of the last collective enqueued."""
-    passed: dict[str, dict[int, int]]
-    """By group and rank, the number of the last collective known to have finished."""
-
-    def describe(self, op: Operation) -> str:
-        return f"{op['op']} {op['seq']} of {self.labels.get(op['group'], 'group ' + op['group'])}"
-
-    def partners(self, op: Operation) -> set[int]:
-        if op["is_p2p"]:
-            return set() if op["peer"] is None else {op["peer"]}
-        return self.members[op["group"]]
+_MAX_STACKS = 2
+_STACK_LINES = 4
+_LONGEST_PATTERN = 500
+_SEQ, _FINISHED, _IS_COLLECTIVE = pl.col("seq"), pl.col("finished"), ~pl.col("is_p2p")
 
 
-def find_hang(groups: pl.DataFrame, entries: pl.DataFrame) -> Finding | None:
-    timed_out = _timed_out(groups, entries)
-    entries = entries.with_columns(finished=pl.col("finished") & ~timed_out)
-    dumps = _read(groups, entries)
-    if not dumps.pending:
+def find_hang(groups: pl.DataFrame, entries: pl.DataFrame) -> Hang | None:
+    members = members_of(groups, entries)
+    entries = entries.sort("rank", "record").with_columns(
+        name=pl.col("op").replace({op: nccl_name(op) for op in entries["op"].unique()})
+    )
+    timed_out = _gloo_timeouts(entries, members, set(groups["rank"]))
+    entries = entries.with_columns(finished=_FINISHED & ~timed_out)
+    if entries["finished"].all():
         return None
-    blamed = _mismatched(dumps)
-    # Culprits are the few. When most ranks have nothing pending, the dumps were not taken
-    # together, or it is the waiting ranks that strayed.
-    if len(dumps.pending) * 2 >= len(dumps.dumped):
-        blamed = _stuck(dumps) | _absent(dumps) | blamed
-    missing = sorted(set().union(*dumps.members.values()) - dumps.dumped)
-    if blamed:
-        finding = _blaming(blamed, DIRECT, "stopped")
-    elif len(missing) <= len(dumps.dumped) and (suspects := _undumped(dumps)):
-        finding = _blaming(suspects, WEAK, "wrote no dump and may have stopped")
-    else:
-        finding = _blaming_nobody(dumps)
-    if missing:
+    finding = judge(waits_of(groups, entries, members))
+    finding.evidence += _whereabouts(finding.ranks, groups, entries)
+    if missing := sorted(set().union(*members.values()) - set(groups["rank"])):
         finding.evidence.append(f"There is no dump from {name_ranks(missing)}: state unknown.")
         finding.confidence = min(finding.confidence, INDIRECT)
     if timed_out.any():
-        finding.evidence.append("An operation that ended without one member is read as timed out.")
+        finding.evidence.append("Gloo ended operations that cannot have finished: they timed out.")
         finding.confidence = min(finding.confidence, INDIRECT)
-    finding.start_us = min(ops[0]["time_us"] for ops in dumps.pending.values())
+    own = groups.filter(pl.col("rank").is_in(finding.ranks))
+    finding.hosts = sorted(set(own["host"].drop_nulls()) - {""})
+    unfinished, time_us = entries.filter(~_FINISHED), pl.col("time_us")
+    gave_up_us = (time_us + pl.col("timeout_us")).filter("retired").min()
+    finding.start_us, gave_up = unfinished.select(time_us.min(), end=gave_up_us).row(0)
+    finding.end_us = gave_up or groups.select(pl.col("taken_us").max()).item()
     return finding
 
 
-def _timed_out(groups: pl.DataFrame, entries: pl.DataFrame) -> pl.Series:
-    """Gloo retires what timed out just as what finished. But nothing finishes a member short."""
-    listed = groups.filter(pl.col("members").list.len() > 0)["group"].implode()
-    seq, is_collective = pl.col("seq"), ~pl.col("is_p2p")
-    # Dumps of a healthy job, taken at different moments, are further apart than one operation.
-    behind = (
-        entries.filter(is_collective)
-        .group_by("group", "rank")
-        .agg(seq.max())
-        .group_by("group")
-        .agg(seq.min())
+def waits_of(groups: pl.DataFrame, entries: pl.DataFrame, members: dict[str, set[int]]) -> Waits:
+    """`entries` are in the order of their ranks' calls."""
+    described = groups.filter(~pl.col("description").is_in(["", "undefined"])).unique("group")
+    labels = {
+        group: f"group {group} ({description})"
+        for group, description in described.select("group", "description").iter_rows()
+    }
+    pending: dict[int, list[Operation]] = defaultdict(list)
+    unfinished = entries.filter(~_FINISHED).with_columns(
+        size=pl.format("{} bytes", "size_bytes")
     )
+    for row in unfinished.select(Operation._fields).iter_rows():
+        pending[row[0]].append(Operation(*row))
+    progress = (
+        entries.filter(_IS_COLLECTIVE)
+        .group_by("group", "rank")
+        .agg(entered=_SEQ.max(), passed=(_SEQ.filter(~_FINISHED).min() - 1).fill_null(_SEQ.max()))
+    )
+    return Waits(
+        source="dumps",
+        silent="wrote no dump",
+        known=set(groups["rank"]),
+        members=members,
+        pending=dict(pending),
+        entered={(group, rank): seq for group, rank, seq, _ in progress.iter_rows()},
+        passed=dict(progress.group_by("group").agg(pl.col("passed").max()).iter_rows()),
+        labels=labels,
+    )
+
+
+def _gloo_timeouts(
+    entries: pl.DataFrame, members: dict[str, set[int]], dumped: set[int]
+) -> pl.Series:
+    """Gloo retires what timed out just as what finished. But nothing finishes a member short, or
+    with members that disagree on what it is."""
+    first_failed = {}
+    gloo = entries.filter(_IS_COLLECTIVE, pl.col("backend") == "gloo")
+    for (group,), own in gloo.partition_by("group", as_dict=True).items():
+        last = dict(own.group_by("rank").agg(_SEQ.max()).iter_rows())
+        # A ring can have lost all of a quiet group's entries, but an empty dump has lost none.
+        frozen = (members[group] & dumped) - set(entries["rank"].unique())
+        entered = 0 if frozen else min(last.values())
+        tail = own.filter(pl.col("seq") >= entered)
+        if (seq := _first_disagreement(tail)) is not None:
+            first_failed[group] = seq
+        elif _stopped_short(own, entered):
+            beyond = tail.filter(pl.col("seq") > entered, ~pl.col("name").is_in(ROOTED))
+            first_failed[group] = beyond["seq"].min()
+    failed_from = pl.col("group").replace_strict(first_failed, default=None, return_dtype=pl.Int64)
     return entries.select(
-        pl.col("finished")
-        & is_collective
-        & ~pl.col("group").is_in(listed)
-        & ~pl.col("op").is_in(_ROOTED)
-        & (pl.col("record") == pl.col("record").max().over("rank"))
-        & (seq - 1 == pl.col("group").replace_strict(dict(behind.iter_rows()), default=-2))
+        (_FINISHED & _IS_COLLECTIVE & (failed_from <= _SEQ)).fill_null(False)
     ).to_series()
 
 
-def _read(groups: pl.DataFrame, entries: pl.DataFrame) -> _Dumps:
-    members: dict[str, set[int]] = defaultdict(set)
-    labels = {}
-    for group, description, ranks in (
-        groups.unique("group").select("group", "description", "members").iter_rows()
-    ):
-        members[group].update(ranks)
-        labels[group] = f"group {group}" + (f" ({description})" if description else "")
-    # Gloo's dumps list no members, but a rank with an operation in a group is in it.
-    for group, rank in entries.select("group", "rank").unique().iter_rows():
-        members[group].add(rank)
-    # The default group holds everyone, also a frozen rank whose dump is empty.
-    if _DEFAULT_GROUP in members:
-        members[_DEFAULT_GROUP].update(groups["rank"])
-    pending: dict[int, list[Operation]] = defaultdict(list)
-    for op in entries.filter(~pl.col("finished")).sort("rank", "record").iter_rows(named=True):
-        pending[op["rank"]].append(op)
-    seq, finished = pl.col("seq"), pl.col("finished")
-    progress = (
-        entries.filter(~pl.col("is_p2p"))
-        .group_by("group", "rank")
-        .agg(entered=seq.max(), passed=(seq.filter(~finished).min() - 1).fill_null(seq.max()))
-    )
-    entered, passed = {}, defaultdict[str, dict[int, int]](dict)
-    for group, rank, last_entered, last_passed in progress.iter_rows():
-        entered[group, rank], passed[group][rank] = last_entered, last_passed
-    return _Dumps(set(groups["rank"]), members, labels, dict(pending), entered, passed)
+def _first_disagreement(entries: pl.DataFrame) -> int | None:
+    size = pl.col("size_bytes").filter(pl.col("name").is_in(SAME_INPUT)).drop_nulls()
+    differs = (pl.col("name").n_unique() > 1) | (size.n_unique() > 1)
+    seq: int | None = entries.group_by("seq").agg(differs).select(_SEQ.filter("name").min()).item()
+    return seq
 
 
-def _stuck(dumps: _Dumps) -> dict[int, str]:
-    """Ranks still inside a collective that a peer has finished: their GPU stopped."""
-    furthest = {group: max(ranks.values()) for group, ranks in dumps.passed.items()}
-    blamed = {}
-    for rank, ops in dumps.pending.items():
-        for op in ops:
-            if not op["is_p2p"] and op["op"] not in _ROOTED and op["seq"] <= furthest[op["group"]]:
-                blamed[rank] = (
-                    f"Rank {rank} is still in {dumps.describe(op)}, which a peer finished."
-                )
-                break
-    return blamed
+def _stopped_short(entries: pl.DataFrame, entered: int) -> bool:
+    """Others went past a member by no more than a step. Further, and its dump is just older."""
+    furthest = entries.filter(pl.col("rank") == pl.col("rank").get(_SEQ.arg_max()))
+    done, beyond = furthest.filter(entered >= _SEQ), furthest.filter(entered < _SEQ)
+    if len(beyond) <= 1:
+        return len(beyond) == 1
+    calls = done.select(pl.concat_str("name", "shape", pl.col("caller").fill_null(""))).to_series()
+    if len(beyond) <= _pattern_length(calls.tail(3 * _LONGEST_PATTERN).to_list()):
+        return True
+    # A step's calls can all be alike, and then only their times tell that they are one burst.
+    gaps_us = beyond.select(gap=pl.col("time_us").diff(), limit="timeout_us").drop_nulls("gap")
+    busy_us = gaps_us.filter((pl.col("gap") < pl.col("limit")).fill_null(True))["gap"].sum()
+    usual_us = done.select(pl.col("time_us").diff().top_k(3).min()).item()
+    return bool(busy_us < (usual_us or 0) / 2)
 
 
-def _absent(dumps: _Dumps) -> dict[int, str]:
-    """Ranks with nothing pending while a peer waits for them: their process stopped."""
-    idle = dumps.dumped - dumps.pending.keys()
-    blamed: dict[int, str] = {}
-    for waiter, ops in dumps.pending.items():
-        for op in ops:
-            for rank in (idle & dumps.partners(op)) - blamed.keys():
-                if op["is_p2p"] or dumps.entered.get((op["group"], rank), -1) < op["seq"]:
-                    blamed[rank] = (
-                        f"Rank {rank} has nothing pending, while rank {waiter} waits for it in "
-                        f"{dumps.describe(op)}."
-                    )
-    return blamed
+def _pattern_length(calls: list[str]) -> int:
+    """That of the longest-lived pattern with which the calls end, or 1."""
+
+    def repeated(length: int) -> int:
+        pairs = zip(reversed(calls), reversed(calls[:-length]), strict=False)
+        return next((n for n, (a, b) in enumerate(pairs) if a != b), len(calls) - length)
+
+    runs = {length: repeated(length) for length in range(1, len(calls) // 2 + 1)}
+    whole = [length for length, run in runs.items() if run >= length]
+    return max(whole, key=lambda length: (runs[length] + length, -length), default=1)
 
 
-def _mismatched(dumps: _Dumps) -> dict[int, str]:
-    """Ranks that called another operation than most of their group did."""
-    calls: dict[tuple[str, int], dict[int, Operation]] = defaultdict(dict)
-    for rank, ops in dumps.pending.items():
-        for op in ops:
-            if not op["is_p2p"]:
-                calls[op["group"], op["seq"]].setdefault(rank, op)
-    blamed: dict[int, str] = {}
-    for _, by_rank in sorted(calls.items()):
-        usual, votes = Counter(op["op"] for op in by_rank.values()).most_common(1)[0]
-        for rank, op in by_rank.items() if votes * 2 > len(by_rank) else ():
-            if op["op"] != usual:
-                reason = f"Rank {rank} called {dumps.describe(op)}, where its peers called {usual}."
-                blamed.setdefault(rank, reason)
-    return blamed
-
-
-def _undumped(dumps: _Dumps) -> dict[int, str]:
-    """Ranks with no dump, when all the rest of a group is blocked on one collective with them."""
-    blocked: dict[tuple[str, int], list[Operation]] = defaultdict(list)
-    for op in (ops[0] for ops in dumps.pending.values() if not ops[0]["is_p2p"]):
-        blocked[op["group"], op["seq"]].append(op)
-    suspects = {}
-    for ops in blocked.values():
-        others = dumps.partners(ops[0]) - {op["rank"] for op in ops}
-        if others.isdisjoint(dumps.dumped) and len(others) <= len(ops):
-            for rank in others:
-                suspects[rank] = f"Every other member waits in {dumps.describe(ops[0])}."
-    return suspects
-
-
-def _blaming(reasons: dict[int, str], confidence: float, what: str) -> Finding:
-    ranks = sorted(reasons)
-    return Finding(
-        kind="hang",
-        summary=f"The job hung: {name_ranks(ranks)} {what}, and the others waited.",
-        action=f"Read the stderr of {name_ranks(ranks)} and the kernel log of the same hosts "
-        "(dmesg | grep -i xid) before running there again.",
-        confidence=confidence,
-        ranks=ranks,
-        evidence=list(dict.fromkeys(reasons[rank] for rank in ranks))[:_MAX_EVIDENCE],
-    )
-
-
-def _blaming_nobody(dumps: _Dumps) -> Finding:
-    waiting: dict[str, list[int]] = defaultdict(list)
-    for rank, ops in sorted(dumps.pending.items()):
-        waiting[dumps.describe(ops[0])].append(rank)
-    ordered = sorted(waiting.items(), key=lambda item: -len(item[1]))
-    return Finding(
-        kind="hang",
-        summary=f"The dumps show an unfinished {ordered[0][0]}, but single out no rank.",
-        action="Collect every rank's dump from the same moment. If all are there, check the "
-        "network between that group's hosts.",
-        confidence=WEAK,
-        evidence=[
-            f"Waiting in {op}: {name_ranks(ranks)}." for op, ranks in ordered[:_MAX_EVIDENCE]
-        ],
-    )
+def _whereabouts(ranks: list[int], groups: pl.DataFrame, entries: pl.DataFrame) -> list[str]:
+    """Where in the program the first culprits were, and how long the others had waited."""
+    evidence = []
+    for rank in ranks[:_MAX_STACKS]:
+        is_own = pl.col("rank") == rank
+        if stack := next(iter(groups.filter(is_own)["stack"].drop_nulls()), None):
+            lines = [line.strip() for line in stack.strip().splitlines()[-_STACK_LINES:]]
+            evidence.append(f"Rank {rank} was in: {' > '.join(lines)}")
+        elif len(last := entries.filter(is_own).tail(1).drop_nulls("caller")):
+            evidence.append(f"Rank {rank} last called {last['op'][0]}, from {last['caller'][0]}.")
+    taken_us = groups.select(pl.col("taken_us").max()).item()
+    if taken_us:
+        since_us = entries.filter(~_FINISHED).select(pl.col("time_us").min()).item()
+        evidence.append(f"The wait had lasted {max(taken_us - since_us, 0) / US_PER_S:,.0f} s.")
+    return evidence

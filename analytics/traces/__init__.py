@@ -1,0 +1,1 @@
+"""What profiler traces, dumps, NCCL's own reports and port counters say of a job."""
