@@ -1,20 +1,23 @@
 """What a job's traces, dumps and GPU series say, before its ledger is drawn up."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import polars as pl
 
 from flopledger.analytics.activity import collective_activity, counter_activity
 from flopledger.analytics.assembly.model import Attempt, Job, Stream
-from flopledger.analytics.stragglers.dump_sets import DumpSet, split_dump_sets
+from flopledger.analytics.stragglers.dump_sets import DumpSet
 from flopledger.analytics.stragglers.launches import Launch, record_coverage, split_launches
 from flopledger.analytics.stragglers.sampling import Sampling, find_slow_ranks_in_sample
 from flopledger.analytics.stragglers.slow_rank import SlowRanks, find_slow_ranks
-from flopledger.core.facts import COLLECTIVES, GPU_DEVICES, RECORDER_ENTRIES, RECORDER_GROUPS
+from flopledger.analytics.traces.ports import port_evidence
+from flopledger.analytics.traces.recorded import Recorded
+from flopledger.core.facts import COLLECTIVES, GPU_DEVICES
 from flopledger.core.frames import Frames, with_epoch_us
 from flopledger.core.hosts import short_host
 from flopledger.core.results import GPU_METRICS
+from flopledger.core.traces import PORT_SAMPLES
 
 _WRITTEN_AT_EXIT = (
     "The Inspector wrote its records at exit, so they do not say when anything happened. "
@@ -25,7 +28,8 @@ _WRITTEN_AT_EXIT = (
 @dataclass
 class JobTelemetry:
     launches: list[Launch] = field(default_factory=list)
-    dump_sets: list[DumpSet] = field(default_factory=list)
+    recorded: Recorded = field(default_factory=Recorded)
+    ports: pl.DataFrame | None = None
     metrics: pl.DataFrame | None = None
     gpu_models: list[str] = field(default_factory=list)
     sampling: Sampling | None = None
@@ -34,9 +38,17 @@ class JobTelemetry:
     collective_coverage: float | None = None
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def dump_sets(self) -> list[DumpSet]:
+        return self.recorded.dump_sets
+
+    def port_evidence(self, hosts: Sequence[str], start_us: int, end_us: int) -> list[str]:
+        """What those machines' network ports counted then. It supports a verdict, and no more."""
+        return [] if self.ports is None else port_evidence(self.ports, hosts, start_us, end_us)
+
     def collective_activity(self) -> pl.DataFrame | None:
         timed = [launch.collectives for launch in self.launches if launch.span_us]
-        return collective_activity(pl.concat(timed)) if timed else None
+        return collective_activity(pl.concat(timed, how="diagonal")) if timed else None
 
     def slow_ranks(self, launch: Launch, gpus: int) -> SlowRanks:
         if self.sampling:
@@ -51,11 +63,10 @@ class JobTelemetry:
         spans = [(*launch.span_us, launch.ranks) for launch in self.launches if launch.span_us]
         if self.metrics is not None:
             spans += _series_spans(self.metrics)
-        # Dumps alone span only the last few operations, which says nothing of the job's length.
-        for dumps in self.dump_sets if spans else ():
-            if not dumps.entries.is_empty():
-                times_us = dumps.entries["time_us"].sort()
-                spans.append((times_us[0], times_us[-1], dumps.ranks))
+        has_others = self.metrics is not None or any(
+            launch.span_us and not launch.is_by_rank for launch in self.launches
+        )
+        spans += self.recorded.spans(has_others)
         joined: list[tuple[int, int, int]] = []
         for start_us, end_us, gpus in sorted(spans):
             if joined and start_us <= joined[-1][1]:
@@ -63,7 +74,7 @@ class JobTelemetry:
                 start_us, end_us, gpus = first_us, max(last_us, end_us), max(others, gpus)
             joined.append((start_us, end_us, gpus))
         attempts = [Attempt(start, end, settings={"gpus": str(n)}) for start, end, n in joined]
-        return attempts or [Attempt(None, None)]
+        return self.recorded.describe(attempts, has_others) if attempts else [Attempt(None, None)]
 
 
 def job_telemetry(job: Job, facts: Frames, streams: Mapping[int, Stream]) -> JobTelemetry:
@@ -75,15 +86,16 @@ def job_telemetry(job: Job, facts: Frames, streams: Mapping[int, Stream]) -> Job
         held = rows[GPU_DEVICES].join(metrics, on="gpu", how="semi")
         found.gpu_models = sorted(set(held["model"].drop_nulls()))
         found.metrics = None if metrics.is_empty() else metrics
-    if RECORDER_GROUPS in rows:
-        entries = rows.get(RECORDER_ENTRIES, with_epoch_us(RECORDER_ENTRIES.empty()))
-        found.dump_sets = split_dump_sets(rows[RECORDER_GROUPS], entries, streams)
-        found.ranks = max(dumps.ranks for dumps in found.dump_sets)
-        found.collectives = sum(dumps.collectives for dumps in found.dump_sets)
+    found.recorded = recorded = Recorded.of(rows, streams)
+    found.ranks, found.collectives = recorded.ranks, recorded.collectives
+    found.gpu_models = found.gpu_models or recorded.gpu_models
+    found.ports = rows.get(PORT_SAMPLES)
     if COLLECTIVES in rows:
         if sampled := [lengths for s in job.streams if (lengths := streams[s].sampling_us)]:
             found.sampling = Sampling(*max(sampled))
         _add_collectives(found, rows[COLLECTIVES])
+    found.launches += recorded.launches(found.launches)
+    found.notes += recorded.notes()
     return found
 
 

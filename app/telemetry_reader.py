@@ -3,11 +3,16 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+import polars as pl
+
 from flopledger.analytics.assembly.model import Job
 from flopledger.analytics.assembly.telemetry import Piece
-from flopledger.core.facts import COLLECTIVES, RECORDER_GROUPS
+from flopledger.core.facts import COLLECTIVES, RAS_RANKS, RECORDER_GROUPS
 from flopledger.core.frames import Frames
+from flopledger.core.hosts import short_host
+from flopledger.core.traces import NCCL_LINES, PORT_SAMPLES, TRACE_EVENTS
 from flopledger.ingest.parsing.times import LATEST_US
+from flopledger.sql.ports import read_ports
 from flopledger.sql.store import Store
 
 
@@ -40,9 +45,35 @@ class TelemetryReader:
             frames[COLLECTIVES] = self._store.read_traces(streams, start_us, end_us)
         if dumps := self._pieces(job, RECORDER_GROUPS.name):
             frames.update(self._store.read_dumps([piece.stream for piece in dumps]))
+        for table in (TRACE_EVENTS, NCCL_LINES, RAS_RANKS):
+            if pieces := self._pieces(job, table.name):
+                frames[table] = self._store.read_keys(table, "stream", [p.stream for p in pieces])
+        if hosts := _hosts_in(job, frames):
+            frames[PORT_SAMPLES] = read_ports(self._store, hosts, *_traced_us(job, frames))
         if job.gpus:
             frames.update(self._store.read_series(job.gpus, *series_span_us(job)))
         return frames
+
+
+def _hosts_in(job: Job, frames: Frames) -> set[str]:
+    """Port counters only support what traces show, so a job with none has no use for them."""
+    named = {
+        host
+        for table in (COLLECTIVES, TRACE_EVENTS, NCCL_LINES)
+        if table in frames
+        for host in frames[table]["host"].drop_nulls().unique()
+    }
+    held = {host for attempt in job.attempts for host in attempt.hosts} if frames else set()
+    return {short_host(host) for host in named | held} - {""}
+
+
+def _traced_us(job: Job, frames: Frames) -> tuple[int, int]:
+    times_us = [at for a in job.attempts if a.is_dated for at in (a.start_us, a.end_us)]
+    for table in (COLLECTIVES, TRACE_EVENTS):
+        if table in frames:
+            time_us = pl.col("time").dt.epoch("us")
+            times_us += frames[table].select(time_us.min(), end=time_us.max()).row(0)
+    return min(filter(None, times_us), default=0), max(filter(None, times_us), default=0)
 
 
 def series_span_us(job: Job) -> tuple[int, int]:

@@ -45,6 +45,12 @@ TRACE_EVENTS = Table(
 )
 
 
+YEARLESS = 1972
+"""Stands in for the year that the watchdog's lines lack. It is a leap year, so every date fits."""
+DATED_US = 10**15
+"""Times before this have no year, or no date at all."""
+
+
 class Said(StrEnum):
     """What a line from NCCL, or from PyTorch about NCCL, says."""
 

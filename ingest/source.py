@@ -26,6 +26,7 @@ HEAD_BYTES = 2**18
 MAX_LINE_CHARS = 2**24
 MAX_DOCUMENT_BYTES = 2**30
 _CHUNK_BYTES = 2**20
+_BLOCK_BYTES = 2**24
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\x28\xb5\x2f\xfd": zstd.open,
@@ -131,6 +132,20 @@ class Source:
 
     def read_text(self) -> str:
         return self._decode(self.read_bytes())
+
+    def blocks(self, size_bytes: int = _BLOCK_BYTES) -> Iterator[bytes]:
+        """For readers that parse in bulk: whole lines, as UTF-8 unless the file is damaged."""
+        with self._open() as file:
+            if self.encoding != "utf-8" or (b"\r" in self.head and b"\n" not in self.head):
+                text = io.TextIOWrapper(file, self.encoding, "flopledger-latin-1")
+                while chars := text.read(size_bytes):
+                    yield plain_line(chars + text.readline(MAX_LINE_CHARS)).encode()
+                return
+            while block := file.read(size_bytes):
+                block += file.readline(_CHUNK_BYTES)
+                if b"\x1b" in block or b"\0" in block or b"\xef" in block:
+                    block = plain_line(self._decode(block)).encode()
+                yield block or b" "
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Each line without its ending, numbered from 1."""

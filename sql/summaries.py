@@ -13,6 +13,7 @@ from flopledger.core.facts import (
     HEARD,
     JOB_EVENTS,
     LOG_FACTS,
+    RAS_RANKS,
     RECORDER_ENTRIES,
     RECORDER_GROUPS,
     SPANS,
@@ -20,6 +21,7 @@ from flopledger.core.facts import (
 )
 from flopledger.core.frames import ID, REAL, Frames
 from flopledger.core.results import GPU_METRICS
+from flopledger.core.traces import DATED_US, NCCL_LINES, TRACE_EVENTS, Said
 
 _EXTENT = (pl.col("time").min().alias("start"), pl.col("time").max().alias("end"))
 _WIDEST_COMM = pl.format("{} {}", pl.col("comm_size").cast(pl.String).str.zfill(8), "comm").max()
@@ -48,6 +50,12 @@ def spans_of(facts: Frames) -> pl.DataFrame:
             spans = frame.group_by("stream").agg(*_EXTENT)
         elif table is RECORDER_GROUPS:
             spans = frame.group_by("stream").agg(mark=pl.col("rank").first())
+        elif table is TRACE_EVENTS:
+            spans = frame.group_by("stream").agg(
+                *_EXTENT, pl.col("host").min(), mark=pl.col("rank").first()
+            )
+        elif table in (NCCL_LINES, RAS_RANKS):
+            spans = _reports_spans(frame)
         elif table is GPU_SAMPLES:
             times_with = (pl.col("time").filter(pl.col(f).is_not_null()) for f in _ANALYSED_FIELDS)
             samples = pl.max_horizontal(times.n_unique() for times in times_with)
@@ -58,6 +66,17 @@ def spans_of(facts: Frames) -> pl.DataFrame:
         source = RECORDER_GROUPS if table is RECORDER_ENTRIES else table
         parts.append(SPANS.conform(spans.with_columns(source=pl.lit(source.name))))
     return pl.concat(parts)
+
+
+def _reports_spans(frame: pl.DataFrame) -> pl.DataFrame:
+    """The mark is empty where NCCL only said that it started, which makes no job."""
+    is_dated = pl.col("time").dt.epoch("us") > DATED_US
+    is_news = pl.col("kind").ne(Said.INIT).any() if "kind" in frame.columns else pl.lit(True)
+    return (
+        frame.with_columns(time=pl.when(is_dated).then("time"))
+        .group_by("stream")
+        .agg(*_EXTENT, mark=pl.when(is_news).then(pl.lit("job")))
+    )
 
 
 def changes_of(facts: Frames, heard: Collection[tuple[str, int]] = ()) -> pl.DataFrame:

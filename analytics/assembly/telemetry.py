@@ -13,8 +13,11 @@ from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.assembly.side_by_side import separate_jobs
 from flopledger.core.facts import COLLECTIVES, RECORDER_GROUPS
 from flopledger.core.frames import US_PER_S, Table, with_epoch_us
+from flopledger.core.traces import NCCL_LINES, TRACE_EVENTS
 
 _ONE_HANG_US = 1800 * US_PER_S
+_NAMED_AFTER_THEIR_JOB = ("job_stderr", "nccl_ras")
+_BY_RANK = (RECORDER_GROUPS, TRACE_EVENTS)
 
 
 class Piece(NamedTuple):
@@ -43,15 +46,20 @@ def bind(jobs: list[Job], pieces: Sequence[Piece], streams: Mapping[int, Stream]
     made: list[Job] = []
     loose: list[Piece] = []
     bound_by_host: set[int] = set()
+    logged = {stream for job in jobs for stream in job.streams}
     for piece in pieces:
         stream = streams[piece.stream]
+        # NCCL's lines inside a trainer's log are already that log's job's.
+        if piece.source == NCCL_LINES.name and piece.stream in logged:
+            continue
         if name := stream.options.job:
             if name not in forced:
                 made.append(forced.setdefault(name, Job(name)))
             _give(piece, forced[name])
             continue
         # The numbers in a trace's own name are its rank or its process.
-        place = stream.path if piece.gpu else stream.folder
+        is_named = piece.gpu or stream.format in _NAMED_AFTER_THEIR_JOB
+        place = stream.path if is_named else stream.folder
         owners = [] if piece.gpu and stream.is_live else directory.named_in(place)[:1]
         if not owners and piece.start_us and piece.end_us:
             owners = directory.on_host(piece.host, piece.start_us, piece.end_us)
@@ -75,6 +83,8 @@ def bind(jobs: list[Job], pieces: Sequence[Piece], streams: Mapping[int, Stream]
         taken: set[int] = set()
         for own in sorted(separate_jobs(held), key=len, reverse=True):
             job = job_beside(folder, *_span_us(own), by_folder)
+            if job is None and all(p.source == NCCL_LINES.name and not p.mark for p in own):
+                continue
             if job is None or id(job) in taken:
                 job = Job(PurePosixPath(folder).name or "stdin")
                 made.append(job)
@@ -97,7 +107,7 @@ def _hosts_folders_joined(folders: Mapping[str, list[Piece]]) -> list[tuple[str,
     for folder, held in sorted(folders.items()):
         for at, (other, others) in enumerate(joined):
             is_near = PurePosixPath(folder).parent.is_relative_to(PurePosixPath(other).parent)
-            if _share_a_communicator(held, others) or (is_near and _one_set_of_dumps(held, others)):
+            if _share_a_communicator(held, others) or (is_near and _are_of_one_run(held, others)):
                 pairs = zip(PurePosixPath(folder).parts, PurePosixPath(other).parts, strict=False)
                 common = [part for part, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
                 others += held
@@ -117,9 +127,21 @@ def _share_a_communicator(these: Sequence[Piece], those: Sequence[Piece]) -> boo
     return any(piece.mark in comms for piece in those if piece.source == COLLECTIVES.name)
 
 
-def _one_set_of_dumps(these: Sequence[Piece], those: Sequence[Piece]) -> bool:
+def _are_of_one_run(these: Sequence[Piece], those: Sequence[Piece]) -> bool:
+    """Other ranks' files of the same kind, or files of another kind from the same moment."""
+    sources, other_sources = ({piece.source for piece in own} for own in (these, those))
+    if sources & other_sources:
+        return any(_one_set(these, those, table) for table in _BY_RANK)
+    (start_us, end_us), (other_start_us, other_end_us) = _span_us(these), _span_us(those)
+    if not (start_us and end_us and other_start_us and other_end_us):
+        return False
+    is_traced = sources | other_sources <= {table.name for table in (COLLECTIVES, *_BY_RANK)}
+    return is_traced and start_us <= other_end_us and other_start_us <= end_us
+
+
+def _one_set(these: Sequence[Piece], those: Sequence[Piece], table: Table) -> bool:
     """Different ranks, at about the same time. A frozen rank's dump has no time at all."""
-    ranks, other_ranks = _marks(these, RECORDER_GROUPS), _marks(those, RECORDER_GROUPS)
+    ranks, other_ranks = _marks(these, table), _marks(those, table)
     last_us, other_last_us = _span_us(these)[1], _span_us(those)[1]
     is_apart = last_us and other_last_us and abs(last_us - other_last_us) > _ONE_HANG_US
     return bool(ranks and other_ranks) and ranks.isdisjoint(other_ranks) and not is_apart

@@ -50,9 +50,7 @@ def waits_of(groups: pl.DataFrame, entries: pl.DataFrame, members: dict[str, set
         for group, description in described.select("group", "description").iter_rows()
     }
     pending: dict[int, list[Operation]] = defaultdict(list)
-    unfinished = entries.filter(~_FINISHED).with_columns(
-        size=pl.format("{} bytes", "size_bytes")
-    )
+    unfinished = entries.filter(~_FINISHED).with_columns(size=pl.format("{} bytes", "size_bytes"))
     for row in unfinished.select(Operation._fields).iter_rows():
         pending[row[0]].append(Operation(*row))
     progress = (

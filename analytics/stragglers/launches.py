@@ -15,6 +15,11 @@ class Launch:
     collectives: pl.DataFrame
 
     @cached_property
+    def is_by_rank(self) -> bool:
+        """Its source knows global ranks, as the Inspector does not."""
+        return "rank" in self.collectives.columns and not self.collectives["rank"].null_count()
+
+    @cached_property
     def span_us(self) -> tuple[int, int] | None:
         """None when the records were written in one go at exit, and their times say nothing."""
         time_us = pl.col("time_us")
@@ -22,7 +27,7 @@ class Launch:
             written_us=time_us.max() - time_us.min(),
             busy_us=pl.col("duration_us").sum() - pl.col("duration_us").max(),
         )
-        if series["written_us"].sum() < series["busy_us"].sum() / 2:
+        if not self.is_by_rank and series["written_us"].sum() < series["busy_us"].sum() / 2:
             return None
         began_us = time_us - pl.col("duration_us").fill_null(0)
         start_us, end_us = self.collectives.select(began_us.min(), end=time_us.max()).row(0)
@@ -37,6 +42,8 @@ class Launch:
 
     def global_ranks(self) -> dict[str, int]:
         """Each process's rank in the first communicator that spans the launch, if one does."""
+        if self.is_by_rank:
+            return dict(self.collectives.select("process", "rank").unique().iter_rows())
         spanning = self.collectives.filter(pl.col("comm_size") == self.ranks)
         first = spanning.sort("time_us", "comm").unique("process", keep="first")
         return dict(first.select("process", "comm_rank").iter_rows())

@@ -76,7 +76,9 @@ class Profile:
     def steps(self) -> pl.DataFrame:
         """As the lowest rank marked them, without one that hung or had only just begun."""
         marks = self.events.filter(_KIND == Traced.STEP).sort("rank", "stream", "step")
-        marks = marks.filter(pl.col("stream") == pl.col("stream").first()).unique("step").sort("step")
+        marks = (
+            marks.filter(pl.col("stream") == pl.col("stream").first()).unique("step").sort("step")
+        )
         is_stub = pl.col("duration_us") < _STUB_SHARE * pl.col("duration_us").median()
         marks = marks.filter(~(is_stub & (pl.col("step") == pl.col("step").max())))
         if self.hang and len(self._unfinished):
@@ -154,11 +156,11 @@ class Profile:
         )
         # A rank whose trace closed early has nothing to say, unless it closed in the same step.
         began_us, step = self._unfinished.select(pl.col("time_us", "step").min()).row(0)
-        reach = self.events.group_by("rank").agg(_END.max(), pl.col("step").max()).drop_nulls("rank")
-        is_near = pl.col("step") >= step - 1 if step else began_us - _CLOCK_SLACK_US < _END
-        groups = reach.filter(is_near).select(
-            "rank", group=pl.lit(""), description=pl.lit("")
+        reach = (
+            self.events.group_by("rank").agg(_END.max(), pl.col("step").max()).drop_nulls("rank")
         )
+        is_near = pl.col("step") >= step - 1 if step else began_us - _CLOCK_SLACK_US < _END
+        groups = reach.filter(is_near).select("rank", group=pl.lit(""), description=pl.lit(""))
         users = entries.group_by("group").agg(_RANK.unique(), pl.col("group_size").max())
         members = {
             group: set(range(self.ranks) if group == WORLD or size == self.ranks else ranks)
@@ -212,9 +214,10 @@ def _are_of_one_group(operations: pl.DataFrame, ranks: int) -> bool:
     if operations["rank"].n_unique() < max(ranks, 2):
         return False
     shared = operations.filter(pl.len().over("seq") == ranks)
-    if len(shared) * 2 < len(operations) or shared.select(
-        (pl.col("op").n_unique().over("seq") > 1).mean() > 0.1
-    ).item():
+    if (
+        len(shared) * 2 < len(operations)
+        or shared.select((pl.col("op").n_unique().over("seq") > 1).mean() > 0.1).item()
+    ):
         return False
     late_us = pl.col("late_us")
     spreads = (

@@ -12,6 +12,7 @@ from flopledger.analytics.stragglers.dump_sets import DumpSet, split_dump_sets
 from flopledger.analytics.stragglers.hangs import find_hang
 from flopledger.analytics.stragglers.launches import Launch
 from flopledger.analytics.stragglers.waits import Hang
+from flopledger.analytics.traces.merging import merged
 from flopledger.analytics.traces.profiles import Profile, split_profiles
 from flopledger.analytics.traces.timing import dump_collectives
 from flopledger.core.facts import RECORDER_ENTRIES, RECORDER_GROUPS
@@ -73,6 +74,9 @@ class Recorded:
     def dump_hangs(self) -> list[Hang | None]:
         return [find_hang(*dumps) for dumps in self.dump_sets]
 
+    def hangs(self) -> list[Hang]:
+        return merged([self.dump_hangs, [profile.hang for profile in self.profiles]])
+
     @cached_property
     def _dump_launches(self) -> list[Launch | None]:
         launches: list[Launch | None] = []
@@ -80,7 +84,9 @@ class Recorded:
             if hang and hang.start_us:
                 entries = entries.filter(pl.col("time_us") < hang.start_us)
             timed = dump_collectives(groups, entries) if entries["finished"].any() else entries[:0]
-            is_enough = len(timed) and timed["rank"].unique_counts().min() >= _MIN_DUMPED_COLLECTIVES
+            is_enough = (
+                len(timed) and timed["rank"].unique_counts().min() >= _MIN_DUMPED_COLLECTIVES
+            )
             launches.append(Launch(timed) if is_enough else None)
         return launches
 

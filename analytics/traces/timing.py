@@ -46,7 +46,9 @@ def dump_collectives(groups: pl.DataFrame, entries: pl.DataFrame) -> pl.DataFram
     done = entries.filter("finished").with_columns(pl.col("op").replace(names))
     # Rings begin at different operations, and dumps are taken at different moments.
     own_seq, by_member = _SEQ.filter(~_IS_P2P), ("group", "rank")
-    held = done.with_columns(first=own_seq.min().over(by_member), last=own_seq.max().over(by_member))
+    held = done.with_columns(
+        first=own_seq.min().over(by_member), last=own_seq.max().over(by_member)
+    )
     is_shared = _SEQ.is_between(
         pl.col("first").max().over("group"), pl.col("last").min().over("group")
     )

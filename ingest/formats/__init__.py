@@ -27,6 +27,7 @@ from flopledger.ingest.formats import (
     nccl_ras,
     nemo,
     nvidia_smi,
+    profiler_trace,
     prometheus_api,
     sacct,
     tensorboard,
@@ -53,6 +54,7 @@ _LOG_FORMATS = (
 # The first match wins. Logs come last, because recognising one can take a pass over all of it.
 FORMATS = (
     tensorboard.FORMAT,
+    profiler_trace.FORMAT,
     flight_recorder.FORMAT,
     trainer_state.FORMAT,
     inspector.FORMAT,
