@@ -6,6 +6,7 @@ import pickle
 from flopledger.simulator.megatron_log import MegatronLog
 from flopledger.simulator.nccl_files import recorder_entry
 
+import trace_samples
 import trainer_samples
 from support import T0
 
@@ -98,6 +99,7 @@ CONFIG = {
 }
 
 TEXT_SAMPLES = {
+    **trace_samples.TEXT_SAMPLES,
     **trainer_samples.TEXT_SAMPLES,
     "dcgm_exporter": "# TYPE DCGM_FI_DEV_GPU_UTIL gauge\n"
     + "".join(exporter_line("DEV_GPU_UTIL", 40 + gpu, gpu, Hostname="n1") for gpu in range(4)),

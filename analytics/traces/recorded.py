@@ -125,7 +125,7 @@ class Recorded:
         return attempts
 
     def _with_steps(self, attempts: list[Attempt]) -> list[Attempt]:
-        """Profiles whose steps go on from one another are of one attempt, with the steps between."""
+        """Profiles whose steps go on from one another are of one attempt."""
         joined: list[Attempt] = []
         for attempt in attempts:
             own = [one for one in self.profiles if attempt.overlap_us(*one.span_us) >= 0]

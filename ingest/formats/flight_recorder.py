@@ -44,7 +44,7 @@ def _rank_in(name: str) -> int:
     ranks = {int(number) for number in _NAMED_RANK.findall(name)}
     if last and ranks and int(last[1]) not in ranks:
         raise InputError(
-            f"its name could mean rank {min(ranks)} or rank {int(last[1])}; rename it, as in trace_3"
+            f"its name could mean rank {min(ranks)} or rank {int(last[1])}; end it in the rank"
         )
     if not last and len(ranks) != 1:
         raise InputError("a dump does not hold its rank, so its name must end in it, as in trace_3")

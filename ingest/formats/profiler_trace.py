@@ -76,6 +76,8 @@ class _Found:
             start_us, category = event.ts, event.cat
             if event.dur is None or not start_us or not 0 <= event.dur < _MAX_DURATION_US:
                 continue
+            if category == "Trace":
+                continue  # it spans the profiler's own set-up too
             end_us, name, args = start_us + event.dur, event.name or "", event.args or _NO_ARGS
             first_us = start_us if start_us < first_us else first_us
             last_us = end_us if end_us > last_us else last_us
