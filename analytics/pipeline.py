@@ -7,6 +7,7 @@ from typing import Any
 
 import polars as pl
 
+from flopledger.analytics.assembly import placing
 from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.isolation import assemble_what_can_be, name_of
 from flopledger.analytics.assembly.model import Job, Stream
@@ -89,6 +90,7 @@ def result_of(
     present: Present | None = None,
 ) -> JobResult:
     own = [streams[stream] for stream in job.streams]
+    telemetry = placing.devices_on_machines(job, telemetry)
     progress = watch_progress(job, streams, telemetry.get(COLLECTIVES), present)
     result = analyse_job(job, job_telemetry(job, telemetry, streams), options)
     result.progress = progress

@@ -19,6 +19,7 @@ from flopledger.ingest.agent.dumps import Dumps
 from flopledger.ingest.agent.logs import Logs
 from flopledger.ingest.agent.prometheus import Prometheus
 from flopledger.ingest.agent.slurm import SlurmJobs, SlurmNodes
+from flopledger.ingest.agent.slurm_places import SlurmPlaces
 from flopledger.ingest.agent.stalls import Stalls
 from flopledger.ingest.agent.state import AgentError, State, open_state
 from flopledger.ingest.importer import Input, import_paths
@@ -104,7 +105,7 @@ def _sources(settings: Settings, state: State) -> list[loop.Poller]:
     if settings.slurm or (settings.slurm is None and shutil.which("sacct")):
         uid = os.getuid() if settings.tenant else None
         jobs = SlurmJobs(state, settings.backfill_days, uid, **placing)
-        sources += [jobs, SlurmNodes(state, **placing)]
+        sources += [jobs, SlurmNodes(state, **placing), SlurmPlaces(state)]
         own_jobs = jobs if settings.tenant else None
     if settings.follow or own_jobs:
         sources.append(

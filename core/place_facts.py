@@ -11,6 +11,7 @@ class Named(StrEnum):
     SLURM_NODE = "slurm_node"
     KUBERNETES_NODE = "kubernetes_node"
     POD = "pod"  # as its processes see their host name; `pod` is namespace/name
+    HOSTNAME = "hostname"  # what a node's own processes call it, where that is not its name
     NODE = "node"  # of a scheduler that an event table does not name
     MACHINE = "machine"  # in the user's inventory, which outranks what schedulers say
     GPU = "gpu"  # as in the view `gpus`

@@ -108,7 +108,7 @@ class Places:
         # A node's collector sends the traces of processes that know only their pod's name.
         traced = (
             spans.filter(pl.col("source") == "collectives")
-            .select("stream", "start", "end", name="host", kind=pl.lit(Named.POD))
+            .select("stream", "start", "end", name="host", kind=pl.lit(Named.HOSTNAME))
             .join(streams.select("stream", "host"), on="stream")
             .filter(_short("name") != _short("host"))
         )
@@ -173,15 +173,15 @@ class Places:
         """The names from this one down to its machine's, the pod among them, and any gap."""
         names, pod = [name], None
         while rows := self._named.get(key := short_host(names[-1])):
+            links = [row for row in rows if short_host(row.host) != key]
             pods = [row for row in rows if row.kind == Named.POD]
-            links = [row for row in pods or rows if short_host(row.host) != key]
-            if not links:
-                # A pod on its host's network has the host's name, and so does its Kubernetes node.
+            current = _nearest([row for row in links if row.kind == Named.POD], time_us, _SLACK_US)
+            others = [row for row in links if row.kind != Named.POD]
+            if not (current := current or _nearest(others, time_us, _SLACK_US if pods else None)):
+                # A pod can have its host's name, and so does its Kubernetes node.
                 if pods and not any(row.kind == Named.KUBERNETES_NODE for row in rows):
-                    return names, pods[-1].pod or names[-1], "no input says which node ran it"
+                    return names, pods[-1].pod or names[-1], "no input says which node ran it then"
                 break
-            if not (current := _nearest(links, time_us, _SLACK_US if pods else None)):
-                return names, pods[-1].pod or names[-1], "no input says which node ran it then"
             if _are_rivals(current):
                 return names, names[-1], "pods of that name were on several nodes then"
             host = current[-1].host
@@ -207,7 +207,7 @@ class Places:
 
     def gpus_of(self, name: str, time_us: int | None = None) -> list[str]:
         """The GPUs that telemetry shows a pod to hold, or else all those of the machine."""
-        pods = [row for row in self._named.get(short_host(name), ()) if row.gpu]
+        pods = [row for row in self._named.get(short_host(name), ()) if row.gpu and row.pod]
         if held := _nearest(pods, time_us, _SLACK_US):
             return sorted({row.gpu for row in held if row.gpu})
         return sorted(self._slots(name, time_us).values())

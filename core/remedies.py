@@ -19,6 +19,8 @@ def describe(place: Place) -> str:
         details.append(f"Slurm node {place.slurm_node}")
     elif place.pod:
         details.append(f"pod {place.pod}")
+    elif short_host(place.name) != short_host(place.host):
+        details.append(f"host name {place.name}")
     if place.rack:
         details.append(f"rack {place.rack}")
     return f"{place.host} ({', '.join(details)})" if details else place.host

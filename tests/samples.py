@@ -3,6 +3,8 @@
 import json
 import pickle
 
+import scheduler_samples
+
 from flopledger.simulator.megatron_log import MegatronLog
 from flopledger.simulator.nccl_files import recorder_entry
 
@@ -134,6 +136,7 @@ TEXT_SAMPLES = {
     "nccl_ras": ras_snapshot(),
     "nvidia_smi": "timestamp, index, uuid, utilization.gpu [%], power.draw [W]\n"
     + "".join(f"2026/05/01 10:00:0{n}.000, 0, GPU-aa0, 9{n} %, 401.5 W\n" for n in range(5)),
+    **scheduler_samples.SAMPLES,
     "sacct": "JobID|State|Start|End|AllocTRES\n"
     + "".join(
         f"10{n}|COMPLETED|2026-05-01T10:00:00|2026-05-01T12:00:00|gres/gpu=4\n" for n in range(4)

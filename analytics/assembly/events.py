@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import polars as pl
 
 from flopledger.analytics.assembly import holdings
+from flopledger.analytics.assembly.allocations import labels_of
 from flopledger.analytics.assembly.event_steps import Event, began_us, step_rows
 from flopledger.analytics.assembly.model import STEP_ROWS, Attempt, Authority, Job, Phase, Sign
-from flopledger.analytics.assembly.scheduler import labels_of
+from flopledger.analytics.assembly.scheduler_signs import signs_of
 from flopledger.core.failures import cause_of_state, excerpt, read_reason
 from flopledger.core.frames import US_PER_S
 from flopledger.core.hosts import expand_gpu_indices, expand_hosts
@@ -166,6 +167,9 @@ def _attempt(events: list[Event], kept_step: int, checkpoints: list[int]) -> Att
         ],
         notes=[] if is_numbered else [_UNNUMBERED],
     )
+    attempt.failed_node = end["failed_node"] if end else None
+    if end and (end["failed_node"] or end["exit_code"] or end["signal"]):
+        attempt.signs += signs_of(end, end["time_us"])
     if end and end["reason"]:
         cause = read_reason(end["reason"]) or cause_of_state(end["state"])
         attempt.signs.append(Sign(cause, end["time_us"], excerpt(end["reason"])))

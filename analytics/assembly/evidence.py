@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from flopledger.analytics.assembly import events, logs, scheduler
+from flopledger.analytics.assembly import allocations, events, logs
 from flopledger.analytics.assembly.endings import Fact
 from flopledger.analytics.assembly.live_logs import read_live
 from flopledger.analytics.assembly.model import Attempt, Job, Stream
@@ -73,8 +73,8 @@ class Evidence:
             self.streams[key] = replace(self.streams[key], format=name)
         return facts
 
-    def set_allocations(self, allocations: pl.DataFrame, names: Collection[str] = ()) -> None:
-        _replace(self.allocated, names, scheduler.jobs(with_epoch_us(allocations)))
+    def set_allocations(self, rows: pl.DataFrame, names: Collection[str] = ()) -> None:
+        _replace(self.allocated, names, allocations.jobs(with_epoch_us(rows)))
 
     def set_events(self, job_events: pl.DataFrame, names: Collection[str] = ()) -> None:
         _replace(self.from_events, names, events.jobs(with_epoch_us(job_events)))

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePosixPath
 
-from flopledger.analytics.assembly import logs, placing, scheduler, telemetry
+from flopledger.analytics.assembly import allocations, logs, placing, scheduler, telemetry
 from flopledger.analytics.assembly.annotations import annotated, annotations_among, move_to_runs
 from flopledger.analytics.assembly.endings import Fact, add_stderr_signs, settings_of
 from flopledger.analytics.assembly.evidence import Evidence
@@ -79,8 +79,8 @@ def _merged_by(jobs: list[Job], name_of: Callable[[Job], str | None]) -> list[Jo
 
 
 def _scheduled_jobs(allocated: list[Job], from_events: list[Job]) -> list[Job]:
-    jobs = list(allocated)
-    directory = Directory(allocated if from_events else [])
+    jobs = allocations.joined(allocated)
+    directory = Directory(jobs if from_events else [])
     for job in joined_by_raw_id(from_events):
         cluster = job.settings.get("cluster")
         same = [

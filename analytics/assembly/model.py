@@ -78,6 +78,8 @@ class Attempt:
     has_ended: bool = False
     """An end is recorded, perhaps with no state."""
     signs: list[Sign] = field(default_factory=list)
+    failed_node: str | None = None
+    """The host that the scheduler blames for its end."""
     record: tuple[str, str, bool] | None = None
     """Where a scheduler vouches for it: its cluster and job, and whether that came as events."""
     allocated_gpus: int | None = None

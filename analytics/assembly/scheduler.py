@@ -1,63 +1,16 @@
-"""Allocations to jobs, and other sources' attempts into the allocations that held them."""
+"""Move other sources' attempts into the allocations that held them."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from itertools import groupby
-from typing import Any
 
 import polars as pl
 
-from flopledger.analytics.assembly.model import Attempt, Authority, Job, Phase
+from flopledger.analytics.assembly.model import Attempt, Authority, Phase
 from flopledger.analytics.assembly.twins import without_twins
-from flopledger.core.facts import JOB_LABELS
-from flopledger.core.frames import US_PER_S
-from flopledger.core.hosts import expand_hosts
 
 _NOT_PLACED = (
     "A log's times lie outside its job's allocations, so the time around its steps is unknown. "
     "If the inputs use different time zones, pass --tz."
 )
-
-
-def labels_of(row: Mapping[str, Any]) -> dict[str, str]:
-    return {name: str(row[name]) for name in (*JOB_LABELS, "cluster") if row[name]}
-
-
-def jobs(allocations: pl.DataFrame) -> list[Job]:
-    rows = allocations.sort("job", "cluster", "submit_us", "start_us").iter_rows(named=True)
-    return [_job(list(own)) for _, own in groupby(rows, lambda row: (row["job"], row["cluster"]))]
-
-
-def _job(rows: list[dict[str, Any]]) -> Job:
-    job = Job(rows[0]["job"], is_scheduled=True)
-    for row in rows:
-        job.streams.add(row["stream"])
-        job.aliases |= {row["job"], row["raw_id"] or row["job"]}
-        job.settings |= labels_of(row) | {"state": row["state"] or ""}
-        record = (row["cluster"], row["job"], False)
-        if row["start_us"] is None and not row["elapsed_s"]:
-            if row["elapsed_s"] is None and row["state"] not in ("PENDING", "CANCELLED"):
-                job.attempts.append(
-                    Attempt(None, None, Authority.SCHEDULER, state=row["state"], record=record)
-                )
-            continue
-        # Elapsed is what Slurm bills. End less Start differs from it across a clock change.
-        start_us, elapsed_s = row["start_us"] or 0, row["elapsed_s"]
-        job.attempts.append(
-            Attempt(
-                start_us=start_us,
-                end_us=None if elapsed_s is None else start_us + elapsed_s * US_PER_S,
-                authority=Authority.SCHEDULER,
-                is_dated=row["start_us"] is not None,
-                submit_us=row["submit_us"],
-                state=row["state"],
-                has_ended=row["end_us"] is not None,
-                record=record,
-                allocated_gpus=row["gpus"],
-                hosts=expand_hosts(row["hosts"]),
-            )
-        )
-    return job
 
 
 def reconcile(attempts: list[Attempt]) -> list[Attempt]:
@@ -157,8 +110,8 @@ def _share(holder: Attempt, guests: list[Attempt]) -> list[Attempt]:
         for n, guest in enumerate(guests)
     ]
     last = parts[-1]
-    last.has_ended = holder.has_ended
-    last.signs = [*last.signs, *holder.signs]
+    last.has_ended, last.failed_node = holder.has_ended, holder.failed_node or last.failed_node
+    last.signs, last.notes = [*last.signs, *holder.signs], [*last.notes, *holder.notes]
     # A batch script that ends with `echo` is COMPLETED to Slurm even when its trainer crashed.
     if holder.has_failed or not last.has_failed:
         last.state = holder.state or last.state

@@ -13,9 +13,8 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from flopledger.ingest.agent.state import Request
+from flopledger.ingest.schedulers.outages import Event
 
-Event = dict[str, Any]
-"""The columns of an event table, with `time` in whole epoch seconds."""
 Point = tuple[str, Mapping[str, str], int, float]
 """A metric's name, its labels, epoch milliseconds and the value."""
 

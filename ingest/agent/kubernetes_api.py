@@ -4,7 +4,7 @@ import json
 import ssl
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import httpx2
 import yaml
@@ -12,8 +12,8 @@ from lightkube import ConfigError, KubeConfig
 from lightkube.config.client_adapter import Client, ConnectionParams
 
 from flopledger.ingest.agent.state import AgentError
-
-Object = dict[str, Any]
+from flopledger.ingest.schedulers.kubernetes_objects import Object
+from flopledger.ingest.schedulers.kubernetes_tracker import Changes
 
 # Each kind's plural, and its API's versions in order of preference.
 KINDS = {
@@ -26,14 +26,6 @@ KINDS = {
     "Node": ("nodes", "api/v1"),
 }
 _PAGE_OBJECTS = 500
-
-
-class Changes(NamedTuple):
-    updates: list[tuple[Object, bool]]
-    """Each object, and whether it was deleted."""
-    version: str
-    is_everything: bool
-    """It is a list, so whatever it lacks is gone."""
 
 
 class RefusedError(AgentError):

@@ -13,11 +13,12 @@ from flopledger.core.facts import JOB_LABELS
 from flopledger.core.frames import US_PER_S
 from flopledger.core.hosts import expand_gpu_indices, expand_hosts, short_host
 from flopledger.ingest.agent import slurm_commands
-from flopledger.ingest.agent.encoding import Event, event_requests
-from flopledger.ingest.agent.outages import outage_events
+from flopledger.ingest.agent.encoding import event_requests
 from flopledger.ingest.agent.state import State
-from flopledger.ingest.formats.sacct import allocated_gpus, parse_allocation
 from flopledger.ingest.parsing.times import TimeReader
+from flopledger.ingest.schedulers import slurm_jobs
+from flopledger.ingest.schedulers.outages import Event, outage_events
+from flopledger.ingest.schedulers.slurm_values import tres_gpus
 
 _log = logging.getLogger(__name__)
 Entry = dict[str, Any]
@@ -28,6 +29,7 @@ _DAY_S = 86_400
 # Records can reach the database long after the times that they carry.
 _OVERLAP_S = 3600
 _IDS_IN_A_CALL = 500
+_ENDING = ("state", "reason", "exit_code", "signal", "failed_node")
 
 
 def _same_host(node: str, time_s: int) -> str:
@@ -94,12 +96,10 @@ class SlurmJobs:
         return slurm_commands.accounting(self._whose, f"--starttime={start}", f"--endtime={end}")
 
     def _history(self, from_s: int, to_s: int, place: dict[str, Entry]) -> list[Event]:
-        return [
-            event
-            for key, record in _keyed(self._window(from_s, to_s)).items()
-            if key not in place and _has_time(record["end"])
-            for event in self._events(record, {"detail": {}})
-        ]
+        records = _keyed(self._window(from_s, to_s))
+        ended = {k: one for k, one in records.items() if k not in place and _has_time(one["end"])}
+        rows = self._rows(ended).values()
+        return [event for row in rows for event in self._events(row, {"detail": {}})]
 
     def _present(self, from_s: int, to_s: int, now_s: int, place: dict[str, Entry]) -> list[Event]:
         records = _keyed(self._window(from_s, to_s + 1))
@@ -112,7 +112,6 @@ class SlurmJobs:
         # After sacct, so that a job which sacct shows running is known to the controller.
         known = slurm_commands.controller_jobs()
         latest = {records[key]["jobidraw"]: key for key in sorted(records)}
-        events: list[Event] = []
         for key, record in records.items():
             entry = place.setdefault(key, {"job": record["jobid"], "detail": {}, "sent": ""})
             _add_detail(entry, record, known.get(record["jobidraw"], {}))
@@ -121,8 +120,12 @@ class SlurmJobs:
             if record["jobidraw"] in known and is_latest and entry["is_open"]:
                 entry["seen_s"] = now_s
             elif entry["is_open"]:
-                record = self._runaway(record, entry)
-            own = self._events(record, entry) if record else []
+                records[key] = self._runaway(record, entry)
+        rows = self._rows({key: record for key, record in records.items() if record})
+        events: list[Event] = []
+        for key in records:
+            entry = place[key]
+            own = self._events(rows[key], entry) if key in rows else []
             entry["is_open"] &= bool(own)
             digest = hashlib.sha256(repr(own).encode()).hexdigest()[:16]
             events += own if digest != entry["sent"] else []
@@ -139,18 +142,26 @@ class SlurmJobs:
         )
         return record | {"end": str(entry["seen_s"]), "state": ""} if "seen_s" in entry else {}
 
-    def _events(self, record: dict[str, str], entry: Entry) -> list[Event]:
-        try:
-            row = parse_allocation(record["jobid"], record, TimeReader())
-            asked, _ = allocated_gpus({"alloctres": record["reqtres"]})
-        except InputError as error:
-            self._warn(f"job {record['jobid']} is left out: {error}")
-            return []
+    def _rows(self, records: dict[str, dict[str, str]]) -> dict[str, dict[str, Any]]:
+        """As a saved file's would be, and with the GPUs that each `asked` for."""
+        keys, rows = list(records), {}
+        cells = slurm_jobs.cells_of(enumerate(records.values()))
+        for row in slurm_jobs.parse(cells, TimeReader()).rows.iter_rows(named=True):
+            key = keys[row["line"]]
+            try:
+                if row["fault"]:
+                    raise InputError(row["fault"])
+                rows[key] = row | {"asked": tres_gpus(records[key]["reqtres"]).number}
+            except InputError as error:
+                self._warn(f"job {row['job']} is left out: {error}")
+        return rows
+
+    def _events(self, row: dict[str, Any], entry: Entry) -> list[Event]:
         detail = entry["detail"]
-        has_run = "start" in row and bool(row["hosts"])
+        has_run = row["start"] is not None and bool(row["hosts"])
         if not self._tracks_gpus:
             row["gpus"] = detail.get("gpus")
-        if "submit" not in row or (row["gpus"] if has_run else asked or 0) == 0:
+        if row["submit"] is None or (row["gpus"] if has_run else row["asked"] or 0) == 0:
             return []
         row["gpu_model"] = row["gpu_model"] or detail.get("gpu_model")
         row |= detail.get("labels", {})
@@ -163,8 +174,11 @@ class SlurmJobs:
         events = [event("submit")]
         if has_run:
             events.append(event("start", gpus=row["gpus"], **self._placement(row, entry)))
-        if "end" in row:
-            events.append(event("end", state=row["state"]))
+        if row["end"] is not None:
+            ending = {name: row[name] for name in _ENDING}
+            if node := row["failed_node"]:
+                ending["failed_node"] = entry.get("machines", {}).get(node, node)
+            events.append(event("end", **ending))
         return events
 
     def _placement(self, row: dict[str, Any], entry: Entry) -> dict[str, str]:

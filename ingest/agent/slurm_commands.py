@@ -4,22 +4,23 @@ import os
 import re
 import secrets
 from collections import Counter
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from flopledger.core.errors import InputError
-from flopledger.core.hosts import expand_gpu_indices, expand_hosts
+from flopledger.core.hosts import expand_hosts
 from flopledger.ingest.agent.commands import output_of
-from flopledger.ingest.agent.outages import Outage
 from flopledger.ingest.agent.state import AgentError
 from flopledger.ingest.parsing.job_labels import comment_labels
+from flopledger.ingest.schedulers.outages import Outage
+from flopledger.ingest.schedulers.slurm_values import held_gpus, outage_state
 
 _FIELDS = (
     *("cluster", "jobid", "jobidraw", "user", "account", "state", "submit", "start", "end"),
-    *("nodelist", "alloctres", "reqtres", "comment"),
+    *("nodelist", "alloctres", "reqtres", "exitcode", "comment"),
 )
 _NODE_LINE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=.* GRES(?:_IDX)?=(\S*)", re.MULTILINE)
-_GPU_ENTRY = re.compile(r"(?:^|,)gpu(?::([^,(]*?))??(?::\d+)?\(IDX:([\d,-]+)\)")
-_OUT_OF_SERVICE = {"down": "DOWN", "drain": "DRAIN", "fail": "FAIL", "inval": "INVALID"}
 
 
 def _ask(*command: str) -> str:
@@ -37,18 +38,25 @@ def accounting(*selection: str) -> list[dict[str, str]]:
     """One record for each attempt. Times in `selection` are UTC."""
     delimiter = f"<{secrets.token_hex(8)}>"
     options = ("--allocations", "--duplicates", "--parsable", "--noheader", "--noconvert")
-    layout = (f"--delimiter={delimiter}", f"--format={','.join(_FIELDS)}")
-    return split_records(_ask("sacct", *options, *layout, *selection), delimiter)
+    layout = (f"--delimiter={delimiter}", f"--format={','.join(_fields())}")
+    return split_records(_ask("sacct", *options, *layout, *selection), delimiter, _fields())
 
 
-def split_records(text: str, delimiter: str) -> list[dict[str, str]]:
+@cache
+def _fields() -> tuple[str, ...]:
+    """FailedNode came with 23.02, and sacct refuses a field that it does not know."""
+    return (*_FIELDS, "failednode") if "FailedNode" in _ask("sacct", "--helpformat") else _FIELDS
+
+
+def split_records(
+    text: str, delimiter: str, fields: tuple[str, ...] = _FIELDS
+) -> list[dict[str, str]]:
     *cells, rest = (cell.strip() for cell in text.split(delimiter))
-    width = len(_FIELDS)
+    width = len(fields)
     if rest or len(cells) % width:
         raise AgentError(f"sacct's answer is not whole records of {width} fields")
     return [
-        dict(zip(_FIELDS, cells[at : at + width], strict=True))
-        for at in range(0, len(cells), width)
+        dict(zip(fields, cells[at : at + width], strict=True)) for at in range(0, len(cells), width)
     ]
 
 
@@ -77,23 +85,24 @@ def _detail(entry: str) -> dict[str, Any]:
     }
     if not (lines := _NODE_LINE.findall(entry)):
         return detail
-    entries = [(hosts, *gpus) for hosts, gres in lines for gpus in _GPU_ENTRY.findall(gres)]
-    indices = ";".join(f"{hosts}:{numbers}" for hosts, _, numbers in entries)
     try:
-        held = expand_gpu_indices(indices)
+        indices, held = held_gpus(lines)
         detail["hosts"] = sorted({host for hosts, _ in lines for host in expand_hosts(hosts)})
     except InputError:
         return detail
-    if not held:
+    if not held.number:
         # A job that has ended keeps its node lines, but without their GPUs.
         is_cpu_job = line("JobState").startswith("RUNNING") or line("JOB_GRES") == "(null)"
         return detail | ({"gpus": 0} if is_cpu_job and "gpu" not in line("JOB_GRES") else {})
-    kinds = {kind for _, kind, _ in entries if not kind.isdigit()}
-    return detail | {
-        "gpu_indices": indices,
-        "gpus": sum(map(len, held.values())),
-        "gpu_model": kinds.pop() or None if len(kinds) == 1 else None,
-    }
+    return detail | {"gpu_indices": indices, "gpus": held.number, "gpu_model": held.model}
+
+
+def nodes_and_topology() -> str:
+    """Under a flat topology, some versions take the second question for an error."""
+    answer = _ask("scontrol", "--all", "show", "node")
+    with suppress(AgentError):
+        answer += "\n\n" + _ask("scontrol", "show", "topology")
+    return answer
 
 
 def node_outages() -> dict[str, Outage]:
@@ -104,8 +113,7 @@ def parse_nodes(text: str) -> dict[str, Outage]:
     """A node is listed once for each of its partitions. One that is powered down is not out."""
     outages = {}
     for node, state, since, reason in re.findall(r"^([\w.-]+)\|(\S+)\|(\S*)\|(.*)", text, re.M):
-        kind = next((kind for word, kind in _OUT_OF_SERVICE.items() if state.startswith(word)), "")
-        if kind:
+        if kind := outage_state(state):
             since_s = int(since) if since.isdecimal() else None
             outages[node] = Outage(node, kind, reason.strip(), since_s)
     return outages

@@ -8,6 +8,7 @@ from flopledger.core.errors import InputError
 from flopledger.core.facts import JOB_EVENTS
 from flopledger.core.frames import Frames
 from flopledger.core.hosts import expand_gpu_indices, expand_hosts
+from flopledger.core.place_facts import PLACE_FACTS, Named
 from flopledger.ingest.parsing import tables
 from flopledger.ingest.parsing.job_labels import MAX_GPUS, job_labels, job_state
 from flopledger.ingest.parsing.times import TimeReader
@@ -17,7 +18,7 @@ from flopledger.ingest.source import Source
 
 _PHASES = ("checkpoint", "restore", "eval", "data_wait")
 _NODE_EVENTS = ("node_down", "node_up")
-_EVENTS = ("submit", "start", "end", "step", *_PHASES, *_NODE_EVENTS)
+_EVENTS = ("submit", "start", "running", "end", "step", *_PHASES, *_NODE_EVENTS)
 _MAX_DURATION_S = 10**8
 
 
@@ -55,7 +56,15 @@ def read(reading: Reading) -> Frames:
         except InputError as error:
             reading.skip(line, error)
     reading.require_records("events")
-    return {JOB_EVENTS: JOB_EVENTS.from_rows(rows)}
+    return frames(rows)
+
+
+def frames(rows: list[dict[str, Any]]) -> Frames:
+    """The agent, whose events have an allocation, says itself what its hosts are."""
+    hostlists = {row["hosts"] for row in rows if not row.get("allocation")}
+    hosts = sorted({host for hostlist in hostlists for host in expand_hosts(hostlist)})
+    nodes = PLACE_FACTS.from_rows([{"kind": Named.NODE, "name": host} for host in hosts])
+    return {JOB_EVENTS: JOB_EVENTS.from_rows(rows), **({PLACE_FACTS: nodes} if hosts else {})}
 
 
 def _records(reading: Reading) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -106,7 +115,10 @@ def parse_event(record: Mapping[str, Any], times: TimeReader) -> dict[str, Any]:
         row["loss"] = real(fields["loss"], "loss")
     if "gpus" in fields:
         row["gpus"] = count(fields["gpus"], "gpus", MAX_GPUS)
-    for name in ("attempt", "allocation", "raw_id", "gpu_indices"):
+    for name in ("exit_code", "signal"):
+        if name in fields:
+            row[name] = count(str(fields[name]).lstrip("-"), name, 2**32)
+    for name in ("attempt", "allocation", "raw_id", "gpu_indices", "failed_node"):
         if name in fields:
             row[name] = str(fields[name])
     expand_gpu_indices(row.get("gpu_indices", ""))

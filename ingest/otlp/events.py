@@ -7,9 +7,10 @@ from typing import Any
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from flopledger.core.errors import InputError
-from flopledger.core.facts import JOB_EVENTS
+from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.ingest.formats import event_table
 from flopledger.ingest.otlp.batch import Batch, plain_attributes
+from flopledger.ingest.parsing.place_records import parse_place
 from flopledger.ingest.parsing.times import TimeReader
 
 PREFIX = "flopledger."
@@ -24,16 +25,23 @@ def epoch_text(time_ns: int) -> str | None:
 
 
 def add_events(batch: Batch, records: list[dict[str, Any]], zone: str | None) -> None:
-    rows, readers = [], cache(TimeReader)
+    rows, places, readers = [], [], cache(TimeReader)
     for attributes in records:
         fields = {k.removeprefix(PREFIX): v for k, v in attributes.items() if k.startswith(PREFIX)}
         try:
             times = readers(str(fields.get("tz") or zone or "") or None)
-            rows.append(event_table.parse_event(fields, times))
+            if fields.get("event") == "place":
+                places.append(parse_place(fields, times))
+            else:
+                rows.append(event_table.parse_event(fields, times))
         except InputError as error:
             batch.reject("bad_event", error)
-    if rows:
-        batch.add(JOB_EVENTS, JOB_EVENTS.from_rows(rows), batch.stream(event_table.FORMAT.name, ""))
+    for table, frame in (
+        *event_table.frames(rows).items(),
+        (PLACE_FACTS, PLACE_FACTS.from_rows(places)),
+    ):
+        if not frame.is_empty():
+            batch.add(table, frame, batch.stream(event_table.FORMAT.name, ""))
 
 
 def read_spans(request: ExportTraceServiceRequest, zone: str | None) -> Batch:

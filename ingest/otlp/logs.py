@@ -28,6 +28,7 @@ from flopledger.core.live_lines import digest_of
 from flopledger.ingest.formats import inspector, kernel_log
 from flopledger.ingest.otlp.batch import Batch, plain_attributes, plain_value
 from flopledger.ingest.otlp.events import PREFIX, add_events, epoch_text, is_event
+from flopledger.ingest.otlp.kubernetes import add_objects, is_object
 from flopledger.ingest.parsing.logs import setting
 from flopledger.ingest.parsing.times import LATEST_US, TimeReader
 from flopledger.ingest.parsing.values import amount
@@ -63,7 +64,7 @@ def read_logs(
     request: ExportLogsServiceRequest, trainers: Sequence[Format], zone: str | None
 ) -> Batch:
     """`zone` is that of local times in logs whose records name none."""
-    batch, events = Batch(), []
+    batch, events, watched = Batch(), [], []
     feeds: dict[_Feed, list[_Record]] = defaultdict(list)
     for resource_logs in request.resource_logs:
         resource = plain_attributes(resource_logs.resource.attributes)
@@ -74,6 +75,9 @@ def read_logs(
                 time_ns = record.time_unix_nano or record.observed_time_unix_nano
                 events.append({f"{PREFIX}time": epoch_text(time_ns)} | attributes)
                 continue
+            if is_object(record, attributes):
+                watched.append((record, attributes))
+                continue
             line = _record(record, attributes)
             batch.hear(str(attributes.get("host.name") or ""), line.observed_us)
             if f"{PREFIX}heartbeat" not in attributes:
@@ -83,6 +87,7 @@ def read_logs(
                 if attributes.get(f"{PREFIX}phase"):
                     batch.hear(pause_voice(job), line.observed_us or line.time_us)
     add_events(batch, events, zone)
+    add_objects(batch, watched)
     for feed, records in feeds.items():
         try:
             _add_feed(batch, feed, records, trainers)

@@ -82,5 +82,5 @@ def _add_by_host(batch: Batch, samples: GpuSamples) -> None:
         batch.hear(host, max(newest_us.get(gpu) or 0 for gpu in gpus))
     stream_of = {gpu: batch.stream(FORMAT_NAME, h) for h, gpus in gpus_of.items() for gpu in gpus}
     stream = pl.col("gpu").replace_strict(stream_of, return_dtype=pl.UInt64)
-    for table in (GPU_DEVICES, GPU_SAMPLES):
-        batch.facts[table].append(table.conform(frames[table].with_columns(stream=stream)))
+    for table, frame in frames.items():
+        batch.facts[table].append(table.conform(frame.with_columns(stream=stream)))

@@ -10,6 +10,8 @@ from flopledger.core.errors import InputError
 from flopledger.core.facts import GPU_DEVICES, GPU_SAMPLES
 from flopledger.core.frames import FLAG, ID, INT, REAL, TEXT, Frames, Table
 from flopledger.core.gpu_fields import ACTIVITY_COLUMNS, AMD_CLOCK, XID_COUNT, short_name
+from flopledger.core.place_facts import PLACE_FACTS
+from flopledger.ingest.parsing.gpu_holders import pod_places
 from flopledger.ingest.parsing.gpu_labels import Device, identify
 from flopledger.ingest.parsing.gpu_units import in_stored_units
 
@@ -76,6 +78,7 @@ class GpuSamples:
         return {
             GPU_DEVICES: GPU_DEVICES.from_rows(devices).group_by("gpu").max(),
             GPU_SAMPLES: _wide(readings, series),
+            **({PLACE_FACTS: pods} if len(pods := pod_places(readings, series)) else {}),
         }
 
     def _without_impossible(self, readings: pl.DataFrame) -> pl.DataFrame:

@@ -128,7 +128,8 @@ PARTITION BY toYYYYMM(time)
 ORDER BY (job, cluster, time, event, step, hosts, reason, allocation)
 SETTINGS allow_nullable_key = 1, fsync_after_insert = 1, fsync_part_directory = 1;
 
--- One row for each attempt. Of two snapshots of it, the one that knows more wins.
+-- One row for each attempt. Of two snapshots of it, the one that knows more wins. The
+-- controller's, which alone has `gpu_indices`, is kept beside accounting's.
 CREATE TABLE IF NOT EXISTS allocations (
     stream UInt64,
     cluster LowCardinality(String),
@@ -158,13 +159,12 @@ CREATE TABLE IF NOT EXISTS allocations (
     seq_len Nullable(Int64),
     global_batch Nullable(Int64),
     progress UInt128 MATERIALIZED bitShiftLeft(
-        toUInt128(isNotNull(end) * 1000000000000 + ifNull(elapsed_s, 0) * 4 + isNotNull(gpus) * 2
-            + isNotNull(gpu_indices)), 64
+        toUInt128(isNotNull(end) * 1000000000000 + ifNull(elapsed_s, 0) * 2 + isNotNull(gpus)), 64
     ) + stream,
     received DateTime('UTC') DEFAULT now()
 ) ENGINE = ReplacingMergeTree(progress)
 PARTITION BY toYYYYMM(coalesce(submit, start, toDateTime64(0, 6, 'UTC')))
-ORDER BY (job, cluster, submit, start)
+ORDER BY (job, cluster, submit, start, gpu_indices)
 SETTINGS allow_nullable_key = 1, fsync_after_insert = 1, fsync_part_directory = 1;
 
 CREATE TABLE IF NOT EXISTS gpu_devices (

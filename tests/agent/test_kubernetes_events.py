@@ -5,9 +5,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from flopledger.ingest.agent.kubernetes import Tracker
-from flopledger.ingest.agent.kubernetes_api import Changes
-from flopledger.ingest.agent.kubernetes_objects import pod_gpus
+from flopledger.ingest.schedulers.kubernetes_objects import pod_gpus
+from flopledger.ingest.schedulers.kubernetes_tracker import Changes, Tracker
 
 from support import DATA, T0, needs_data, only_job, write_events
 
@@ -62,6 +61,7 @@ class Feed:
         tracker = Tracker(self.place, None, "k", T0 + now_s)
         tracker.apply(kind, Changes([(item, deleted) for item in items], "1", listed), T0 + heard_s)
         self.events += tracker.events
+        self.faults = tracker.faults
         return tracker.events
 
     def job(self):
@@ -162,9 +162,9 @@ def test_shares_of_a_gpu_are_not_gpus():
     assert pod_gpus(spec() | {"initContainers": spec()["containers"]}) == 8
 
 
-def test_an_odd_object_does_not_stop_the_rest(feed, caplog):
+def test_an_odd_object_does_not_stop_the_rest(feed):
     assert len(feed.send("Pod", pod("a", creationTimestamp="soon"), pod("b"))) == 2
-    assert "cannot read Pod a" in caplog.text
+    assert "cannot read Pod a" in feed.faults[0]
 
 
 @needs_data

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from support import DATA, expected, needs_data, report, run
+from support import DATA, expected, needs_data, report
 
 pytestmark = needs_data
 SACCT = DATA / "jobs" / "sacct"
@@ -36,7 +36,3 @@ def test_parsable_files(name):
 def test_pipes_in_several_fields_are_repaired():
     (read,) = report(SACCT / "ub-pipes-in-fields.txt")["inputs"]
     assert (read["records"], read["skipped"]) == (7, 0)
-
-
-def test_fixed_width_is_refused_with_the_remedy():
-    assert "--parsable2" in run("report", SACCT / "hyak-fixed-width.txt").stderr

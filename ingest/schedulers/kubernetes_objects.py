@@ -2,17 +2,17 @@
 
 import re
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
-from flopledger.ingest.agent.outages import Outage
 from flopledger.ingest.parsing.job_labels import usable_labels
+from flopledger.ingest.schedulers.outages import Outage
 
 Object = dict[str, Any]
 
 POD_GROUP = "kueue.x-k8s.io/pod-group-name"
 # Exact names: `nvidia.com/gpumem` and its like are shares of one device.
-_GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
+GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
 _OUR_KEY = re.compile(r"flopledger[./](\w+)")
 _DISRUPTIONS = {
     "PreemptionByScheduler": "PREEMPTED",
@@ -26,19 +26,20 @@ _VERDICTS |= {"Failed": "FAILED"}
 
 
 def epoch_s(text: str) -> int:
-    return int(datetime.fromisoformat(text).timestamp())
+    moment = datetime.fromisoformat(text)
+    return int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
 
 
-def _conditions(item: Object, status: str | None = "True") -> dict[str, Object]:
+def conditions(item: Object, status: str | None = "True") -> dict[str, Object]:
     found = (item.get("status") or {}).get("conditions") or ()
     dated = (one for one in found if one.get("lastTransitionTime"))
-    return {one["type"]: one for one in dated if status in (None, one["status"])}
+    return {one["type"]: one for one in dated if status in (None, str(one["status"]))}
 
 
 def _container_gpus(container: Object) -> int:
     resources = container.get("resources") or {}
     asked = (resources.get("requests") or {}) | (resources.get("limits") or {})
-    return sum(int(n) for name in _GPU_RESOURCES if (n := str(asked.get(name, ""))).isdecimal())
+    return sum(int(n) for name in GPU_RESOURCES if (n := str(asked.get(name, ""))).isdecimal())
 
 
 def pod_gpus(spec: Object) -> int:
@@ -99,14 +100,17 @@ def scheduled_s(pod: Object) -> int | None:
     """A pod holds its GPUs from when it has a node, even while it is Pending."""
     if not pod["spec"].get("nodeName"):
         return None
-    placed = _conditions(pod).get("PodScheduled", {})
+    placed = conditions(pod).get("PodScheduled", {})
     return epoch_s(placed.get("lastTransitionTime") or pod["metadata"]["creationTimestamp"])
 
 
 def _terminations(pod: Object, which: str, *, only_gpus: bool = False) -> list[Object]:
     status = pod.get("status") or {}
     with_gpus = {one["name"] for one in pod["spec"]["containers"] if _container_gpus(one)}
-    containers = [*status.get("containerStatuses", ()), *status.get("initContainerStatuses", ())]
+    containers = [
+        *(status.get("containerStatuses") or ()),
+        *(status.get("initContainerStatuses") or ()),
+    ]
     return [
         ended
         for container in containers
@@ -121,6 +125,13 @@ def restarted_s(pod: Object) -> int | None:
     return max((epoch_s(one["finishedAt"]) for one in ended), default=None)
 
 
+def last_exit(pod: Object, which: str) -> tuple[int | None, str | None]:
+    """The exit code of the first GPU container to fail, and the state if memory was why."""
+    ended = sorted(_terminations(pod, which, only_gpus=True), key=lambda one: one["finishedAt"])
+    first = next((one for one in ended if one.get("exitCode")), {})
+    return first.get("exitCode"), "OUT_OF_MEMORY" if first.get("reason") == "OOMKilled" else None
+
+
 def pod_ending(pod: Object, is_deleted: bool, now_s: int) -> tuple[int, str, str] | None:
     """When, in what state and why it let go of its GPUs."""
     metadata, status = pod["metadata"], pod.get("status") or {}
@@ -129,14 +140,14 @@ def pod_ending(pod: Object, is_deleted: bool, now_s: int) -> tuple[int, str, str
     has_stopped = status.get("phase") in ("Succeeded", "Failed")
     if has_stopped:
         times = [one["finishedAt"] for one in ended]
-        times = times or [one["lastTransitionTime"] for one in _conditions(pod, None).values()]
+        times = times or [one["lastTransitionTime"] for one in conditions(pod, None).values()]
         end_s = epoch_s(max(times or [status.get("startTime") or metadata["creationTimestamp"]]))
     elif is_deleted:
         end_s = min(deadline_s or now_s, now_s)
     else:
         return None
-    asked_s = deadline_s and deadline_s - metadata.get("deletionGracePeriodSeconds", 0)
-    if disruption := _conditions(pod).get("DisruptionTarget"):
+    asked_s = deadline_s and deadline_s - (metadata.get("deletionGracePeriodSeconds") or 0)
+    if disruption := conditions(pod).get("DisruptionTarget"):
         reason = disruption.get("reason", "")
         if epoch_s(disruption["lastTransitionTime"]) <= end_s or status.get("phase") != "Succeeded":
             return end_s, _DISRUPTIONS.get(reason, "EVICTED"), reason
@@ -154,25 +165,28 @@ def pod_ending(pod: Object, is_deleted: bool, now_s: int) -> tuple[int, str, str
 
 
 def owner_ending(owner: Object) -> tuple[int, str, str] | None:
-    for name, condition in _conditions(owner).items():
+    for name, condition in conditions(owner).items():
         if state := _VERDICTS.get(name):
             reason = condition.get("reason") or name
             state = "TIMEOUT" if reason == "DeadlineExceeded" else state
-            return epoch_s(condition["lastTransitionTime"]), state, reason
+            # Older operators copied one transition time to every condition.
+            times = (condition.get(key) for key in ("lastTransitionTime", "lastUpdateTime"))
+            end_s = max(map(epoch_s, filter(None, (*times, owner["status"].get("completionTime")))))
+            return end_s, state, reason
     return None
 
 
 def workload_eviction(workload: Object) -> tuple[int, str, str] | None:
     """Kueue suspends the job, and its pods are then deleted with no word of why."""
-    if not (evicted := _conditions(workload).get("Evicted")):
+    if not (evicted := conditions(workload).get("Evicted")):
         return None
     reason = evicted.get("reason") or "Evicted"
     return epoch_s(evicted["lastTransitionTime"]), _DISRUPTIONS.get(reason, "EVICTED"), reason
 
 
 def node_outage(node: Object) -> Outage | None:
-    name, ready = node["metadata"]["name"], _conditions(node, None).get("Ready")
-    if ready and ready["status"] != "True":
+    name, ready = node["metadata"]["name"], conditions(node, None).get("Ready")
+    if ready and str(ready["status"]) != "True":
         return Outage(name, "DOWN", "NotReady", epoch_s(ready["lastTransitionTime"]))
     spec = node.get("spec") or {}
     if not spec.get("unschedulable"):

@@ -1,8 +1,9 @@
 """Node states to `node_down` and `node_up`, which are paired by host and reason."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from flopledger.ingest.agent.encoding import Event
+Event = dict[str, Any]
+"""The columns of an event table, with `time` in whole epoch seconds."""
 
 
 class Outage(NamedTuple):

@@ -1,0 +1,29 @@
+"""Which pod held which GPU on which node, from an exporter's labels."""
+
+import polars as pl
+
+from flopledger.core.frames import INT, S_PER_HOUR, US_PER_S
+from flopledger.core.place_facts import PLACE_FACTS, Named
+
+_DAY_US = 24 * S_PER_HOUR * US_PER_S
+# These stand in for a node's name where the exporter does not know it.
+_NOT_A_NODE = r"(dcgm|metrics)-exporter|^localhost|^[0-9.]+$|^\["
+
+
+def pod_places(readings: pl.DataFrame, series: pl.DataFrame) -> pl.DataFrame:
+    """A stay is a day, so that each scrape lengthens one row. Every row has its `gpu`."""
+    pods = series.filter(
+        pl.col("holder").str.contains("/", literal=True), ~pl.col("host").str.contains(_NOT_A_NODE)
+    )
+    if pods.is_empty():
+        return PLACE_FACTS.empty()
+    time_us = pl.when(pl.col("page") == 0).then(pl.col("time").cast(INT))
+    stays = (
+        readings.select("device", time=time_us)
+        .join(pods.select("device", "gpu", "host", pod="holder"), on="device")
+        .group_by("gpu", "host", "pod", stay=pl.col("time") // _DAY_US)
+        .agg(start=pl.col("time").min(), end=pl.col("time").max())
+        .with_columns(kind=pl.lit(Named.POD), name=pl.col("pod").str.split("/").list.last())
+    )
+    nodes = stays.group_by(name="host").agg(pl.col("gpu").min(), kind=pl.lit(Named.KUBERNETES_NODE))
+    return pl.concat([PLACE_FACTS.conform(stays), PLACE_FACTS.conform(nodes)])

@@ -1,0 +1,1 @@
+"""What Slurm and Kubernetes say, read in one way for saved files and for the agent."""

@@ -1,0 +1,100 @@
+"""Convert columns of text, and keep the first fault of each row. Nothing here loops over rows."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import polars as pl
+
+from flopledger.core.errors import InputError
+from flopledger.core.frames import INT, TEXT, US_PER_S
+from flopledger.core.hosts import MAX_HOSTS, expand_hosts
+from flopledger.ingest.parsing.times import TimeReader
+
+_STANDARD_TIME = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-5][0-9]:[0-5][0-9]$"
+_ITEM = r"(?:[^,\s\[\]]|\[[^\[\]]*\])+"
+_ONE_RANGE_LIST = r"^([^\[\]]*)\[([0-9,-]+)\]([^\[\]]*)$"
+
+
+def converted(
+    texts: pl.Series, convert: Callable[[str], Any], schema: Mapping[str, pl.DataType]
+) -> pl.DataFrame:
+    """A row for each text: the tuple that `convert` gives, or else its error as `fault`."""
+    rows = []
+    for text in texts.drop_nulls().unique():
+        try:
+            rows.append((text, *convert(text), None))
+        except InputError as error:
+            rows.append((text, *[None] * len(schema), str(error)))
+    known = pl.DataFrame(rows, {"text": TEXT, **schema, "fault": TEXT}, orient="row")
+    every = texts.rename("text").to_frame()
+    return every.join(known, on="text", how="left", maintain_order="left").drop("text")
+
+
+def times_us(texts: pl.Series, clock: TimeReader) -> pl.DataFrame:
+    """`us` and `fault`. Zones change their offset on the hour, so each hour is looked up once."""
+    text = pl.col("text")
+    is_standard, is_epoch = text.str.contains(_STANDARD_TIME), text.str.contains(r"^[1-3][0-9]{9}$")
+    minutes, seconds = (text.str.slice(at, 2).cast(INT, strict=False) for at in (14, 17))
+    parts = (
+        texts.rename("text")
+        .to_frame()
+        .select(
+            whole=pl.when(is_standard)
+            .then(text.str.slice(0, 13) + ":00:00")
+            .when(is_epoch)
+            .then(pl.lit("0"))
+            .otherwise(text),
+            rest_s=pl.when(is_standard)
+            .then(minutes * 60 + seconds)
+            .when(is_epoch)
+            .then(text.cast(INT, strict=False))
+            .otherwise(0),
+        )
+    )
+    found = converted(parts["whole"], lambda one: (clock.epoch_us(one),), {"us": INT})
+    return found.with_columns(pl.col("us") + parts["rest_s"] * US_PER_S)
+
+
+def duration_s(text: pl.Expr) -> pl.Expr:
+    """From `[days-][hours:]minutes:seconds`; null for anything else, such as UNLIMITED."""
+    pattern = r"^(?:([0-9]{1,5})-)?(?:([0-9]{1,5}):)?([0-9]{1,2}):([0-9]{2})(?:\.[0-9]+)?$"
+    days, hours, minutes, seconds = (text.str.extract(pattern, n).cast(INT) for n in (1, 2, 3, 4))
+    return ((days.fill_null(0) * 24 + hours.fill_null(0)) * 60 + minutes) * 60 + seconds
+
+
+def hosts_in(hostlists: pl.Series) -> tuple[set[str], dict[str, str]]:
+    """Every host, and the fault of each bad list. Lists are many, but their ranges are few."""
+    lists = hostlists.drop_nulls().unique().rename("list").to_frame()
+    item, pieces = pl.col("item"), pl.col("parts").struct
+    ranges = (
+        lists.with_columns(item=pl.col("list").str.extract_all(_ITEM))
+        .explode("item")
+        .with_columns(parts=item.str.extract_groups(_ONE_RANGE_LIST))
+        .with_columns(numbers=pieces.field("2").fill_null("").str.split(","))
+        .explode("numbers")
+        .select(
+            "list",
+            item=pl.format("{}[{}]{}", pieces.field("1"), "numbers", pieces.field("3")).fill_null(
+                item
+            ),
+        )
+    )
+    hosts: set[str] = set()
+
+    def size(one: str) -> tuple[int]:
+        hosts.update(own := expand_hosts(one))
+        if len(hosts) > MAX_HOSTS:
+            hosts.difference_update(own)
+        return (len(own),)
+
+    sizes = converted(ranges["item"], size, {"size": INT}).with_columns(ranges["list"])
+    totals = sizes.group_by("list").agg(pl.col("size").sum(), pl.col("fault").count())
+    is_unbalanced = pl.col("list").str.replace_all(_ITEM, "").str.contains(r"[^, \t]")
+    suspect = totals.filter((pl.col("size") > MAX_HOSTS) | (pl.col("fault") > 0) | is_unbalanced)
+    faults = {}
+    for hostlist in suspect["list"]:
+        try:
+            expand_hosts(hostlist)
+        except InputError as error:
+            faults[hostlist] = str(error)
+    return hosts, faults

@@ -1,0 +1,76 @@
+"""The values in a file of JSON or YAML, be it one document, one a line, or several in a row."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from flopledger.core.errors import InputError
+from flopledger.ingest.reading import Reading
+
+_OPENING = re.compile(r"^[ \t]*[{\[]\s*[\"{\]}]", re.MULTILINE)
+# A prompt or one of the tool's warnings may stand above the document.
+_MAX_LINES_ABOVE = 5
+
+
+def json_start(text: str) -> int | None:
+    opening = _OPENING.search(text[:8192])
+    above = text[: opening.start()].strip() if opening else ""
+    is_yaml = re.search(r"(?m)^(- )?(apiVersion|kind|metadata|items):", above)
+    return (
+        opening.start()
+        if opening and above.count("\n") < _MAX_LINES_ABOVE and not is_yaml
+        else None
+    )
+
+
+def documents(reading: Reading) -> Iterator[Any]:
+    text = reading.source.read_text()
+    start = json_start(text)
+    return _yaml(text) if start is None else _json(text, start, reading)
+
+
+def _json(text: str, at: int, reading: Reading) -> Iterator[Any]:
+    try:
+        yield orjson.loads(text[at:])
+        return
+    except orjson.JSONDecodeError:
+        pass
+    decoder, content = json.JSONDecoder(strict=False), re.compile(r"\S")
+    is_first = True
+    while found := content.search(text, at):
+        try:
+            value, at = decoder.raw_decode(text, found.start())
+            json.dumps(value, ensure_ascii=False).encode()
+        except json.JSONDecodeError as error:
+            if is_first:
+                raise InputError(
+                    f"not JSON at column {error.colno}: {error.msg}", error.lineno
+                ) from None
+            reading.skip(text.count("\n", 0, found.start()) + 1, f"not JSON: {error.msg}")
+            if (at := text.find("\n{", found.start())) < 0:
+                return
+        except (RecursionError, ValueError):
+            raise InputError("JSON that is nested too deeply, or holds a broken value") from None
+        else:
+            is_first = False
+            yield value
+
+
+def _yaml(text: str) -> Iterator[Any]:
+    import yaml  # most reports read none
+
+    class Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+        pass
+
+    # Times stay text, as they are in JSON.
+    Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+    Loader.add_constructor("tag:yaml.org,2002:value", lambda _, node: node.value)
+    text = re.sub(r"\A\s*[$>%] .*", "", text)
+    try:
+        yield from yaml.load_all(text, Loader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        raise InputError(f"not YAML: {problem}", mark and mark.line + 1) from None
