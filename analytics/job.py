@@ -2,7 +2,7 @@
 
 from flopledger.analytics.assembly.model import Job
 from flopledger.analytics.job_telemetry import JobTelemetry
-from flopledger.analytics.stages import booking, hangs, mfu, stragglers, summary
+from flopledger.analytics.stages import booking, energy, hangs, mfu, stragglers, summary
 from flopledger.analytics.stages.case import Case, JobResult
 from flopledger.core.options import Options
 
@@ -13,6 +13,7 @@ STAGES = (
     booking.book,
     hangs.price_hangs,
     mfu.measure_mfu,
+    energy.measure_energy,
     summary.describe,
 )
 

@@ -17,13 +17,17 @@ from flopledger.analytics.assembly.isolation import Input, assemble_what_can_be,
 from flopledger.analytics.assembly.model import Job
 from flopledger.analytics.assembly.running import Present
 from flopledger.analytics.assembly.telemetry import find_pieces
+from flopledger.analytics.cost.billing import billed
+from flopledger.analytics.cost.prices import PriceList
 from flopledger.analytics.pipeline import NO_OPTIONS, analyse, options_of, result_frames, result_of
 from flopledger.analytics.progress.hearing import REMEMBERED_US, Hearing
+from flopledger.app.restating import Restatement, restate
 from flopledger.app.telemetry_reader import TelemetryReader, series_span_us
 from flopledger.core.errors import StoreError
 from flopledger.core.facts import (
     ALLOCATIONS,
     COLLECTIVES,
+    CONTRACTS,
     GPU_DEVICES,
     GPU_SAMPLES,
     HEARD,
@@ -46,6 +50,7 @@ DEFAULTS_STATE = "defaults"
 PATIENCE_STATE = "patience"
 # A write is stamped before it is visible, so each look at the changes goes back this far.
 _LATE_COMMIT_US = 60 * US_PER_S
+_NO_PRICES = PriceList(CONTRACTS.empty()).digest
 _NS_PER_DAY = 24 * S_PER_HOUR * 10**9
 
 log = logging.getLogger(__name__)
@@ -69,7 +74,8 @@ def analyse_all(store: Store, overrides: Options = NO_OPTIONS) -> Frames:
     if facts[STREAMS]["is_live"].any():
         recent = publishing.read_changes(store, present.now_us - REMEMBERED_US)
         present.hearing.take(recent, present.now_us)
-    return analyse(facts, telemetry.read, overrides, defaults, present, _warn_of)
+    results = analyse(facts, telemetry.read, overrides, defaults, present, _warn_of)
+    return billed(results, PriceList(store.read_view(CONTRACTS)))
 
 
 def _warn_of(name: str, error: Exception) -> None:
@@ -87,6 +93,7 @@ class Analyst:
         self._store = store
         self._index, self._workers = index, workers
         self._state_name = f"followed_us/{index}/{workers}"
+        self._prices_name = f"prices/{index}/{workers}"
         self._evidence: Evidence | None = None
         self._seen: dict[int, int] = {}
         """Writes already acted on, with when each was received."""
@@ -183,6 +190,8 @@ class Analyst:
         store, streams = self._store, evidence.streams
         present = None if now_us is None else _present(now_us, self._hearing, state)
         pieces = find_pieces(store.read_table(SPANS), store.read_table(GPU_DEVICES))
+        # A stream that began since the streams were read waits for the next pass.
+        pieces = [piece for piece in pieces if piece.stream in streams]
         telemetry = TelemetryReader(store, pieces)
         jobs, self._set_aside = assemble_what_can_be(evidence, pieces, present, self._set_aside)
         self._unassembled |= {one: repr(error) for one, error in self._set_aside.items()}
@@ -197,6 +206,9 @@ class Analyst:
         touches = _Touches(changes)
 
         outcome, results, fingerprints = Pass(len(jobs)), [], {}
+        prices = PriceList(store.read_view(CONTRACTS))
+        are_prices_new = state.get(self._prices_name, _NO_PRICES) != prices.digest
+        restated = []
         any_running = False
         for job in jobs:
             options = options_of(job, streams, defaults)
@@ -204,6 +216,8 @@ class Analyst:
             fingerprint = _fingerprint(job, options)
             if earlier := pointers.get(job.job_id):
                 is_current = earlier.fingerprint == fingerprint and not touches.job(job)
+                if earlier.fingerprint and (are_prices_new or earlier.fingerprint != fingerprint):
+                    restated.append(Restatement(job, options.price, fingerprint))
                 if is_current and job.job_id not in self._last.failed:
                     continue
                 # Redoing it without the telemetry that has expired would only make it worse.
@@ -227,7 +241,11 @@ class Analyst:
         for job_id, pointer in pointers.items():
             if pointer.fingerprint and job_id not in current and self._owns(job_id):
                 fingerprints[job_id] = publishing.RETRACTED
-        publishing.publish(store, result_frames(results), fingerprints, latest_run)
+        publishing.publish(store, billed(result_frames(results), prices), fingerprints, latest_run)
+        settled = fingerprints.keys() | outcome.failed.keys()
+        restate(store, [r for r in restated if r.job.job_id not in settled], prices, latest_run)
+        if are_prices_new:
+            publishing.write_state(store, self._prices_name, prices.digest)
         self._any_running = any_running
         return outcome
 

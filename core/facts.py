@@ -353,6 +353,23 @@ CHANGES = Table(
     },
 )
 
+CONTRACT_TERMS = {
+    "contract": TEXT,
+    "provider": TEXT,
+    "cluster": TEXT,
+    "gpu_model": TEXT,
+    "start": TIME,
+    "end": TIME,
+    "price": REAL,
+    "currency": TEXT,
+    "gpus": INT,
+    "gpus_per_node": INT,
+    "sla": REAL,
+}
+CONTRACT_ROWS = Table("contract_rows", {"stream": ID, "line": INT, **CONTRACT_TERMS})
+CONTRACTS = Table("contracts", {"pool": TEXT, **CONTRACT_TERMS})
+"""The view of the rows that are in force."""
+
 REJECTIONS = Table("rejections", {"cause": TEXT, "records": INT, "example": TEXT, "received": TIME})
 
 FACT_TABLES = (
@@ -360,6 +377,7 @@ FACT_TABLES = (
     LOG_FACTS,
     JOB_EVENTS,
     ALLOCATIONS,
+    CONTRACT_ROWS,
     GPU_DEVICES,
     GPU_SAMPLES,
     GPU_XIDS,

@@ -120,6 +120,17 @@ def find_gpu(name: str, custom: Sequence[Gpu] = ()) -> Gpu | None:
     return None
 
 
+def gpu_name_covers(general: str, name: str) -> bool:
+    """`H100` covers `H100 PCIe`, and `H100 SXM` covers what its driver calls `H100 80GB HBM3`."""
+    if set(_words(general).split()) <= set(_words(name).split()):
+        return True
+    listed = find_gpu(general)
+    sizes = [set(re.findall(r"(\d+) ?gb?\b", _words(text))) for text in (general, name)]
+    return (
+        listed is not None and listed is find_gpu(name) and (not all(sizes) or sizes[0] == sizes[1])
+    )
+
+
 def custom_gpus(tables_json: str | None) -> list[Gpu]:
     """From the `[[custom_gpu]]` tables of a settings file."""
     return [_custom_gpu(table) for table in json.loads(tables_json or "[]")]

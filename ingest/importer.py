@@ -133,6 +133,9 @@ class _Importer:
         outcome.records, outcome.skipped = row["records"], row["skipped"]
         outcome.warnings = row["warnings"]
         outcome.is_new = not stored or options != earlier
+        if stored and found.replaces_earlier:
+            versions = (one for one in self._stored.values() if one["path"] == source.name)
+            outcome.is_new |= any(one["imported"] > stored["imported"] for one in versions)
         if outcome.is_new:
             place = {"stream": stream, "path": source.name, "folder": folder, "format": found.name}
             stamp = {"options": options.to_json(), "imported": time.time_ns() // 1000}

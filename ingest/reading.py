@@ -63,6 +63,8 @@ class Format:
     """Frames need not have every column, nor `stream`. Raises InputError for the whole file."""
     is_side_file: bool = False
     """It says something about a job, but cannot make one."""
+    replaces_earlier: bool = False
+    """Only the latest import of a path counts, even one that brings an older version back."""
     parse_line: LineParser | None = None
     """For a trainer's log: one line to its facts, which is how a live stream is read."""
     companions: Callable[[Path], list[Path]] = _no_companions

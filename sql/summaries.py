@@ -20,7 +20,6 @@ from flopledger.core.facts import (
     Kind,
 )
 from flopledger.core.frames import ID, REAL, Frames
-from flopledger.core.results import GPU_METRICS
 from flopledger.core.traces import DATED_US, NCCL_LINES, TRACE_EVENTS, Said
 
 _EXTENT = (pl.col("time").min().alias("start"), pl.col("time").max().alias("end"))
@@ -31,7 +30,7 @@ _OF_A_TRACE = {
     "comms": pl.col("comm").unique(),
     "busy_share": pl.col("duration_us").cast(REAL).sum() / _TRACED_US.clip(1),
 }
-_ANALYSED_FIELDS = [name for name, dtype in GPU_METRICS.columns.items() if dtype == REAL]
+_ANALYSED_FIELDS = ("util", "tensor_active", "sm_active", "engine_active", "sm_clock_mhz")
 # A change with an end, in any of these but the first, has brought progress.
 _DATES = {
     GPU_SAMPLES: _EXTENT,

@@ -103,6 +103,8 @@ CONFIG = {
 TEXT_SAMPLES = {
     **trace_samples.TEXT_SAMPLES,
     **trainer_samples.TEXT_SAMPLES,
+    "contract_table": "provider,cluster,gpu_model,start,gpus,price\n"
+    + "".join(f"east,c{n},H100,2026-05-0{n + 1},64,2.{n}5\n" for n in range(4)),
     "dcgm_exporter": "# TYPE DCGM_FI_DEV_GPU_UTIL gauge\n"
     + "".join(exporter_line("DEV_GPU_UTIL", 40 + gpu, gpu, Hostname="n1") for gpu in range(4)),
     "amd_exporter": "".join(

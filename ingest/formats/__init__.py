@@ -6,6 +6,7 @@ from typing import Any
 from flopledger.core.errors import InputError
 from flopledger.ingest.formats import (
     amd_exporter,
+    contract_table,
     dcgm_exporter,
     dcgm_table,
     dcgmi_dmon,
@@ -75,6 +76,7 @@ FORMATS = (
     amd_exporter.FORMAT,
     dcgmi_dmon.FORMAT,
     event_table.FORMAT,
+    contract_table.FORMAT,
     sacct.FORMAT,
     nvidia_smi.FORMAT,
     dcgm_table.FORMAT,

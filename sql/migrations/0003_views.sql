@@ -16,7 +16,10 @@ CREATE OR REPLACE VIEW jobs (
     gpus Nullable(Int64) COMMENT 'GPUs of the largest attempt',
     gpu_model Nullable(String) COMMENT 'The GPU, as its source names it',
     gpu_hours Nullable(Float64) COMMENT 'Allocated GPU-hours over all attempts',
-    cost Nullable(Float64) COMMENT 'gpu_hours times the price of a GPU-hour',
+    cost Nullable(Float64) COMMENT 'Those hours at the price of their time; null unless all have a price',
+    price_source Nullable(String) COMMENT 'The pools in `contracts` whose prices were used, --price, or no price',
+    pool Nullable(String) COMMENT 'The contracted GPUs that it ran on, as in `contracts`',
+    energy_kwh Nullable(Float64) COMMENT 'Drawn by its GPUs; null unless power samples cover 90% of its GPU-hours',
     attempts Int64 COMMENT 'Number of attempts that started',
     steps Nullable(Int64) COMMENT 'Steps run, repeats included',
     repeated_steps Nullable(Int64) COMMENT 'Steps thrown away by a later resume; a lower bound when logging is sparse',
@@ -449,72 +452,3 @@ FROM (
 WHERE event = 'node_down'
 GROUP BY host, named_cluster, reason, next_up;
 
-CREATE OR REPLACE VIEW fleet_daily (
-    day Nullable(Date) COMMENT 'The UTC day; null for attempts with no dates, so that the totals are those of `ledger`',
-    cluster Nullable(String) COMMENT 'The cluster, as in `jobs`',
-    provider Nullable(String) COMMENT 'Who supplies the GPUs',
-    team Nullable(String) COMMENT 'The team, or the Slurm account',
-    gpu_model Nullable(String) COMMENT 'The GPU, as its source names it',
-    jobs Int64 COMMENT 'Jobs that held GPUs on this day; a sum over days counts a job once for each',
-    attempts_started Int64 COMMENT 'Attempts that began on this day',
-    interruptions Int64 COMMENT 'Attempts that ended on this day in FAILED, NODE_FAIL, BOOT_FAIL or OUT_OF_MEMORY',
-    gpu_hours Float64 COMMENT 'Allocated GPU-hours, the sum of the twelve entries that follow',
-    productive_gpu_hours Float64 COMMENT 'On steps whose progress was kept',
-    startup_gpu_hours Float64 COMMENT 'From allocation to the first step, and warming up',
-    restore_gpu_hours Float64 COMMENT 'Blocked on loading a checkpoint',
-    checkpoint_gpu_hours Float64 COMMENT 'Blocked on saving a checkpoint',
-    eval_gpu_hours Float64 COMMENT 'Blocked on evaluation',
-    data_wait_gpu_hours Float64 COMMENT 'Blocked on input',
-    straggler_gpu_hours Float64 COMMENT 'Waiting on a slow rank or link',
-    stall_gpu_hours Float64 COMMENT 'Making no progress',
-    lost_work_gpu_hours Float64 COMMENT 'On steps whose progress was thrown away',
-    teardown_gpu_hours Float64 COMMENT 'After the last step of an attempt that ended in good order',
-    idle_gpu_hours Float64 COMMENT 'Held, and shown by telemetry to be unused',
-    unknown_gpu_hours Float64 COMMENT 'With no evidence',
-    cost Nullable(Float64) COMMENT 'The cost of priced_gpu_hours; null when none has a price',
-    priced_gpu_hours Float64 COMMENT 'Those of gpu_hours that have a price',
-    goodput Nullable(Float64) COMMENT 'productive over allocated less unknown, for this row. Over several rows, divide the sums',
-    coverage Nullable(Float64) COMMENT '1 less unknown over allocated, for this row'
-) COMMENT 'One UTC day of one team on one kind of GPU. An attempt that crosses midnight has every entry apportioned by its time in each day'
-AS SELECT
-    d.day AS day, j.cluster AS cluster, j.provider AS provider, j.team AS team, j.gpu_model AS gpu_model,
-    toInt64(uniqExact(d.job_id)) AS jobs,
-    toInt64(uniqExactIf((d.job_id, d.attempt), d.is_first)) AS attempts_started,
-    toInt64(uniqExactIf((d.job_id, d.attempt), d.is_interrupted)) AS interruptions,
-    sum(l.gpu_seconds * d.share / 3600 AS hours) AS gpu_hours,
-    sumIf(hours, l.entry = 'productive') AS productive_gpu_hours,
-    sumIf(hours, l.entry = 'startup') AS startup_gpu_hours,
-    sumIf(hours, l.entry = 'restore') AS restore_gpu_hours,
-    sumIf(hours, l.entry = 'checkpoint') AS checkpoint_gpu_hours,
-    sumIf(hours, l.entry = 'eval') AS eval_gpu_hours,
-    sumIf(hours, l.entry = 'data_wait') AS data_wait_gpu_hours,
-    sumIf(hours, l.entry = 'straggler') AS straggler_gpu_hours,
-    sumIf(hours, l.entry = 'stall') AS stall_gpu_hours,
-    sumIf(hours, l.entry = 'lost_work') AS lost_work_gpu_hours,
-    sumIf(hours, l.entry = 'teardown') AS teardown_gpu_hours,
-    sumIf(hours, l.entry = 'idle') AS idle_gpu_hours,
-    sumIf(hours, l.entry = 'unknown') AS unknown_gpu_hours,
-    sum(l.cost * d.share) AS cost,
-    sumIf(hours, l.cost IS NOT NULL) AS priced_gpu_hours,
-    productive_gpu_hours / nullIf(sumIf(hours, l.entry != 'unknown'), 0) AS goodput,
-    1 - unknown_gpu_hours / nullIf(gpu_hours, 0) AS coverage
-FROM (
-    WITH
-        86400000000 AS day_us,
-        ifNull(toUnixTimestamp64Micro(start), 0) AS start_us,
-        greatest(ifNull(toUnixTimestamp64Micro(end), 0), start_us + 1) AS end_us,
-        intDiv(start_us, day_us) AS first_day,
-        if(start IS NULL, first_day, intDiv(end_us - 1, day_us)) AS last_day
-    SELECT
-        job_id, attempt,
-        arrayJoin(range(first_day, last_day + 1)) AS n,
-        if(start IS NULL, NULL, addDays(toDate('1970-01-01'), n)) AS day,
-        if(first_day = last_day, 1, (least(end_us, (n + 1) * day_us) - greatest(start_us, n * day_us)) / (end_us - start_us)) AS share,
-        n = first_day AS is_first,
-        n = last_day AND ifNull(state, '') IN ('FAILED', 'NODE_FAIL', 'BOOT_FAIL', 'OUT_OF_MEMORY') AS is_interrupted
-    FROM attempts
-    WHERE gpus > 0
-) AS d
-LEFT JOIN ledger AS l ON d.job_id = l.job_id AND d.attempt = l.attempt
-LEFT JOIN jobs AS j ON d.job_id = j.job_id
-GROUP BY day, cluster, provider, team, gpu_model;

@@ -1,0 +1,1 @@
+"""What the hours cost: dated prices and contracts."""
