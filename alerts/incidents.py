@@ -137,9 +137,13 @@ class Tracker:
         if audible and self._tell(incident, audible, now_us):
             return
         shown = self._notice(incident, audible or standing, now_us)
-        is_stale = incident.shown is None or (
-            _gist(incident.shown) != _gist(shown)
-            and now_us - incident.updated_us >= _BETWEEN_REFRESHES_US
+        is_stale = (
+            not incident.shown
+            or incident.shown.severity != shown.severity
+            or (
+                _gist(incident.shown) != _gist(shown)
+                and now_us - incident.updated_us >= _BETWEEN_REFRESHES_US
+            )
         )
         if is_stale or before != (len(incident.rules), incident.silenced_until_us):
             incident.shown = shown
@@ -156,9 +160,13 @@ class Tracker:
         """A page is resolved once nothing as grave as it stands."""
         gravest = standing[0].gravity[0] if standing else len(SEVERITIES)
         over = [severity for severity in SEVERITIES[:gravest] if severity in incident.pages]
-        is_over = not standing or (bool(over) and len(over) == len(incident.pages) and not is_active)
+        is_over = not standing or (
+            bool(over) and len(over) == len(incident.pages) and not is_active
+        )
         resolution = condition.orderly_end or (
-            "It is making progress." if condition.progress_us > incident.fired_us else "It has cleared."
+            "It is making progress."
+            if condition.progress_us > incident.fired_us
+            else "It has cleared."
         )
         for severity in over:
             page = incident.pages.pop(severity)

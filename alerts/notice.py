@@ -8,7 +8,7 @@ import orjson
 from msgspec import Struct
 
 from flopledger.alerts.symptoms import Severity, Subject, Suspects
-from flopledger.alerts.wording import clipped, clock, listed, rfc3339
+from flopledger.alerts.wording import clipped, clock, rfc3339
 
 _MOST_SUSPECTS = 16
 _NAME_BYTES = 255
@@ -73,13 +73,6 @@ class Notice(Struct, frozen=True, kw_only=True):
         return ", ".join(clipped(one, 60) for one in (self.subject.user, self.subject.team) if one)
 
     @property
-    def suspect(self) -> str:
-        suspects = self.suspects
-        kinds = (("rank", suspects.ranks), ("host", suspects.hosts), ("GPU", suspects.gpus))
-        named = (f"{kind}{'s' * (len(own) > 1)} {listed(own, 4)}" for kind, own in kinds if own)
-        return clipped("; ".join(named), 300)
-
-    @property
     def headline(self) -> str:
         """All that decides whether to get up, since a pager may show no more."""
         who = f"{self.name} ({self.owner})" if self.owner else self.name
@@ -89,7 +82,7 @@ class Notice(Struct, frozen=True, kw_only=True):
         if self.gpu_hours_lost_per_hour is not None:
             parts.append(f"Losing {self._rate} GPU-hours each hour.")
         if self.suspects:
-            parts.append(f"Suspect: {self.suspect}.")
+            parts.append(f"Suspect: {self.suspects.text}.")
         return " ".join(parts)
 
     @property
@@ -106,7 +99,7 @@ class Notice(Struct, frozen=True, kw_only=True):
             "user": clipped(self.subject.user or "", _NAME_BYTES),
             "team": clipped(self.subject.team or "", _NAME_BYTES),
             "gpu_hours_lost_per_hour": "" if rate is None else f"{rate:.6g}",
-            "suspect": self.suspect,
+            "suspect": self.suspects.text,
             "suspects_json": self._suspects_json(),
             "resolution": self.resolution or "",
             "link": self.link,
@@ -121,7 +114,7 @@ class Notice(Struct, frozen=True, kw_only=True):
             "Cluster": clipped(self.subject.cluster or "unknown", 100),
             "Since": clock(self.start_us),
             "GPU-hours lost each hour": self._rate,
-            "Suspect": self.suspect or "cannot tell yet",
+            "Suspect": self.suspects.text or "cannot tell yet",
         }
 
     @property

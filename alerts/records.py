@@ -29,14 +29,18 @@ _OUTCOMES = Table(
     "delivery_outcomes",
     {
         **dict.fromkeys(("alert_id", "receiver", "status", "error"), TEXT),
-        **{"revision": INT, "tries": INT, "updated": TIME, "version": ID},
+        "revision": INT,
+        "tries": INT,
+        "updated": TIME,
+        "version": ID,
     },
 )
 _SILENCES = Table(
     "silences",
     {
         **dict.fromkeys(("silence_id", *MATCHERS, "author", "reason"), TEXT),
-        **{"start": TIME, "end": TIME},
+        "start": TIME,
+        "end": TIME,
     },
 )
 _UNSENT = """

@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
+from flopledger.alerts.wording import clipped, listed
+
 Severity = Literal["critical", "warning", "info"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 
@@ -36,6 +38,12 @@ class Suspects(Struct, frozen=True, omit_defaults=True):
 
     def __bool__(self) -> bool:
         return bool(self.ranks or self.hosts or self.gpus)
+
+    @property
+    def text(self) -> str:
+        kinds = (("rank", self.ranks), ("host", self.hosts), ("GPU", self.gpus))
+        named = (f"{kind}{'s' * (len(own) > 1)} {listed(own, 4)}" for kind, own in kinds if own)
+        return clipped("; ".join(named), 300)
 
 
 class Symptom(Struct, frozen=True, kw_only=True):

@@ -50,6 +50,9 @@ class RemoteFacts:
         """Return once the service's results include all that was written before."""
         self._call("POST", "/v1/analysis", b"{}")
 
+    def add_silence(self, silence: bytes) -> None:
+        self._call("POST", "/v1/silences", silence)
+
     def stalled_jobs(self) -> list[dict[str, Any]]:
         return list(orjson.loads(self._call("GET", "/v1/stalled"))["jobs"])
 

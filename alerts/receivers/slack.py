@@ -45,7 +45,9 @@ class Slack(Receiver, frozen=True, kw_only=True):
 
     def explain(self, body: bytes) -> str | None:
         word = body.strip()
-        return word.decode() if _ERROR_WORD.fullmatch(word) and word.decode() not in self.url else None
+        return (
+            word.decode() if _ERROR_WORD.fullmatch(word) and word.decode() not in self.url else None
+        )
 
 
 def _plain(text: str, most_chars: int) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import click
 
 from flopledger.app.cli import (
     agent,
+    alerts,
     annotate,
     compare,
     doctor,
@@ -47,4 +48,5 @@ main.add_command(env.env)
 main.add_command(serve.serve)
 main.add_command(doctor.doctor)
 main.add_command(agent.agent)
+main.add_command(alerts.alerts)
 main.add_command(simulate.simulate)

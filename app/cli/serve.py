@@ -7,10 +7,11 @@ from typing import Any
 
 import click
 
+from flopledger.app.cli.alerts import alert_settings, receiver_flags
 from flopledger.app.cli.flags import job_flags, options_from, store_flag
 from flopledger.app.cli.settings import config_flag, section, setting
 
-ROLES = ("receiver", "analysis", "sql", "dashboard")
+ROLES = ("receiver", "analysis", "sql", "dashboard", "alerts")
 _PORT = click.IntRange(0, 65535)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _FOR_FILES_ONLY = ("job", "columns")
@@ -92,6 +93,12 @@ def _url(context: click.Context, parameter: click.Parameter, text: str | None) -
 )
 @setting("--tls-cert", type=_FILE, help="A PEM certificate chain, for all ports.")
 @setting("--tls-key", type=_FILE, help="Its private key.")
+@receiver_flags
+@setting(
+    "--heartbeat-url",
+    metavar="URL",
+    help="Fetched each minute while the alerts work, for a monitor outside.",
+)
 @setting(
     "--roles",
     default=",".join(ROLES),
@@ -113,7 +120,7 @@ def _url(context: click.Context, parameter: click.Parameter, text: str | None) -
 )
 @job_flags
 def serve(**flags: Any) -> None:
-    """Receive OTLP, analyse it as it comes, and answer SQL.
+    """Receive OTLP, analyse it as it comes, answer SQL and send alerts.
 
     Each flag up to --store-cluster can also be set in the environment, as FLOPLEDGER_SQL_PORT and
     so on. Those after it are defaults for jobs that were not imported with their own.
@@ -125,6 +132,9 @@ def serve(**flags: Any) -> None:
     from flopledger.ingest.formats import line_formats
 
     flags["interval_s"] = flags.pop("interval")
+    flags["alerts"] = alert_settings(
+        *map(flags.pop, ("webhook", "webhook_secret", "heartbeat_url"))
+    )
     own = {f.name: flags.pop(f.name) for f in fields(ServiceSettings) if f.name in flags}
     trainers = list(line_formats(section("log_pattern")))
     run.serve(ServiceSettings(**own, defaults=options_from(flags)), trainers)

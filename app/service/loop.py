@@ -29,6 +29,7 @@ class AnalysisLoop:
         self._asked = self._served = self._succeeded = 0
         self._is_stopping = False
         self._upkeep_due_s = 0.0
+        self.after_pass: Callable[[], None] = lambda: None
         self._thread = threading.Thread(target=self._run, name="analysis")
 
         def gauge(name: str, text: str) -> Gauge:
@@ -70,6 +71,7 @@ class AnalysisLoop:
                 ticket, is_last = self._asked, self._is_stopping
             began_s = time.monotonic()
             has_succeeded = self._guarded(self._pass)
+            self.after_pass()
             if self._does_upkeep and (is_last or began_s >= self._upkeep_due_s):
                 self._upkeep_due_s = began_s + _UPKEEP_EVERY_S
                 self._guarded(self._upkeep)

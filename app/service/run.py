@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from starlette.applications import Starlette
 
 from flopledger.app.analyst import DEFAULTS_STATE
+from flopledger.app.service.alerting import Alerting, silence_route
 from flopledger.app.service.facts_api import facts_routes
 from flopledger.app.service.health import RunningJobs, health_routes
 from flopledger.app.service.loop import AnalysisLoop
@@ -71,6 +72,21 @@ def _start(
     registry = CollectorRegistry(auto_describe=False)
     ProcessCollector(registry=registry)
 
+    alerting = None
+    if settings.owns_alerts:
+        alerting = Alerting(
+            location,
+            settings.alerts,
+            settings.public_url or settings.local_url(settings.dashboard_port),
+            settings.interval_s,
+            registry,
+            is_woken="analysis" in roles,
+        )
+        alerting.start()
+        parts.callback(alerting.stop)
+    elif settings.alerts.receivers:
+        log.warning("alerts: not sent from here, but by worker 0 with the role `alerts`")
+
     loop = None
     if "analysis" in roles:
         # Kept in the store, so that other workers and `import` analyse with the same.
@@ -79,6 +95,8 @@ def _start(
             set_retention(store, settings.retention_days)
             registry.register(RunningJobs(shared))
         loop = AnalysisLoop(store, settings.worker, settings.interval_s, registry)
+        if alerting:
+            loop.after_pass = alerting.wake
         loop.start()
         parts.callback(loop.stop)
 
@@ -95,9 +113,10 @@ def _start(
         )
         log.info("dashboard: %s", settings.public_url or settings.local_url(port))
 
-    routes = health_routes(
-        shared, registry, settings.read_token, lambda: not loop or loop.is_alive(), stopping.is_set
-    )
+    def is_alive() -> bool:
+        return all(part.is_alive() for part in (loop, alerting) if part)
+
+    routes = health_routes(shared, registry, settings.read_token, is_alive, stopping.is_set)
     if "receiver" in roles:
         committer = parts.enter_context(closing(Committer(Store(another_client(location)))))
         receiver = Receiver(
@@ -111,7 +130,7 @@ def _start(
             "OTLP over gRPC: port %d",
             parts.enter_context(grpc_port(grpc_server(receiver), settings)),
         )
-        routes += otlp_routes(receiver)
+        routes += [*otlp_routes(receiver), silence_route(receiver, shared)]
         routes += facts_routes(receiver, shared, loop.catch_up if loop else lambda: True)
     app = Starlette(routes=routes)
     port = parts.enter_context(

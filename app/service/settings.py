@@ -5,6 +5,7 @@ import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from flopledger.alerts.settings import AlertSettings
 from flopledger.core.errors import FlopledgerError
 from flopledger.core.options import Options
 
@@ -28,6 +29,7 @@ class ServiceSettings:
     worker: tuple[int, int]
     """This worker's index from 0, and the number of workers."""
     store_cluster: str | None
+    alerts: AlertSettings
     defaults: Options
 
     @property
@@ -36,6 +38,10 @@ class ServiceSettings:
             return ipaddress.ip_address(self.listen).is_loopback
         except ValueError:
             return self.listen == "localhost"
+
+    @property
+    def owns_alerts(self) -> bool:
+        return "alerts" in self.roles and self.worker[0] == 0
 
     def check(self) -> None:
         tokens = (self.write_token, self.read_token)

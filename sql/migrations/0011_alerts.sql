@@ -38,14 +38,14 @@ WHERE (job_id, run) IN (SELECT job_id, run FROM result_pointers FINAL);
 CREATE OR REPLACE VIEW gpu_feeds (
     host String COMMENT 'The node, as in `nodes`',
     gpus Int64 COMMENT 'GPUs whose metrics it has sent',
-    gpu String COMMENT 'One of them',
-    first_sample Nullable(DateTime64(6, 'UTC')) COMMENT 'Its earliest sample',
+    usual_gap_s Nullable(Float64) COMMENT 'Mean seconds between the samples of a GPU',
     last_sample Nullable(DateTime64(6, 'UTC')) COMMENT 'Its latest sample',
     last_received DateTime('UTC') COMMENT 'When the service last received one'
 ) COMMENT 'One node that sends GPU metrics to the service'
 AS SELECT
     if(match(t.host, '^[0-9]+\\.'), t.host, lower(splitByChar('.', t.host)[1])) AS host,
-    toInt64(uniqExact(s.gpu)) AS gpus, min(s.gpu) AS gpu, min(s.start) AS first_sample,
+    toInt64(uniqExact(s.gpu)) AS gpus,
+    dateDiff('second', min(s.start), max(s.end)) / nullIf(greatest(sum(s.samples) / gpus - 1, 0), 0) AS usual_gap_s,
     max(s.end) AS last_sample, max(s.received) AS last_received
 FROM spans AS s
 JOIN (SELECT DISTINCT stream, host FROM streams WHERE is_live AND host != '') AS t ON s.stream = t.stream
@@ -78,6 +78,7 @@ CREATE TABLE IF NOT EXISTS incidents (
     action String,
     resolution Nullable(String),
     silenced_until Nullable(DateTime64(6, 'UTC')),
+    says LowCardinality(String),
     notify Array(String),
     state String CODEC(ZSTD)
 ) ENGINE = ReplacingMergeTree
@@ -117,7 +118,7 @@ CREATE OR REPLACE VIEW alert_deliveries (
     alert_id String COMMENT 'The incident, as in `alerts`',
     revision Int64 COMMENT 'Its revision, from 1. A receiver gets them in this order',
     receiver String COMMENT 'The name of the receiver in the settings',
-    says String COMMENT 'firing or resolved',
+    says String COMMENT 'opened, updated or resolved',
     queued DateTime64(6, 'UTC') COMMENT 'When it entered the outbox',
     status String COMMENT 'pending, retrying, delivered or failed',
     tries Int64 COMMENT 'Times that it was sent',
@@ -129,7 +130,7 @@ AS SELECT
     n.queued AS queued, ifNull(nullIf(toString(o.status), ''), 'pending') AS status,
     ifNull(o.tries, 0) AS tries, if(o.receiver != '', o.updated, NULL) AS last_try, o.error AS error
 FROM (
-    SELECT alert_id, revision, arrayJoin(notify) AS receiver, status AS says, updated AS queued
+    SELECT alert_id, revision, arrayJoin(notify) AS receiver, says, updated AS queued
     FROM incidents FINAL
 ) AS n
 LEFT JOIN (SELECT * FROM delivery_outcomes FINAL) AS o
@@ -164,7 +165,7 @@ CREATE OR REPLACE VIEW alerts (
 ) COMMENT 'One incident of a job or a node'
 AS SELECT i.*, ifNull(d.delivered, 0) AS delivered, ifNull(d.failed, 0) AS failed_deliveries, d.cause AS delivery_error
 FROM (
-    SELECT * EXCEPT (revision, notify, state) FROM incidents ORDER BY revision DESC LIMIT 1 BY alert_id
+    SELECT * EXCEPT (revision, says, notify, state) FROM incidents ORDER BY revision DESC LIMIT 1 BY alert_id
 ) AS i
 LEFT JOIN (
     SELECT

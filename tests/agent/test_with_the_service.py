@@ -5,8 +5,6 @@ import sys
 import time
 
 from flopledger.simulator.example import write_example
-from flopledger.sql.publishing import write_state
-from flopledger.sql.store import open_store
 
 from agent_support import agent_once
 from live import Service, events_request, line_records, logs_request
@@ -43,9 +41,8 @@ def test_a_stalled_jobs_snapshot_is_stored_and_makes_no_job(store, tmp_path):
     lines = megatron(from_s=began_s - T0).lines
     # NCCL is not here, so this stands for ncclras.
     script = write(tmp_path / "ras.py", f"print({ras_snapshot(missing=[1])!r})")
-    with open_store(str(store), create=True) as opened:
-        write_state(opened, "patience", '{"min_s": 5, "gaps": 0.5}')
-    with Service(store) as service:
+    impatient = '[[alert_rule]]\nname = "JobStalled"\nmin_s = 5\ngaps = 0.5\n'
+    with Service(store, "--config", write(tmp_path / "settings.toml", impatient)) as service:
         service.send(events_request([running("7_3", began_s, hosts="n1", raw_id="12")]))
         named = {"flopledger.job": "12"}
         service.send(logs_request(line_records("/runs/train.out", lines, **named), host="n1"))
