@@ -257,7 +257,7 @@ AS WITH
         ), 1) AS k
     ),
     by_host AS (
-        WITH greatest(from_s, n * 3600) AS first_s, least(to_s, (n + 1) * 3600) AS last_s, (last_s - first_s) / 3600 AS hours
+        WITH greatest(from_s, n * 3600.0) AS first_s, least(to_s, (n + 1) * 3600.0) AS last_s, (last_s - first_s) / 3600 AS hours
         SELECT
             pool, n, host,
             sumIf(hours * weight, what = 'contracted') AS contracted,
