@@ -23,6 +23,9 @@ def report_document(
     )
     for job_id, entry, gpu_seconds in totals.iter_rows():
         ledgers[job_id][entry] = gpu_seconds
+    is_lost = ~pl.col("entry").is_in([Entry.PRODUCTIVE, Entry.UNKNOWN])
+    costs = results[LEDGER].group_by("job_id").agg(pl.col("cost").filter(is_lost).sort().sum())
+    lost_costs = dict(costs.iter_rows())
     findings = defaultdict(list)
     by_cost = results[FINDINGS].sort(
         "cost_gpu_hours", "summary", descending=[True, False], nulls_last=True
@@ -34,6 +37,9 @@ def report_document(
         booked = ledgers[job["job_id"]]
         is_known = job["gpu_hours"] is not None
         job["ledger"] = {e.value: booked.get(e.value, 0.0) for e in Entry} if is_known else None
+        job["lost_cost"] = (
+            None if job["cost"] is None else plain(lost_costs.get(job["job_id"], 0.0))
+        )
         job["findings"] = findings[job["job_id"]]
     return {"inputs": list(inputs), "gpus": _rows(gpus.sort("host", "index", "gpu")), "jobs": jobs}
 

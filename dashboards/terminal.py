@@ -62,9 +62,8 @@ def _job(job: Row, formats: dict[str, str], width: int) -> Iterator[str]:
     yield from field("Verdict", job["verdict"], width)
     if losses := _losses(job)[:3]:
         text = ", ".join(f"{entry} {number(hours)}" for entry, hours in losses) + " GPU-hours"
-        if job["cost"] and job["gpu_hours"]:
-            lost = sum(hours for _, hours in _losses(job)) / job["gpu_hours"]
-            text += f"; all losses cost {job['cost'] * lost:,.2f} of {job['cost']:,.2f}"
+        if job["cost"]:
+            text += f"; all losses cost {job['lost_cost']:,.2f} of {job['cost']:,.2f}"
         yield from field("Losses", text, width)
     yield from field("Next step", job["next_step"], width)
     yield ""
