@@ -2,7 +2,16 @@
 
 from flopledger.analytics.assembly.model import Job
 from flopledger.analytics.job_telemetry import JobTelemetry
-from flopledger.analytics.stages import booking, energy, hangs, mfu, stragglers, summary
+from flopledger.analytics.stages import (
+    advice,
+    booking,
+    energy,
+    finish,
+    hangs,
+    mfu,
+    stragglers,
+    summary,
+)
 from flopledger.analytics.stages.case import Case, JobResult
 from flopledger.core.options import Options
 
@@ -14,6 +23,8 @@ STAGES = (
     hangs.price_hangs,
     mfu.measure_mfu,
     energy.measure_energy,
+    advice.advise,
+    finish.forecast,
     summary.describe,
 )
 

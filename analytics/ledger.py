@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 
 from flopledger.analytics.activity import most_at_once, within
 from flopledger.analytics.assembly.model import OPEN_STATES, ORDERLY_STATES, Attempt, Phase
+from flopledger.analytics.background import blocking_phases
 from flopledger.analytics.spans import after_free_time
-from flopledger.analytics.steps import blocking_phases, first_lasting_nan
+from flopledger.analytics.steps import first_lasting_nan
 from flopledger.analytics.timeline import (
     PRODUCTIVE,
     UNKNOWN,
@@ -92,7 +93,7 @@ class _Bookkeeper:
 
     def book(self, steps: pl.DataFrame | None, telemetry: Telemetry) -> AttemptLedger:
         attempt, ledger = self._attempt, self._ledger
-        phases = blocking_phases(attempt) if attempt.phases else []
+        phases = blocking_phases(attempt)
         for entry in _PHASE_ORDER if phases else ():
             own = [phase for phase in phases if phase.entry == entry]
             self._claim(self._account(entry), [p.start_us for p in own], [p.end_us for p in own])

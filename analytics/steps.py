@@ -1,13 +1,12 @@
 """Judge each step: was it warming up or hung, and was its progress kept?"""
 
-from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import median_low
 
 import polars as pl
 
-from flopledger.analytics.assembly.model import OPEN_STATES, Attempt, Phase
+from flopledger.analytics.assembly.model import OPEN_STATES, Attempt
+from flopledger.analytics.background import blocking_phases
 from flopledger.analytics.spans import overlap_us
 from flopledger.core.frames import US_PER_S
 from flopledger.core.results import Entry
@@ -41,26 +40,6 @@ def judge_steps(attempts: Sequence[Attempt]) -> list[pl.DataFrame]:
         _with_fate(_with_pace(frame, usual_us[attempts[at].allocated_gpus]), attempts, at)
         for at, frame in enumerate(timed)
     ]
-
-
-def blocking_phases(attempt: Attempt) -> list[Phase]:
-    """A save that whole steps ran through was in the background, and blocked only as it began."""
-    steps = attempt.steps.select("start_us", "end_us", "count").drop_nulls()
-    starts_us, ends_us, counts = (steps[name].to_list() for name in steps.columns)
-    phases = []
-    for phase in attempt.phases:
-        first = bisect_left(starts_us, phase.start_us)
-        last = bisect_right(ends_us, phase.end_us)
-        if phase.entry == Entry.CHECKPOINT and last - first >= 2:
-            usual_us = median_low(
-                (ends_us[n] - starts_us[n]) // counts[n] for n in range(first, last)
-            )
-            at = bisect_right(ends_us, phase.start_us)
-            blocked_us = max(ends_us[at] - starts_us[at] - usual_us * counts[at], 0)
-            phases.append(phase._replace(end_us=min(phase.start_us + blocked_us, ends_us[at])))
-        else:
-            phases.append(phase)
-    return phases
 
 
 def _with_phases(attempt: Attempt) -> pl.DataFrame:

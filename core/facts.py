@@ -31,7 +31,7 @@ class Kind(StrEnum):
     LOADED = "loaded"  # a checkpoint that holds `step` was read
     EVAL_START = "eval_start"
     EVAL_END = "eval_end"
-    TIMER = "timer"  # the ledger entry `name` just blocked training for `duration_s`
+    TIMER = "timer"  # the ledger entry `name` blocked for `duration_s`; data_wait's is per step
     ERROR = "error"  # the words `value` point to the cause `name`, should the attempt die
     END = "end"  # the attempt ended in the state `value`, for the reason `name`
 
@@ -113,6 +113,7 @@ JOB_LABELS = {
     "precision": TEXT,
     "seq_len": INT,
     "global_batch": INT,
+    "total_steps": INT,
 }
 
 JOB_EVENTS = Table(

@@ -20,6 +20,8 @@ def assemble_jobs(
     evidence: Evidence, pieces: Sequence[Piece], present: Present | None
 ) -> list[Job]:
     streams = evidence.streams
+    # A write that is under way shows its spans before its streams.
+    pieces = [piece for piece in pieces if piece.stream in streams]
 
     def copies(by_name: Mapping[str, list[Job]]) -> list[Job]:
         known = (job for name in sorted(by_name) for job in by_name[name])

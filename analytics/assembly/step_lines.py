@@ -26,6 +26,7 @@ from flopledger.analytics.assembly.pauses import (
 from flopledger.analytics.assembly.segments import segments
 from flopledger.core.facts import Kind
 from flopledger.core.frames import US_PER_S
+from flopledger.core.results import Entry
 
 # Between stamps in whole seconds that are this far apart, the error is about 3% at most.
 _COARSE_US = 30 * US_PER_S
@@ -217,6 +218,7 @@ class _Timeline:
             untimed_us = max(end_us - cursor_us - timed_us - usual_us, 0)
             sees_pauses = stamp_us or self._dialect.timer is not Timer.STEP_ALONE
             phases += in_a_row(pauses, cursor_us, untimed_us if sees_pauses else 0)
+            phases += self._data_wait(n, end_us, end_us - cursor_us - timed_us)
             reported_s = step["duration_s"]
             is_too_long = reported_us > end_us - cursor_us + US_PER_S * self._whole_seconds
             if n == 1 and reported_s and is_too_long:
@@ -241,6 +243,17 @@ class _Timeline:
             rows = [row | {"reported_s": None} for row in rows]
         tail = self._facts[self._at[-1] + 1 :]
         return rows, phases + closing_phases(tail, cursor_us, self.is_dated)
+
+    def _data_wait(self, n: int, end_us: int, room_us: int) -> list[Phase]:
+        """The timer follows its step's line, and says how long a step waited but not when."""
+        until = self._at[n + 1] if n + 1 < len(self._at) else None
+        waits_s = [
+            fact["duration_s"]
+            for fact in self._facts[self._at[n] + 1 : until]
+            if fact["kind"] == Kind.TIMER and fact["name"] == Entry.DATA_WAIT
+        ]
+        waited_us = min(round(max(waits_s, default=0) * self._counts[n] * US_PER_S), room_us)
+        return [Phase(Entry.DATA_WAIT, end_us - waited_us, end_us)] if waited_us > 0 else []
 
     def _reported_us(self, step: Fact, count: int, has_pauses: bool = False) -> int:
         """What the step's timer says of all the steps since the line before."""

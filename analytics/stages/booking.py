@@ -54,7 +54,7 @@ def book(case: Case) -> None:
     needs_activity = not case.runs or not all(attempt.is_watched for attempt in attempts)
     telemetry = Telemetry(
         collectives=case.telemetry.collective_activity() if needs_activity else None,
-        counters=case.telemetry.counter_activity(),
+        counters=case.counters,
         delays=case.delays,
     )
     ledgers = [

@@ -52,6 +52,7 @@ class Case:
         self.row = self.result.job
         self.findings = self.result.findings
         self.notes = [*job.notes, *(n for a in job.attempts for n in a.notes), *telemetry.notes]
+        self.counters = telemetry.counter_activity()
         self.delays: list[Delay] = []
         self.runs: list[Run] = []
         self.endings: list[Ending] = []

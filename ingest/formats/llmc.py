@@ -42,6 +42,7 @@ def parse_line(text: str, times: TimeReader) -> Iterator[Fact]:
             text[: match.start()],
             times,
             int(match[1]),
+            total_steps=int(match[2]),
             duration_s=amount(match[4], "the step's time", 1e10) / 1e3,
             loss=real(match[3], "the loss"),
             mfu=figure(match[5], 0.01),

@@ -37,6 +37,8 @@ _TIMER = re.compile(
     r"(?: \.+)?: (?:\([\d.]+, )?(\d{1,12}\.\d+)"
 )
 _TIMER_ENTRIES = {"save-checkpoint": "checkpoint", "load-checkpoint": "restore", "evaluate": "eval"}
+# At --timing-log-level 2, or in 2021's one line of timers. It is the mean of a step.
+_DATA_TIMER = re.compile(r"batch.generator(?: \.+)?: (?:\([\d.]+, )?(\d{1,9}\.\d+)")
 _MARK = re.compile(rf"\[([^\[\]]{{1,200}})\] datetime: ({STAMP})")
 _AT = rf"(?:\[({STAMP})\] +)?"
 _STEP_EVENTS = {
@@ -68,6 +70,8 @@ def parse_line(text: str, times: TimeReader) -> Iterator[Fact]:
         return
     elif match := _TIMER.search(text):
         yield fact(Kind.TIMER, _TIMER_ENTRIES[match[1]], duration_s=float(match[2]) / 1e3)
+    elif "generator" in text and (match := _DATA_TIMER.search(text)):
+        yield fact(Kind.TIMER, "data_wait", duration_s=float(match[1]) / 1e3)
     elif match := _WORLD_SIZE.search(text):
         yield fact(Kind.LAUNCH)
         yield setting("world_size", match[1])
@@ -94,6 +98,7 @@ def _iteration_facts(text: str, times: TimeReader) -> Iterator[Fact]:
             launcher.rank(text[: match.start()]),
             value="deepspeed" if "TFLOPs" in fields else None,
             step=int(match[2]),
+            total_steps=int(match[3]),
             time=times.epoch_us(match[1]) if match[1] else None,
             duration_s=amount(fields[timer], "the elapsed time", 1e10) / _ELAPSED_UNITS[timer],
             samples=count(samples, "consumed samples") if samples else None,

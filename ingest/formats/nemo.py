@@ -15,7 +15,7 @@ from flopledger.ingest.reading import Fact
 _N = r"(\d{1,12})"
 _TIMER = "train_step_timing in s"
 _RECORD = re.compile(r"DLLL (\{.*\})?")
-_LINE = re.compile(r"Training epoch \d+, iteration \d+/\d+ ")
+_LINE = re.compile(r"Training epoch \d+, iteration \d+/(\d{1,12}) ")
 _LINE_FIELD = re.compile(r"\| ([\w ]{1,40}): ([-+\w.]+?)(?= \||\s*$|\[NeMo)")
 _BAR = re.compile(rf"Epoch \d+: .{{0,80}}?\| *{_N}/\d+ \[")
 _BAR_FIELD = re.compile(r", ([\w ]{1,40})=([-+\w.]+)(?=[,\]])")
@@ -69,7 +69,8 @@ def _printed_step(text: str, times: TimeReader) -> Iterator[Fact]:
         if match.re is not _BAR or abs(int(match[1]) - done) > 0.01 * done:
             raise InputError(f"global_step is rounded to {fields['global_step']}")
         done = int(match[1])
-    yield launcher.step(text[: match.start()], times, done, **_columns(fields))
+    total = int(match[1]) + 1 if match.re is _LINE else None
+    yield launcher.step(text[: match.start()], times, done, total_steps=total, **_columns(fields))
 
 
 def _columns(fields: Mapping[str, Any]) -> dict[str, Any]:

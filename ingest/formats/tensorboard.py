@@ -26,11 +26,20 @@ class _Tags(NamedTuple):
     tflops: str = ""
     mfu_percent: str = ""
     batch: str = ""
+    data_wait: str = ""
+    data_wait_percent: str = ""
     counts_from: int = 1
 
 
 _WRITERS = (
-    _Tags("megatron", "lm loss", "iteration-time", "throughput", batch="batch-size"),
+    _Tags(
+        "megatron",
+        "lm loss",
+        "iteration-time",
+        "throughput",
+        batch="batch-size",
+        data_wait="batch-generator-time",
+    ),
     _Tags(
         "megatron_deepspeed",
         "lm-loss-training/lm loss",
@@ -43,6 +52,7 @@ _WRITERS = (
         "time_metrics/end_to_end(s)",
         "tflops",
         "mfu(%)",
+        data_wait_percent="time_metrics/data_loading(%)",
     ),
     _Tags(
         "maxtext",
@@ -133,6 +143,8 @@ def _facts(point: Point, beside: Mapping[str, Any], writer: _Tags) -> Iterator[F
             tflops=figure(beside.get(writer.tflops)),
             mfu=figure(beside.get(writer.mfu_percent), 0.01),
         )
+        if waited_s := _data_wait_s(beside, writer):
+            yield fact(Kind.TIMER, "data_wait", duration_s=min(waited_s, 1e7))
     elif _EVALUATION.fullmatch(point.tag):
         yield fact(Kind.EVAL_END, time=_time_us(point))
     elif _EVAL_RUNTIME.fullmatch(point.tag):
@@ -142,6 +154,11 @@ def _facts(point: Point, beside: Mapping[str, Any], writer: _Tags) -> Iterator[F
         # Its step is the last one, which need not be among those logged.
         yield fact(Kind.STEP, step=count(point.step, "the step"), time=_time_us(point))
         yield fact(Kind.END, "trainer", value="COMPLETED", time=_time_us(point))
+
+
+def _data_wait_s(beside: Mapping[str, Any], writer: _Tags) -> float | None:
+    share = figure(beside.get(writer.data_wait_percent), 0.01) or 0
+    return figure(beside.get(writer.data_wait)) or figure(beside.get(writer.timer), share)
 
 
 def _time_us(point: Point) -> int:

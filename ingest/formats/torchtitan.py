@@ -41,6 +41,7 @@ _SETTINGS = {
 _SIZES = {
     "global_batch": re.compile(rf"global batch size {_N}"),
     "seq_len": re.compile(rf"(?:sequence|maximum context) length {_N}"),
+    "total_steps": re.compile(rf"total steps {_N}"),
     "tokens_per_step": re.compile(rf"{_N} tokens per train step"),
 }
 _PEAK = re.compile(r"Peak FLOPS used for computing MFU: (\d\.\d+e\+\d\d)")

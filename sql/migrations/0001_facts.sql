@@ -122,6 +122,7 @@ CREATE TABLE IF NOT EXISTS job_events (
     precision Nullable(String),
     seq_len Nullable(Int64),
     global_batch Nullable(Int64),
+    total_steps Nullable(Int64),
     received DateTime('UTC') DEFAULT now()
 ) ENGINE = CoalescingMergeTree
 PARTITION BY toYYYYMM(time)
@@ -158,6 +159,7 @@ CREATE TABLE IF NOT EXISTS allocations (
     precision Nullable(String),
     seq_len Nullable(Int64),
     global_batch Nullable(Int64),
+    total_steps Nullable(Int64),
     progress UInt128 MATERIALIZED bitShiftLeft(
         toUInt128(isNotNull(end) * 1000000000000 + ifNull(elapsed_s, 0) * 2 + isNotNull(gpus)), 64
     ) + stream,

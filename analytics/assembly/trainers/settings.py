@@ -29,5 +29,7 @@ def config_text(model_type: str, shape: Mapping[str, object]) -> str:
 
 def complete_at(attempt: Attempt, last_step: int | None) -> None:
     """For trainers that say nothing when they finish. Exit handlers may still print a traceback."""
+    if last_step:
+        attempt.settings["total_steps"] = str(last_step)
     if last_step and attempt.last_step == last_step and attempt.state in (None, "FAILED"):
         attempt.state = "COMPLETED"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from flopledger.analytics.assembly.endings import Fact, of_kind, settings_of
 from flopledger.analytics.assembly.model import STEP_ROWS, Attempt, Phase
 from flopledger.analytics.assembly.step_lines import whole
+from flopledger.analytics.assembly.trainers.settings import complete_at
 from flopledger.core.facts import Kind
 from flopledger.core.frames import US_PER_S
 from flopledger.core.results import Entry
@@ -52,8 +53,8 @@ def attempts(facts: Sequence[Fact]) -> list[Attempt]:
     for attempt in found:
         attempt.settings = {"trainer": "trainer_state"}
         attempt.settings |= {"global_batch": str(batch)} if batch else {}
-    if found and found[-1].last_step == whole(settings, "trainer_state.max_steps"):
-        found[-1].state = "COMPLETED"
+    if found:
+        complete_at(found[-1], whole(settings, "trainer_state.max_steps"))
     return found
 
 

@@ -1,0 +1,13 @@
+"""Lengths of time, as advice states them."""
+
+from flopledger.core.frames import S_PER_HOUR
+
+
+def duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.3g} s"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    if seconds < 2 * S_PER_HOUR:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / S_PER_HOUR:,.1f} h"
