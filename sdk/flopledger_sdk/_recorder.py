@@ -1,0 +1,225 @@
+"""The training thread's side: read the clock, and leave a row in a bounded queue."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable
+from threading import get_ident
+from time import monotonic_ns
+from typing import Any
+
+from flopledger_sdk import _cuda
+from flopledger_sdk._model import sequence_length
+from flopledger_sdk._place import Place, find_place, physical_gpu
+from flopledger_sdk._warnings import harmless, warn_once
+
+MAX_ROWS = 16_384
+STEP, LOSS, DATA_WAIT = "step", "loss", "data_wait"
+PENDING = -1
+"""A row's `gpu_ns` until the GPU has got to its end."""
+# A launcher's rank and the GPU can be set up after the Run is.
+_STEPS_TO_SETTLE = 3
+
+
+class Row:
+    """A step, a phase or a loss. Times are on the monotonic clock."""
+
+    def __init__(self, kind: str, index: int, step: int | None, start_ns: int, end_ns: int) -> None:
+        self.kind, self.index, self.step = kind, index, step
+        self.start_ns, self.end_ns = start_ns, end_ns
+        self.own_ns = end_ns - start_ns
+        self.count = 1
+        self.wait_ns = self.gc_ns = 0
+        self.gpu_ns: int | None = None
+        self.value: float | None = None
+        """A step's tokens, or the loss."""
+
+
+class Recorder:
+    """Only the training thread writes here, and other threads only read or take rows."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.rows: deque[Row] = deque()
+        self.dropped = 0
+        self.thread = get_ident()
+        self.doing = ""
+        self.progress_ns = monotonic_ns()
+        self.steps = 0
+        self.last_step: int | None = None
+        self.gc_ns = self.longest_gc_ns = 0
+        self.gpu: _cuda.Gpu | None = None
+        self._gc_began_ns = self._booked_gc_ns = 0
+        self._wait_ns = self._paused_ns = 0
+        self._lengths = self._squared_lengths = 0
+        self._last_mark: Any = None
+
+    @property
+    def seq_len(self) -> int | None:
+        """That of the sequence in which the average token sits, which is what attention costs."""
+        return round(self._squared_lengths / self._lengths) if self._lengths else None
+
+    def see_batch(self, batch: object) -> None:
+        try:
+            if length := sequence_length(batch):
+                self._lengths += length
+                self._squared_lengths += length * length
+        except Exception as error:
+            warn_once("batch", f"cannot read the shape of a batch; pass seq_len: {error!r}")
+
+    def on_gc(self, phase: str, info: object) -> None:
+        if phase == "start":
+            self._gc_began_ns = monotonic_ns()
+        elif self._gc_began_ns:
+            pause_ns = monotonic_ns() - self._gc_began_ns
+            self.gc_ns += pause_ns
+            self.longest_gc_ns = max(self.longest_gc_ns, pause_ns)
+
+    def begin_wait(self) -> tuple[str, int] | None:
+        """A prefetching thread's wait blocks nothing, and one within a phase is that phase's."""
+        if self.doing not in ("", STEP) or get_ident() != self.thread:
+            return None
+        outer, self.doing = self.doing, DATA_WAIT
+        return outer, monotonic_ns()
+
+    def end_wait(self, begun: tuple[str, int] | None) -> None:
+        if begun:
+            self.doing, self.progress_ns = begun[0], monotonic_ns()
+            self._wait_ns += self.progress_ns - begun[1]
+
+    def add_wait(self, wait_ns: int) -> None:
+        self._wait_ns += wait_ns
+
+    def add_phase(self, kind: str, step: object, start_ns: int) -> None:
+        self.progress_ns = monotonic_ns()
+        self._paused_ns += self.progress_ns - start_ns
+        number = self.last_step if step is None and kind != "restore" else _number(step)
+        self._put(Row(kind, self.steps, number, start_ns, self.progress_ns))
+
+    def add_loss(self, value: object) -> None:
+        index = self.steps if self.doing == STEP else max(self.steps - 1, 0)
+        now_ns = monotonic_ns()
+        row = Row(LOSS, index, None, now_ns, now_ns)
+        with harmless("record the loss"):
+            read = self._reader(value)
+
+            def finish(is_reached: bool) -> None:
+                if is_reached:
+                    row.value = read()
+                    self._put(row)
+
+            if not getattr(value, "is_cuda", False):
+                finish(True)
+            elif self.gpu and (mark := self.gpu.mark()) is not None:
+                self.gpu.when_reached(mark, finish)
+
+    def begin_step(self) -> tuple[Any, ...]:
+        if self.steps < _STEPS_TO_SETTLE:
+            self._settle()
+        self.thread, self.doing = get_ident(), STEP
+        mark = self._mark() if self.gpu else None
+        return monotonic_ns(), mark, self._wait_ns, self._paused_ns
+
+    def end_step(self, begun: tuple[Any, ...], step: object, tokens: object) -> None:
+        start_ns, first_mark, waited_before_ns, paused_ns = begun
+        self.progress_ns = monotonic_ns()
+        number = step if type(step) is int else _number(step)
+        row = Row(STEP, self.steps, number, start_ns, self.progress_ns)
+        row.own_ns -= self._paused_ns - paused_ns
+        row.wait_ns, self._wait_ns = self._wait_ns, 0
+        gc_ns = self.gc_ns
+        row.gc_ns, self._booked_gc_ns = gc_ns - self._booked_gc_ns, gc_ns
+        self.steps += 1
+        self.last_step = number
+        read_tokens = None
+        if type(tokens) is int:
+            row.value = tokens
+        elif tokens is not None:
+            with harmless("record a step's tokens"):
+                read_tokens = self._reader(tokens)
+                if not getattr(tokens, "is_cuda", False):
+                    row.value, read_tokens = read_tokens(), None
+        if self.gpu and (last_mark := self._mark()) is not None:
+            marks = self._last_mark, first_mark, last_mark
+            self._last_mark = last_mark
+            self._time_on_gpu(row, marks, waited_before_ns, read_tokens)
+        # It is queued at once, so that a step is on record even if the next one never ends.
+        self._put(row)
+
+    def _time_on_gpu(
+        self,
+        row: Row,
+        marks: tuple[Any, Any, Any],
+        waited_before_ns: int,
+        read_tokens: Callable[[], float] | None,
+    ) -> None:
+        assert self.gpu
+        row.gpu_ns = PENDING
+        nested_ns = row.end_ns - row.start_ns - row.own_ns
+
+        def finish(is_reached: bool) -> None:
+            gpu_ns = None
+            try:
+                if is_reached:
+                    row.value = read_tokens() if read_tokens else row.value
+                    # A wait that the GPU worked through blocked nothing.
+                    if (idle_ns := _cuda.elapsed_ns(*marks[:2])) is not None:
+                        row.wait_ns -= max(waited_before_ns - idle_ns, 0)
+                    gpu_ns = None if nested_ns else _cuda.elapsed_ns(*marks[1:])
+            finally:
+                row.gpu_ns = gpu_ns
+
+        self.gpu.when_reached(marks[2], finish)
+
+    def _mark(self) -> Any:
+        assert self.gpu
+        try:
+            if (mark := self.gpu.mark()) is not None:
+                self.gpu.collect()
+            return mark
+        except Exception as error:
+            self.gpu.give_up()
+            self.gpu = None
+            warn_once("cuda", f"steps are timed on the host only from here on: {error!r}")
+            return None
+
+    def collect(self) -> None:
+        """Read what the GPU has finished, if this is the thread that may."""
+        if self.gpu and get_ident() == self.thread:
+            self._mark()
+
+    def _reader(self, value: Any) -> Callable[[], float]:
+        if hasattr(value, "detach"):
+            value = value.detach()
+        if getattr(value, "is_cuda", False):
+            # The copy lands in pinned memory when the stream gets to it.
+            value = value.to("cpu", non_blocking=True)
+        elif getattr(getattr(value, "device", None), "type", "cpu") != "cpu":
+            raise TypeError(f"reading a tensor on {value.device} would wait for that device")
+        return lambda: float(value)
+
+    def _settle(self) -> None:
+        with harmless("find this process's rank and GPU"):
+            place = find_place(os.environ)
+            self.gpu = gpu = self.gpu or _cuda.current_gpu()
+            if gpu:
+                place.gpu_index = physical_gpu(gpu.device, os.environ)
+                place.gpu_uuid, place.gpu_model = gpu.uuid, gpu.model
+            self.place = place
+
+    def _put(self, row: Row) -> None:
+        if len(self.rows) < MAX_ROWS:
+            self.rows.append(row)
+        else:
+            self.dropped += 1
+
+
+def _number(step: Any) -> int | None:
+    try:
+        if step is None or getattr(step, "is_cuda", False):
+            return None
+        return int(step)
+    except Exception:
+        warn_once("step", f"a step's number is a {type(step).__name__}, so steps are counted")
+        return None

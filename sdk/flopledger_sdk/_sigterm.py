@@ -1,0 +1,90 @@
+"""Flush on SIGTERM, and otherwise leave the signal's effect as it was.
+
+Python runs a handler only when the main thread is back from C, and a rank in a hung collective
+never is. So a thread hears of the signal through the wake-up descriptor, and where the signal would
+have killed the process, it still does.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+
+from flopledger_sdk._warnings import harmless
+
+_watch: _Watch | None = None
+
+
+def watch(flush: Callable[[bool], None]) -> None:
+    """`flush` is told whether the process is about to die of the signal."""
+    global _watch
+    if _watch is None and _is_main_thread() and os.name == "posix":
+        _watch = _Watch(flush)
+
+
+def unwatch() -> None:
+    global _watch
+    if _watch and _is_main_thread():
+        _watch.stop()
+        _watch = None
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+class _Watch:
+    def __init__(self, flush: Callable[[bool], None]) -> None:
+        self._flush = flush
+        self._pid = os.getpid()
+        self._previous = signal.getsignal(signal.SIGTERM)
+        self._reset = ctypes.CDLL(None).signal
+        self._heard, self._told = os.pipe()
+        os.set_blocking(self._told, False)
+        others = signal.set_wakeup_fd(self._told, warn_on_full_buffer=False)
+        if others != -1:  # an event loop's
+            signal.set_wakeup_fd(others)
+        threading.Thread(target=self._listen, name="flopledger-sigterm", daemon=True).start()
+        if callable(self._previous) or (self._previous == signal.SIG_DFL and others == -1):
+            signal.signal(signal.SIGTERM, self._handle)
+
+    def stop(self) -> None:
+        if self._is_installed():
+            signal.signal(signal.SIGTERM, self._previous)
+        if (current := signal.set_wakeup_fd(-1)) != self._told:
+            signal.set_wakeup_fd(current)
+        if os.getpid() == self._pid:
+            with suppress(OSError):
+                os.write(self._told, b"\0")
+        else:
+            os.close(self._heard)
+        os.close(self._told)
+
+    def _is_installed(self) -> bool:
+        return signal.getsignal(signal.SIGTERM) == self._handle
+
+    def _listen(self) -> None:
+        while (numbers := os.read(self._heard, 64)) and 0 not in numbers:
+            if signal.SIGTERM in numbers:
+                self._react()
+        os.close(self._heard)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self._react()
+        if callable(self._previous):
+            self._previous(number, frame)
+
+    def _react(self) -> None:
+        # A handler that was set after ours may call ours, and then means to go on.
+        is_fatal = self._previous == signal.SIG_DFL and self._is_installed()
+        with harmless("flush on SIGTERM"):
+            self._flush(is_fatal)
+        if is_fatal:
+            # signal.signal refuses any thread but the main one.
+            self._reset(int(signal.SIGTERM), None)
+            os.kill(os.getpid(), signal.SIGTERM)
