@@ -35,14 +35,14 @@ def describe_model(model: object) -> dict[str, Any]:
     return {"model_config": _plain(config)}
 
 
-def sequence_length(batch: Any) -> int | None:
-    """The last side of a batch's token ids. It reads a shape, never a value."""
+def token_ids(batch: Any) -> Any:
+    """The batch's matrix of sequences by tokens, or None. It reads a shape, never a value."""
     if isinstance(batch, (tuple, list)) and batch:
         batch = batch[0]
     if isinstance(batch, Mapping):
         batch = next((batch[k] for k in ("input_ids", "tokens", "input") if k in batch), None)
     shape = getattr(batch, "shape", ())
-    return int(shape[1]) if len(shape) == 2 and "int" in str(batch.dtype) else None
+    return batch if len(shape) == 2 and "int" in str(getattr(batch, "dtype", "")) else None
 
 
 def _words(config: Mapping[Any, Any]) -> set[Any]:

@@ -10,7 +10,7 @@ from time import monotonic_ns
 from typing import Any
 
 from flopledger_sdk import _cuda
-from flopledger_sdk._model import sequence_length
+from flopledger_sdk._model import token_ids
 from flopledger_sdk._place import Place, find_place, physical_gpu
 from flopledger_sdk._warnings import harmless, warn_once
 
@@ -62,9 +62,10 @@ class Recorder:
 
     def see_batch(self, batch: object) -> None:
         try:
-            if length := sequence_length(batch):
-                self._lengths += length
-                self._squared_lengths += length * length
+            if (ids := token_ids(batch)) is not None:
+                sequences, length = map(int, ids.shape)
+                self._lengths += sequences * length
+                self._squared_lengths += sequences * length * length
         except Exception as error:
             warn_once("batch", f"cannot read the shape of a batch; pass seq_len: {error!r}")
 

@@ -173,6 +173,7 @@ class Reporter:
             **{name: value for name, value in vars(recorder.place).items() if value != ""},
             "is_timeline": is_timeline,
             "period_s": period_s,
+            "block_steps": _rows.block_steps(recorder.place.world_size or 1),
             "doing": recorder.doing,
             "steps": recorder.steps,
             "seq_len": recorder.seq_len,
