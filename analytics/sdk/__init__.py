@@ -1,0 +1,1 @@
+"""What `flopledger-sdk` reports: exact attempts, the ranks' own timings, and their stalls."""
