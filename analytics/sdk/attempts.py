@@ -12,7 +12,6 @@ from flopledger.analytics.sdk import timeline
 from flopledger.analytics.sdk.launches import SdkLaunch, SdkPart, split_launches
 from flopledger.core.facts import JOB_LABELS
 from flopledger.core.failures import read_error
-from flopledger.core.hosts import short_host
 from flopledger.core.results import Cause, Entry
 
 # More than this did not die without a word: their last records did not get through.
@@ -73,15 +72,11 @@ def _attempt(part: SdkPart, before: Attempt | None) -> Attempt:
         start = pl.when(pl.row_index() == 0).then(first_us).otherwise("start_us")
         steps = steps.with_columns(start_us=start)
     saves = phases.filter(kind=Entry.CHECKPOINT.value)
-    indices: dict[str, set[int]] = {}
-    for host, index in launch.ranks.select("host", "gpu_index").drop_nulls().unique().rows():
-        indices.setdefault(short_host(host), set()).add(index)
     return Attempt(
         start_us=start_us,
         end_us=max([start_us, *steps["end_us"].tail(1), *phases["end_us"].sort().tail(1)]),
         authority=Authority.EVENTS,
         hosts=launch.ranks["host"].unique(maintain_order=True).to_list(),
-        gpu_indices=indices,
         steps=timeline.step_rows(steps),
         phases=timeline.as_phases(phases, steps),
         saved_steps=saves["step"].drop_nulls().to_list(),

@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 
 from flopledger.analytics.assembly.matching import Directory
-from flopledger.analytics.assembly.model import Job, Stream
+from flopledger.analytics.assembly.model import Attempt, Job, Stream
 from flopledger.analytics.assembly.running import Present
 from flopledger.core.frames import US_PER_S
-from flopledger.core.places import Places
+from flopledger.core.hosts import short_host
 
 # The SDK speaks every few seconds, even in a hang.
 _GONE_AFTER_US = 300 * US_PER_S
 _GONE = "The SDK's ranks all fell silent with no end on record: killed, or cut off from the service."
 
 
-def label_holders(runs: list[Job], scheduled: list[Job], places: Places) -> None:
+def label_holders(runs: list[Job], scheduled: list[Job]) -> None:
     """Gives them all one `run`, by which they then merge. A scheduler's own label comes first."""
     directory = Directory(scheduled if runs else [])
     for run in runs:
@@ -24,23 +24,36 @@ def label_holders(runs: list[Job], scheduled: list[Job], places: Places) -> None
             for holder in directory.with_id(alias)
             if not cluster or holder.settings.get("cluster") in (None, cluster)
         ]
-        holders = holders or _by_host_and_time(run, directory, places)
+        # A Slurm id that nothing here knows is still no other job's.
+        if not holders and not any(alias[0].isdecimal() for alias in run.aliases - {run.job_id}):
+            holders = _by_host_and_time(run, directory)
         labels = (holder.settings["run"] for holder in holders if "run" in holder.settings)
         run.settings["run"] = next(labels, run.settings["run"])
         for holder in holders:
             holder.settings.setdefault("run", run.settings["run"])
 
 
-def _by_host_and_time(run: Job, directory: Directory, places: Places) -> list[Job]:
-    """The one job that held all of an attempt's hosts. One under way holds them from its start."""
+def _by_host_and_time(run: Job, directory: Directory) -> list[Job]:
+    """The one job that held all of an attempt's hosts, and GPUs enough."""
     holders = []
     for attempt in run.attempts:
-        hosts = {places.host_of(host, attempt.start_us) for host in attempt.hosts}
-        on_each = [directory.holding(host, attempt.start_us or 0, attempt.end_us or 0) for host in hosts]
-        common = set.intersection(*({id(job) for job in jobs} for jobs in on_each))
-        if len(common) == 1:
-            holders += [job for job in on_each[0] if id(job) in common]
+        span_us = attempt.start_us or 0, attempt.end_us or 0
+        fitting = [
+            holder
+            for holder in directory.on_host(attempt.hosts[0], *span_us)
+            if any(_could_hold(held, attempt) for held in holder.attempts)
+        ]
+        holders += fitting if len(fitting) == 1 else []
     return holders
+
+
+def _could_hold(held: Attempt, attempt: Attempt) -> bool:
+    gpus = int(attempt.settings["gpus"])
+    return (
+        held.overlap_us(attempt.start_us, attempt.end_us) >= 0.9 * (attempt.duration_us or 0)
+        and (held.allocated_gpus is None or held.allocated_gpus >= gpus)
+        and set(map(short_host, attempt.hosts)) <= set(map(short_host, held.hosts))
+    )
 
 
 def end_the_silent(runs: list[Job], streams: Mapping[int, Stream], present: Present) -> None:
