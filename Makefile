@@ -10,7 +10,7 @@ $(BIN)/uv:
 
 # Always run: uv returns at once when nothing changed, and relinks when a file was added.
 install: $(BIN)/uv
-	@$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable . --group dev
+	@$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable . --editable sdk --group dev
 
 demo: install
 	@rm -rf build/demo

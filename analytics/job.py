@@ -9,6 +9,7 @@ from flopledger.analytics.stages import (
     finish,
     hangs,
     mfu,
+    sdk,
     stragglers,
     summary,
 )
@@ -16,8 +17,11 @@ from flopledger.analytics.stages.case import Case, JobResult
 from flopledger.core.options import Options
 
 STAGES = (
+    sdk.add_ranks,
     hangs.find_hangs,
+    sdk.find_stalls,
     stragglers.find_stragglers,
+    sdk.judge_ranks,
     booking.judge,
     booking.book,
     hangs.price_hangs,

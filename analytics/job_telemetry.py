@@ -7,6 +7,7 @@ import polars as pl
 
 from flopledger.analytics.activity import collective_activity, counter_activity
 from flopledger.analytics.assembly.model import Attempt, Job, Stream
+from flopledger.analytics.sdk.telemetry import RankTelemetry, rank_telemetry
 from flopledger.analytics.stragglers.dump_sets import DumpSet
 from flopledger.analytics.stragglers.launches import Launch, record_coverage, split_launches
 from flopledger.analytics.stragglers.sampling import Sampling, find_slow_ranks_in_sample
@@ -30,6 +31,7 @@ class JobTelemetry:
     launches: list[Launch] = field(default_factory=list)
     recorded: Recorded = field(default_factory=Recorded)
     ports: pl.DataFrame | None = None
+    sdk: list[RankTelemetry] = field(default_factory=list)
     metrics: pl.DataFrame | None = None
     gpu_models: list[str] = field(default_factory=list)
     sampling: Sampling | None = None
@@ -80,7 +82,7 @@ class JobTelemetry:
 def job_telemetry(job: Job, facts: Frames, streams: Mapping[int, Stream]) -> JobTelemetry:
     """`facts` holds the job's own telemetry; a table that it has none in may be absent."""
     rows = {table: with_epoch_us(frame) for table, frame in facts.items() if not frame.is_empty()}
-    found = JobTelemetry()
+    found = JobTelemetry(sdk=rank_telemetry(job, facts))
     if GPU_METRICS in rows:
         metrics = _while_held(job, rows[GPU_METRICS], rows[GPU_DEVICES])
         held = rows[GPU_DEVICES].join(metrics, on="gpu", how="semi")

@@ -39,10 +39,11 @@ from flopledger.core.results import (
     RANK_WORK,
     STEPS,
 )
+from flopledger.core.sdk import SDK_RANKS, SDK_STEPS
 
 NO_OPTIONS = Options()
 _OF_HOSTS = ("gpu_metrics", "kernel_log")
-_UTC_FORMATS = ("nccl_inspector", "flight_recorder", "dcgm_table", "event_table", "mllog")
+_UTC_FORMATS = ("nccl_inspector", "flight_recorder", "dcgm_table", "event_table", "sdk", "mllog")
 
 
 def _raise(name: str, error: Exception) -> None:
@@ -63,6 +64,8 @@ def analyse(
     evidence.set_logs(facts[LOG_FACTS])
     evidence.set_allocations(facts[ALLOCATIONS])
     evidence.set_events(facts[JOB_EVENTS])
+    if SDK_STEPS in facts:
+        evidence.set_sdk(facts[SDK_RANKS], facts[SDK_STEPS])
     evidence.places = Places.from_facts(facts)
     streams = evidence.streams
     pieces = find_pieces(facts[SPANS], facts[GPU_DEVICES])

@@ -111,7 +111,10 @@ def _with_fate(steps: pl.DataFrame, attempts: Sequence[Attempt], at: int) -> pl.
     attempt = attempts[at]
     last_step = attempt.last_step or 0
     # Resuming at step N proves a checkpoint at N - 1, and that nothing after it was kept.
-    resumes = [later.first_step for later in attempts[at + 1 :] if later.first_step is not None]
+    # One allocation can hold differently named runs in turn, which resume nothing of each other.
+    run = attempt.sdk and attempt.sdk.launch.run
+    later = (a for a in attempts[at + 1 :] if not (run and a.sdk and a.sdk.launch.run != run))
+    resumes = [one.first_step for one in later if one.first_step is not None]
     resumed_from = min(resumes) - 1 if resumes else last_step
     kept_to = resumed_from
     was_cut_off = attempt.state in OPEN_STATES and not attempt.has_ended and at + 1 < len(attempts)

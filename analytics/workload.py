@@ -55,6 +55,8 @@ def count_flops(settings: Settings, options: Options) -> Count:
     recompute = options.recompute or _logged_recompute(settings)
     if options.flops_per_token:
         count = Count("--flops-per-token", options.flops_per_token, "as given")
+    elif (stated := _stated_flops(settings)) and not (options.model or options.params):
+        count = Count("the trainer's flops_per_token", stated, "as given")
     else:
         count = _from_shape(settings, options, recompute)
     if recompute in (None, "none"):
@@ -71,6 +73,14 @@ def count_flops(settings: Settings, options: Options) -> Count:
             "The job recomputes selectively, but no input says how much, so there is no HFU."
         )
     return count
+
+
+def _stated_flops(settings: Settings) -> float | None:
+    try:
+        stated = float(settings.get("flops_per_token", 0))
+    except ValueError:
+        return None
+    return stated if 0 < stated < 1e18 else None
 
 
 def _from_shape(settings: Settings, options: Options, recompute: str | None) -> Count:

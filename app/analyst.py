@@ -5,7 +5,7 @@ import logging
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +42,7 @@ from flopledger.core.options import Options
 from flopledger.core.patience import Patience
 from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.core.results import GPU_METRICS
+from flopledger.core.sdk import SDK_RANKS
 from flopledger.sql import publishing
 from flopledger.sql.store import Store
 from flopledger.sql.upkeep import RETENTION_STATE
@@ -141,7 +142,11 @@ class Analyst:
         def touched(source: str, key: str) -> list[Any]:
             return changes.filter(pl.col("source") == source)[key].unique().to_list()
 
+        def take_sdk(ranks: pl.DataFrame, names: Collection[str] = ()) -> None:
+            evidence.set_sdk(ranks, store.read_timelines(ranks), names)
+
         if self._evidence is None:
+            self._assemble(take_sdk, store.read_table(SDK_RANKS), "job")
             self._assemble(evidence.set_logs, store.read_table(LOG_FACTS), "stream")
             self._assemble(evidence.set_allocations, store.read_table(ALLOCATIONS), "job")
             self._assemble(evidence.set_events, store.read_table(JOB_EVENTS), "job")
@@ -164,6 +169,7 @@ class Analyst:
             for table, take in (
                 (ALLOCATIONS, evidence.set_allocations),
                 (JOB_EVENTS, evidence.set_events),
+                (SDK_RANKS, take_sdk),
             ):
                 names = names_in(table)
                 rows = store.read_keys(table, "job", names)

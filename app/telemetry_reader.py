@@ -7,12 +7,14 @@ import polars as pl
 
 from flopledger.analytics.assembly.model import Job
 from flopledger.analytics.assembly.telemetry import Piece
+from flopledger.analytics.sdk.blocks import block_steps, launches_of
 from flopledger.core.facts import COLLECTIVES, RAS_RANKS, RECORDER_GROUPS
 from flopledger.core.frames import Frames
 from flopledger.core.hosts import short_host
 from flopledger.core.traces import NCCL_LINES, PORT_SAMPLES, TRACE_EVENTS
 from flopledger.ingest.parsing.times import LATEST_US
 from flopledger.sql.ports import read_ports
+from flopledger.sql.sdk_reads import read_ranks_telemetry
 from flopledger.sql.store import Store
 
 
@@ -29,7 +31,9 @@ class TelemetryReader:
         return [piece for piece in own if piece.source == source]
 
     def has_any(self, job: Job) -> bool:
-        return bool(job.gpus) or not self._by_stream.keys().isdisjoint(job.streams)
+        return bool(job.gpus or launches_of(job.attempts)) or not self._by_stream.keys().isdisjoint(
+            job.streams
+        )
 
     def last_collective_us(self, job: Job) -> int | None:
         return max(
@@ -50,6 +54,9 @@ class TelemetryReader:
                 frames[table] = self._store.read_keys(table, "stream", [p.stream for p in pieces])
         if hosts := _hosts_in(job, frames):
             frames[PORT_SAMPLES] = read_ports(self._store, hosts, *_traced_us(job, frames))
+        if launches := launches_of(job.attempts):
+            runs = {launch.run for launch in launches}
+            frames.update(read_ranks_telemetry(self._store, runs, block_steps(launches)))
         if job.gpus:
             frames.update(self._store.read_series(job.gpus, *series_span_us(job)))
         return frames

@@ -11,6 +11,7 @@ import polars as pl
 from flopledger.core.frames import FLAG, ID, INT, REAL, TEXT, TIME, Table
 from flopledger.core.gpu_fields import GPU_FIELDS
 from flopledger.core.place_facts import PLACE_FACTS
+from flopledger.core.sdk import SDK_TABLES
 from flopledger.core.traces import NCCL_LINES, PORT_SAMPLES, TRACE_EVENTS
 
 
@@ -387,6 +388,7 @@ FACT_TABLES = (
     RECORDER_GROUPS,
     RECORDER_ENTRIES,
     RAS_RANKS,
+    *SDK_TABLES,
     PLACE_FACTS,
     TRACE_EVENTS,
     NCCL_LINES,

@@ -12,14 +12,9 @@ MAX_COLLECTIVES = 4_000_000
 
 _OF_RUN = "FINAL WHERE job = %(run)s AND stream IN (SELECT stream FROM streams)"
 _SUMS = ", ".join(
-    f"sum(s.{name}) AS {name}" for name in ("count", "own_us", "gpu_us", "wait_us", "gc_us", "value")
+    f"sum(s.{name}) AS {name}"
+    for name in ("count", "own_us", "gpu_us", "wait_us", "gc_us", "value")
 )
-
-
-def read_timelines(store: Store, ranks: pl.DataFrame) -> pl.DataFrame:
-    """Of the runs in these rows of `sdk_ranks`."""
-    runs = ranks["job"].unique().to_list()
-    return store.read_keys(SDK_STEPS, "job", runs, "is_timeline")
 
 
 def read_ranks_telemetry(store: Store, runs: Collection[str], block_steps: int) -> Frames:

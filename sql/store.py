@@ -26,12 +26,13 @@ from flopledger.core.frames import Frames, Table
 from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.core.places import Places
 from flopledger.core.results import GPU_METRICS, GPUS
+from flopledger.core.sdk import SDK_RANKS, SDK_STEPS
 from flopledger.sql import schema
 from flopledger.sql.connection import clickhouse_errors, connect
 from flopledger.sql.summaries import changes_of, spans_of
 
 _COMMITTED = "stream IN (SELECT stream FROM streams)"
-_SPARSE_TABLES = (LOG_FACTS, JOB_EVENTS, ALLOCATIONS, PLACE_FACTS, SPANS, GPU_DEVICES)
+_SPARSE_TABLES = (SDK_RANKS, LOG_FACTS, JOB_EVENTS, ALLOCATIONS, PLACE_FACTS, SPANS, GPU_DEVICES)
 # Keys travel in the query's text, which ClickHouse limits to 256 KiB.
 _KEYS_IN_A_QUERY = 500
 
@@ -80,7 +81,13 @@ class Store:
     def read_facts(self) -> Frames:
         """The streams and all the sparse facts. Telemetry is read one job at a time."""
         facts = {table: self.read_table(table) for table in _SPARSE_TABLES}
+        facts[SDK_STEPS] = self.read_timelines(facts[SDK_RANKS])
         return {STREAMS: self.read_streams(), **facts}
+
+    def read_timelines(self, sdk_ranks: pl.DataFrame) -> pl.DataFrame:
+        """The steps and phases of the few ranks that report them all, in each of these runs."""
+        clauses = f"FINAL WHERE {_COMMITTED} AND is_timeline AND job IN %(keys)s"
+        return self._among(SDK_STEPS, clauses, set(sdk_ranks["job"].unique()))
 
     def read_places(self) -> Places:
         facts = {table: self.read_table(table) for table in (PLACE_FACTS, SPANS, GPU_DEVICES)}

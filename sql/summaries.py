@@ -20,6 +20,7 @@ from flopledger.core.facts import (
     Kind,
 )
 from flopledger.core.frames import ID, REAL, Frames
+from flopledger.core.sdk import SDK_RANKS
 from flopledger.core.traces import DATED_US, NCCL_LINES, TRACE_EVENTS, Said
 
 _EXTENT = (pl.col("time").min().alias("start"), pl.col("time").max().alias("end"))
@@ -83,7 +84,7 @@ def changes_of(facts: Frames, heard: Collection[tuple[str, int]] = ()) -> pl.Dat
     beats = [{"source": HEARD, "stream": 0, "job": host, "end": at_us} for host, at_us in heard]
     parts = [CHANGES.from_rows(beats)]
     for table, frame in facts.items():
-        keys = ("stream", "job") if table in (JOB_EVENTS, ALLOCATIONS) else ("stream",)
+        keys = ("stream", "job") if table in (JOB_EVENTS, ALLOCATIONS, SDK_RANKS) else ("stream",)
         touched = frame.group_by(keys).agg(_DATES.get(table, ()))
         parts.append(CHANGES.conform(touched.with_columns(source=pl.lit(table.name))))
     return pl.concat(parts).with_columns(write=pl.lit(secrets.randbits(64), ID)).drop("received")

@@ -4,6 +4,7 @@ import json
 
 from flopledger.core.errors import StoreError
 from flopledger.core.facts import COLLECTIVES, GPU_SAMPLES, RECORDER_ENTRIES, RECORDER_GROUPS
+from flopledger.core.sdk import SDK_COLLECTIVES, SDK_STEPS
 from flopledger.core.traces import NCCL_LINES, PORT_SAMPLES, TRACE_EVENTS
 from flopledger.sql.publishing import read_state, write_state
 from flopledger.sql.store import Store
@@ -12,6 +13,7 @@ RETENTION_STATE = "retention_days"
 _ROLLED_UP_STATE = "rolled_up_us"
 _ROW_SIZES_STATE = "row_sizes"
 EXPIRING_TABLES = (
+    *(SDK_STEPS, SDK_COLLECTIVES),
     *(GPU_SAMPLES, PORT_SAMPLES),
     *(COLLECTIVES, RECORDER_ENTRIES, RECORDER_GROUPS, TRACE_EVENTS, NCCL_LINES),
 )
@@ -23,7 +25,8 @@ def set_retention(store: Store, days: int) -> None:
     if int(read_state(store).get(RETENTION_STATE, 0)) == days:
         return
     for table in EXPIRING_TABLES:
-        change = f"MODIFY TTL received + INTERVAL {int(days)} DAY" if days else "REMOVE TTL"
+        which = " WHERE NOT is_timeline" if table is SDK_STEPS else ""
+        change = f"MODIFY TTL received + INTERVAL {int(days)} DAY{which}" if days else "REMOVE TTL"
         store.command(f"ALTER TABLE {table.name} {change}")
     write_state(store, RETENTION_STATE, days)
 

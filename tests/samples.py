@@ -8,6 +8,7 @@ import scheduler_samples
 from flopledger.simulator.megatron_log import MegatronLog
 from flopledger.simulator.nccl_files import recorder_entry
 
+import sdk_records
 import trace_samples
 import trainer_samples
 from support import T0
@@ -139,6 +140,7 @@ TEXT_SAMPLES = {
     "nvidia_smi": "timestamp, index, uuid, utilization.gpu [%], power.draw [W]\n"
     + "".join(f"2026/05/01 10:00:0{n}.000, 0, GPU-aa0, 9{n} %, 401.5 W\n" for n in range(5)),
     **scheduler_samples.SAMPLES,
+    "sdk": sdk_records.Launch().steps(range(1, 4)).phase("checkpoint", 3, 2).end().text(),
     "sacct": "JobID|State|Start|End|AllocTRES\n"
     + "".join(
         f"10{n}|COMPLETED|2026-05-01T10:00:00|2026-05-01T12:00:00|gres/gpu=4\n" for n in range(4)

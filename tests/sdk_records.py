@@ -59,13 +59,26 @@ class Launch:
         for step in numbers:
             plan = {}
             for rank in range(self.world_size):
-                wait_us, gc_us, slow_us = (round(f(rank, step) * S) if f else 0 for f in (wait, gc, slow))
+                wait_us, gc_us, slow_us = (
+                    round(f(rank, step) * S) if f else 0 for f in (wait, gc, slow)
+                )
                 work_us = S + gc_us + slow_us + round(self.chance.random() * noise_s * S)
                 plan[rank] = wait_us, gc_us, self.now_us + wait_us + work_us
             end_us = max(ready_us for *_, ready_us in plan.values()) + S // 100
             for rank, (wait_us, gc_us, ready_us) in plan.items():
-                counted = {"wait_us": wait_us, "gc_us": gc_us, "value": tokens(rank, step) if tokens else 100}
-                self._row(rank, "step", step, self.now_us + wait_us, end_us if sync else ready_us, **counted)
+                counted = {
+                    "wait_us": wait_us,
+                    "gc_us": gc_us,
+                    "value": tokens(rank, step) if tokens else 100,
+                }
+                self._row(
+                    rank,
+                    "step",
+                    step,
+                    self.now_us + wait_us,
+                    end_us if sync else ready_us,
+                    **counted,
+                )
                 called_us = ready_us + self.skew_us.get(rank, 0)
                 self.calls[rank].append(entry(self.index + 1, called_us))
             self.now_us, self.index = end_us, self.index + 1
@@ -102,7 +115,9 @@ class Launch:
         if not self.has_calls:
             return None
         group = {"size": self.world_size, "rank": rank}
-        members = {"members": list(range(self.world_size))} if self.world_size <= 64 or rank < 2 else {}
+        members = (
+            {"members": list(range(self.world_size))} if self.world_size <= 64 or rank < 2 else {}
+        )
         return {"groups": {"0": group | members}, "entries": by_column(entries)}
 
     def _summed(self, rows):

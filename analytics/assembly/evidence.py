@@ -11,6 +11,7 @@ from flopledger.analytics.assembly import allocations, events, logs
 from flopledger.analytics.assembly.endings import Fact
 from flopledger.analytics.assembly.live_logs import read_live
 from flopledger.analytics.assembly.model import Attempt, Job, Stream
+from flopledger.analytics.sdk import attempts as sdk
 from flopledger.core.facts import LIVE_TRAINER
 from flopledger.core.frames import US_PER_S, with_epoch_us
 from flopledger.core.options import Options
@@ -28,6 +29,7 @@ class Evidence:
         self.allocated: dict[str, list[Job]] = {}
         self.from_events: dict[str, list[Job]] = {}
         self.places = NO_PLACES
+        self.from_sdk: dict[str, list[Job]] = {}
         self._live_formats: dict[int, str] = {}
 
     def set_streams(self, streams: pl.DataFrame) -> None:
@@ -78,6 +80,11 @@ class Evidence:
 
     def set_events(self, job_events: pl.DataFrame, names: Collection[str] = ()) -> None:
         _replace(self.from_events, names, events.jobs(with_epoch_us(job_events)))
+
+    def set_sdk(
+        self, ranks: pl.DataFrame, timelines: pl.DataFrame, names: Collection[str] = ()
+    ) -> None:
+        _replace(self.from_sdk, names, sdk.jobs(with_epoch_us(ranks), with_epoch_us(timelines)))
 
 
 def _replace(known: dict[str, list[Job]], names: Collection[str], jobs: list[Job]) -> None:

@@ -12,6 +12,7 @@ from flopledger.analytics.assembly.matching import Directory, jobs_meant, joined
 from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.assembly.running import Present, last_until_now
 from flopledger.analytics.assembly.telemetry import Piece
+from flopledger.analytics.sdk import joining
 
 _SIDE_FORMATS = ("mlperf_system", "mlperf_scaling", "model_config")
 
@@ -37,6 +38,14 @@ def assemble_jobs(
     if present:
         for job in scheduled:
             last_until_now(job, streams, present)
+    if runs := copies(evidence.from_sdk):
+        placing.onto_machines(runs, evidence.places)
+        joining.label_holders(runs, scheduled)
+        if present:
+            joining.end_the_silent(runs, streams, present)
+            for job in runs:
+                last_until_now(job, streams, present)
+        scheduled = _in_runs([*scheduled, *runs])
     jobs = _with_logs(scheduled, logged, streams)
 
     def forced_name(job: Job) -> str | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from flopledger.analytics.sdk.launches import SdkPart
 from flopledger.core.frames import INT, REAL, Table
 from flopledger.core.options import Options
 from flopledger.core.places import NO_PLACES, Places
@@ -94,6 +95,7 @@ class Attempt:
     is_stalled: bool = False
     """It is running, its collector is current, and its steps have stopped."""
     time_to_train_s: float | None = None
+    sdk: SdkPart | None = None
     settings: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 

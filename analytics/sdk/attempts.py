@@ -31,7 +31,9 @@ def jobs(ranks: pl.DataFrame, rows: pl.DataFrame) -> list[Job]:
             job.attempts += _attempts(launch, job.attempts)
         # A job's own `model_config` would mean a file that lay beside it.
         for attempt in job.attempts:
-            job.settings |= {k: v for k, v in attempt.settings.items() if k in ("cluster", *JOB_LABELS)}
+            job.settings |= {
+                k: v for k, v in attempt.settings.items() if k in ("cluster", *JOB_LABELS)
+            }
         job.settings.setdefault("run", run)
         found.append(job)
     return found

@@ -58,8 +58,16 @@ def add_other_ranks(attempt: Attempt, blocks: pl.DataFrame, rows: pl.DataFrame, 
     # A rollback can divide a block between two attempts.
     share = count.sum().over("block") / pl.col("block_steps")
     weight = pl.col("tokens") / pl.col("tokens").sum().over("block")
-    tokens = pl.col("all_tokens") * share * weight.fill_nan(None).fill_null(count / count.sum().over("block"))
-    exact = steps.with_columns(exact=tokens).group_by("step").agg(pl.when(pl.col("exact").count() > 0).then(pl.col("exact").sum()))
+    tokens = (
+        pl.col("all_tokens")
+        * share
+        * weight.fill_nan(None).fill_null(count / count.sum().over("block"))
+    )
+    exact = (
+        steps.with_columns(exact=tokens)
+        .group_by("step")
+        .agg(pl.when(pl.col("exact").count() > 0).then(pl.col("exact").sum()))
+    )
     attempt.steps = (
         attempt.steps.join(exact, on="step", how="left", maintain_order="left")
         .with_columns(tokens=pl.coalesce("exact", "tokens"))

@@ -10,7 +10,9 @@ from flopledger.core.hosts import short_host
 
 # The SDK speaks every few seconds, even in a hang.
 _GONE_AFTER_US = 300 * US_PER_S
-_GONE = "The SDK's ranks all fell silent with no end on record: killed, or cut off from the service."
+_GONE = (
+    "The SDK's ranks all fell silent with no end on record: killed, or cut off from the service."
+)
 
 
 def label_holders(runs: list[Job], scheduled: list[Job]) -> None:

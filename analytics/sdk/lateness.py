@@ -30,7 +30,9 @@ def on_job_clock(launch: SdkLaunch, calls: pl.DataFrame, blocks: pl.DataFrame) -
     """The launch's collectives, with their rank and host, and the `index` of their step."""
     offsets = clock_offsets(blocks)
     places = launch.ranks.select("process", "rank", "host", "pid", "gpu_index", "gpu_model")
-    places = places.join(offsets, on="host", how="left").with_columns(pl.col("offset_us").fill_null(0))
+    places = places.join(offsets, on="host", how="left").with_columns(
+        pl.col("offset_us").fill_null(0)
+    )
     calls = calls.join(places, on="process").with_columns(
         pl.col("time_us", "end_us") - pl.col("offset_us")
     )
@@ -39,7 +41,9 @@ def on_job_clock(launch: SdkLaunch, calls: pl.DataFrame, blocks: pl.DataFrame) -
         .join(places, on="process")
         .sort("rank")
         .unique("index", keep="first")
-        .select("index", "step", over_us=pl.col("time_us") - pl.col("offset_us"), length_us="length_us")
+        .select(
+            "index", "step", over_us=pl.col("time_us") - pl.col("offset_us"), length_us="length_us"
+        )
         .sort("over_us")
     )
     # An operation is of the step in which its first caller called it.
@@ -58,7 +62,9 @@ def lateness(blocks: pl.DataFrame, calls: pl.DataFrame | None, size: int) -> pl.
     `late_us` is what is left of its lateness after those, and null where nothing can show it.
     """
     count = pl.col("count")
-    blocks = blocks.filter(count == count.max().over("block"), pl.col("index") == pl.col("index").max().over("block"))
+    blocks = blocks.filter(
+        count == count.max().over("block"), pl.col("index") == pl.col("index").max().over("block")
+    )
     blocks = blocks.filter(pl.len().over("block") > 1)
     own_us = pl.when(pl.col("gpu_us").has_nulls().over("block")).then("own_us").otherwise("gpu_us")
     is_enough = pl.len().over("block") >= _MIN_RANKS_FOR_AN_ODD_ONE

@@ -20,7 +20,9 @@ class SdkLaunch:
 
     @cached_property
     def world_size(self) -> int:
-        return int(self.ranks.select(pl.max_horizontal("world_size", pl.col("rank") + 1).max()).item())
+        return int(
+            self.ranks.select(pl.max_horizontal("world_size", pl.col("rank") + 1).max()).item()
+        )
 
     @cached_property
     def last_heard_us(self) -> int:
@@ -44,7 +46,9 @@ def split_launches(ranks: pl.DataFrame, timeline: pl.DataFrame) -> list[SdkLaunc
     for alike in latest.partition_by("scheduler_job", "rendezvous", "world_size"):
         for own in _one_of_each_rank(alike):
             listed = own.filter("is_timeline").select("process", "rank").rows()
-            parts = [rows[p,].with_columns(rank=pl.lit(r, pl.Int64)) for p, r in listed if (p,) in rows]
+            parts = [
+                rows[p,].with_columns(rank=pl.lit(r, pl.Int64)) for p, r in listed if (p,) in rows
+            ]
             empty = timeline.clear().with_columns(rank=pl.lit(None, pl.Int64))
             launches.append(SdkLaunch(own["job"][0], own.sort("rank"), pl.concat([empty, *parts])))
     return sorted(launches, key=lambda launch: launch.ranks["opened_us"].sort()[0])

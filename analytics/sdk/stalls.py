@@ -122,7 +122,9 @@ def _add_places_and_stacks(
             "in a call to the GPU, read the host's kernel log (dmesg | grep -i xid)."
         )
     shown = stacks.head(_MAX_STACKS) if finding.ranks else stalled.head(1)
-    for rank, host, pid, steps, stack in shown.select("rank", "host", "pid", "steps", "stack").rows():
+    for rank, host, pid, steps, stack in shown.select(
+        "rank", "host", "pid", "steps", "stack"
+    ).rows():
         where = describe(places.locate(host, finding.start_us))
         finding.evidence.append(
             f"Rank {rank} (pid {pid} on {where}) stands here after {steps:,} steps, "

@@ -71,7 +71,9 @@ def steps_of(timeline: pl.DataFrame, phases: pl.DataFrame, world_size: int) -> p
         steps.join(losses, on="index", how="left")
         .sort("index")
         .with_columns(pl.col("end_us").cum_max(), count=pl.col("index").diff().fill_null(1))
-        .with_columns(pl.col("tokens") * pl.col("count"), began_us=pl.col("end_us") - pl.col("length_us"))
+        .with_columns(
+            pl.col("tokens") * pl.col("count"), began_us=pl.col("end_us") - pl.col("length_us")
+        )
     )
     # A wait is laid just before its step, and after any phase that came between.
     before = phases.select(pl.col("end_us").max().over("index").alias("free_us"), "index").unique()
@@ -120,7 +122,8 @@ def step_rows(steps: pl.DataFrame) -> pl.DataFrame:
 
 def as_phases(phases: pl.DataFrame, steps: pl.DataFrame) -> list[Phase]:
     waits = steps.filter(pl.col("wait_us") >= _LEAST_WAIT_US).select(
-        "wait_from_us", pl.min_horizontal(pl.col("wait_from_us") + pl.col("wait_us"), "end_us").alias("to")
+        "wait_from_us",
+        pl.min_horizontal(pl.col("wait_from_us") + pl.col("wait_us"), "end_us").alias("to"),
     )
     return [
         *(Phase(Entry(k), a, b) for k, a, b in phases.select("kind", "start_us", "end_us").rows()),

@@ -49,7 +49,9 @@ class _Judge:
         self.stepping_us = float(late.unique("block")["usual_us"].sum())
 
     def slow_ranks(self) -> None:
-        shown = self.late.drop_nulls("late_us").with_columns(share=pl.col("late_us") / pl.col("usual_us"))
+        shown = self.late.drop_nulls("late_us").with_columns(
+            share=pl.col("late_us") / pl.col("usual_us")
+        )
         by_calls = shown.filter("is_by_calls")["block"].n_unique()
         self.found.could_tell = by_calls >= RUN_BLOCKS
         slow = _persistent(shown.filter("is_by_calls") if self.found.could_tell else shown)
@@ -102,7 +104,8 @@ class _Judge:
         totals = self.late.group_by("rank", "host").agg(pl.col("waited_us", "wait_us").sum())
         waited_us = pl.col("waited_us")
         slow = totals.filter(
-            waited_us >= MIN_SHARE * self.stepping_us, waited_us > 3 * waited_us.quantile(0.5, "lower")
+            waited_us >= MIN_SHARE * self.stepping_us,
+            waited_us > 3 * waited_us.quantile(0.5, "lower"),
         ).sort("rank")
         if slow.is_empty():
             return
@@ -151,7 +154,9 @@ class _Judge:
         ranks = blamed["rank"].to_list()
         extent = self._extent()
         longest_us = self.launch.ranks["longest_gc_us"].sort()[-1]
-        self.found.delays.append(Delay(extent["start_us"], extent["end_us"], delay_us, charged_to=Party.USER))
+        self.found.delays.append(
+            Delay(extent["start_us"], extent["end_us"], delay_us, charged_to=Party.USER)
+        )
         self.found.findings.append(
             Finding(
                 kind="pauses",
@@ -172,7 +177,9 @@ class _Judge:
 
     def _extent(self) -> dict[str, Any]:
         start_us = (pl.col("time_us") - pl.col("usual_us")).min().cast(pl.Int64)
-        return self.late.select(start_us=start_us, end_us=pl.col("time_us").max()).row(0, named=True)
+        return self.late.select(start_us=start_us, end_us=pl.col("time_us").max()).row(
+            0, named=True
+        )
 
     def _gpus(self, ranks: list[int]) -> list[str]:
         own = self.launch.ranks.filter(pl.col("rank").is_in(ranks), pl.col("gpu_uuid") != "")
@@ -190,7 +197,9 @@ def _persistent(rows: pl.DataFrame) -> pl.DataFrame:
     rows = rows.with_columns(is_late=share > bar)
     late_of_run = pl.col("is_late").cast(pl.Int32).rolling_sum(RUN_BLOCKS)
     ends_run = (late_of_run >= RUN_BLOCKS - 1).fill_null(False)
-    is_in_run = ends_run.cast(pl.Int8).reverse().rolling_max(RUN_BLOCKS, min_samples=1).reverse() == 1
+    is_in_run = (
+        ends_run.cast(pl.Int8).reverse().rolling_max(RUN_BLOCKS, min_samples=1).reverse() == 1
+    )
     rows = rows.with_columns(is_slow=(is_in_run & pl.col("is_late")).over("rank"))
     marks = pl.col("is_slow").cast(pl.Int8)
     slow = rows.filter(((marks.cum_max() == 1) & (marks.cum_max(reverse=True) == 1)).over("rank"))

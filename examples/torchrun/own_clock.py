@@ -16,7 +16,9 @@ Row = dict[str, Any]
 def own_ledger(folder: Path, slow_rank: int | None) -> dict[str, Any]:
     lines = (line for file in folder.glob("*.clock") for line in file.read_text().splitlines())
     rows = sorted(map(json.loads, lines), key=lambda row: row["end_s"])
-    attempts = [[r for r in rows if r["attempt"] == n] for n in sorted({r["attempt"] for r in rows})]
+    attempts = [
+        [r for r in rows if r["attempt"] == n] for n in sorted({r["attempt"] for r in rows})
+    ]
     firsts = [min(row["step"] for row in own if row["what"] == "step") for own in attempts]
     seconds: Counter[str] = Counter()
     redone = 0
@@ -31,7 +33,9 @@ def _book(seconds: Counter[str], rows: list[Row], resumed_at: int | None, slow: 
     steps = [row for row in lead if row["what"] == "step"]
     # The job waits for its slowest loader.
     waits = {
-        step["step"]: max(_length(r) for r in rows if (r["what"], r["step"]) == ("data_wait", step["step"]))
+        step["step"]: max(
+            _length(r) for r in rows if (r["what"], r["step"]) == ("data_wait", step["step"])
+        )
         for step in steps
     }
     phases = [row for row in lead if row["what"] in ("checkpoint", "restore", "eval")]

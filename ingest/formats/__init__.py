@@ -34,6 +34,7 @@ from flopledger.ingest.formats import (
     prometheus_api,
     sacct,
     scontrol,
+    sdk,
     sinfo,
     slurm_json,
     tensorboard,
@@ -60,6 +61,7 @@ _LOG_FORMATS = (
 # The first match wins. Logs come last, because recognising one can take a pass over all of it.
 FORMATS = (
     tensorboard.FORMAT,
+    sdk.FORMAT,
     profiler_trace.FORMAT,
     flight_recorder.FORMAT,
     trainer_state.FORMAT,

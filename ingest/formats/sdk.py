@@ -12,7 +12,15 @@ from flopledger.core.errors import InputError
 from flopledger.core.facts import RECORDER_ENTRIES, RECORDER_GROUPS
 from flopledger.core.frames import INT, TIME, Frames
 from flopledger.core.models import MEGATRON_MODEL_ARGUMENTS, is_set
-from flopledger.core.sdk import LOSS, PHASES, SDK_COLLECTIVES, SDK_FORMAT, SDK_RANKS, SDK_STEPS, STEP
+from flopledger.core.sdk import (
+    LOSS,
+    PHASES,
+    SDK_COLLECTIVES,
+    SDK_FORMAT,
+    SDK_RANKS,
+    SDK_STEPS,
+    STEP,
+)
 from flopledger.ingest.formats import flight_recorder
 from flopledger.ingest.parsing.job_labels import MAX_GPUS, usable_labels
 from flopledger.ingest.parsing.times import checked_us

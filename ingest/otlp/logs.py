@@ -25,10 +25,12 @@ from flopledger.core.facts import (
     pause_voice,
 )
 from flopledger.core.live_lines import digest_of
+from flopledger.core.sdk import SDK_FORMAT
 from flopledger.ingest.formats import inspector, kernel_log
 from flopledger.ingest.otlp.batch import Batch, plain_attributes, plain_value
 from flopledger.ingest.otlp.events import PREFIX, add_events, epoch_text, is_event
 from flopledger.ingest.otlp.kubernetes import add_objects, is_object
+from flopledger.ingest.otlp.sdk import add_sdk_records
 from flopledger.ingest.parsing.logs import setting
 from flopledger.ingest.parsing.times import LATEST_US, TimeReader
 from flopledger.ingest.parsing.values import amount
@@ -64,12 +66,15 @@ def read_logs(
     request: ExportLogsServiceRequest, trainers: Sequence[Format], zone: str | None
 ) -> Batch:
     """`zone` is that of local times in logs whose records name none."""
-    batch, events, watched = Batch(), [], []
+    batch, events, watched, from_sdk = Batch(), [], [], []
     feeds: dict[_Feed, list[_Record]] = defaultdict(list)
     for resource_logs in request.resource_logs:
         resource = plain_attributes(resource_logs.resource.attributes)
         for record in (r for scope in resource_logs.scope_logs for r in scope.log_records):
             attributes = resource | plain_attributes(record.attributes)
+            if attributes.get(f"{PREFIX}format") == SDK_FORMAT:
+                from_sdk.append(_record(record, attributes).text)
+                continue
             if is_event(attributes):
                 # The SDK leaves the time out unless it is given one.
                 time_ns = record.time_unix_nano or record.observed_time_unix_nano
@@ -87,6 +92,7 @@ def read_logs(
                 if attributes.get(f"{PREFIX}phase"):
                     batch.hear(pause_voice(job), line.observed_us or line.time_us)
     add_events(batch, events, zone)
+    add_sdk_records(batch, from_sdk)
     add_objects(batch, watched)
     for feed, records in feeds.items():
         try:

@@ -1,6 +1,6 @@
 """The SDK's log records, through the parser that reads its files."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import polars as pl
 
@@ -11,7 +11,9 @@ from flopledger.ingest.formats.sdk import Records
 from flopledger.ingest.otlp.batch import Batch
 
 
-def add_sdk_records(batch: Batch, texts: Iterable[str]) -> None:
+def add_sdk_records(batch: Batch, texts: Sequence[str]) -> None:
+    if not texts:
+        return
     records = Records()
     for text in texts:
         try:

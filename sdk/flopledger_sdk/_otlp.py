@@ -20,7 +20,9 @@ _writing = threading.local()
 
 def wants_otlp(environment: Mapping[str, str]) -> bool:
     is_off = environment.get("OTEL_LOGS_EXPORTER", "").strip().lower() == "none"
-    return bool(environment.get("FLOPLEDGER_ENDPOINT") or (not is_off and _any(environment, _ENDPOINTS)))
+    return bool(
+        environment.get("FLOPLEDGER_ENDPOINT") or (not is_off and _any(environment, _ENDPOINTS))
+    )
 
 
 class Otlp:

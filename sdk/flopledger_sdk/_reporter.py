@@ -111,7 +111,9 @@ class Reporter:
         with harmless("watch for a stall"):
             self._is_urgent |= self._stall.check(time.monotonic_ns())
         rows = self._take_rows(is_forced)
-        self._ready += rows if is_timeline else self._blocks.add(rows, _rows.block_steps(world_size))
+        self._ready += (
+            rows if is_timeline else self._blocks.add(rows, _rows.block_steps(world_size))
+        )
         if is_forced or self._stall.report:
             self._ready += self._blocks.rest()
         self._read_collectives(world_size, now_s, is_forced)

@@ -10,7 +10,12 @@ from flopledger_sdk import _flight, _rows
 from flopledger_sdk._model import describe_model, token_ids
 from flopledger_sdk._place import find_place, labels
 
-SRUN = {"SLURM_JOB_ID": "77", "SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "4", "SLURM_LOCALID": "1"}
+SRUN = {
+    "SLURM_JOB_ID": "77",
+    "SLURM_PROCID": "3",
+    "SLURM_STEP_NUM_TASKS": "4",
+    "SLURM_LOCALID": "1",
+}
 TORCHRUN = {"RANK": "25", "WORLD_SIZE": "32", "LOCAL_RANK": "1", "TORCHELASTIC_RESTART_COUNT": "2"}
 POD = "k8s.namespace.name=ml,k8s.job.name=llama,k8s.job.uid=0a1b2c3d-4e5f,k8s.node.name=gpu-7"
 

@@ -58,11 +58,19 @@ def test_the_three_lines_give_a_ledger_and_mfu(runs_folder):
             list(run.watch(slowly(1, 0.07)))
     job = only_job(runs_folder, "--gpu", "H100")
     assert (job["job_id"], job["state"], job["steps"]) == ("a run/../'x'", "COMPLETED", 4)
-    least = {"restore": 0.05, "data_wait": 0.08, "productive": 0.08, "checkpoint": 0.06, "eval": 0.07}
+    least = {
+        "restore": 0.05,
+        "data_wait": 0.08,
+        "productive": 0.08,
+        "checkpoint": 0.06,
+        "eval": 0.07,
+    }
     assert [name for name, seconds in least.items() if per_gpu(job)[name] < seconds] == []
     # Per token and layer: 12 h² of weights, and half of 128 keys; then the head.
     assert job["flops_per_token"] == 6 * (2 * (12 * 32**2 + 128 * 32) + 32 * 64)
-    assert job["mfu"] == pytest.approx(job["tokens_per_s"] * job["flops_per_token"] / 989e12, rel=0.01)
+    assert job["mfu"] == pytest.approx(
+        job["tokens_per_s"] * job["flops_per_token"] / 989e12, rel=0.01
+    )
     _, rows = facts(runs_folder)
     assert rows.filter(kind="loss")["value"].to_list() == [2.5] * 4
 
@@ -73,7 +81,12 @@ def test_watch_keeps_a_loaders_length_attributes_and_epochs():
 
     with Run("r") as run:
         loader = run.watch(Loader([1, 2]))
-        assert (len(loader), loader.sampler, list(loader), list(loader)) == (2, "its sampler", [1, 2], [1, 2])
+        assert (len(loader), loader.sampler, list(loader), list(loader)) == (
+            2,
+            "its sampler",
+            [1, 2],
+            [1, 2],
+        )
         assert next(run.watch(iter([7]))) == 7
 
 
@@ -102,7 +115,12 @@ def test_an_exception_passes_through_and_what_it_broke_is_not_recorded(runs_fold
 
 def test_bad_values_never_reach_the_trainer(runs_folder, caplog):
     with Run("r", model=3, seq_len="long", flops_per_token="many") as run:
-        for step, tokens in (("one", "few"), (None, -5), (10**30, math.inf), (np.int32(4), np.int64(8))):
+        for step, tokens in (
+            ("one", "few"),
+            (None, -5),
+            (10**30, math.inf),
+            (np.int32(4), np.int64(8)),
+        ):
             with run.step(step, tokens=tokens):
                 run.loss([1, 2])
         run.loss(math.nan)
@@ -160,7 +178,9 @@ def test_a_full_queue_drops_and_counts(runs_folder, monkeypatch):
                 pass
     status, rows = facts(runs_folder)
     assert status["dropped"] == 1000 - len(rows) > 900
-    assert f"dropped {status['dropped']} records on rank 0" in " ".join(only_job(runs_folder)["notes"])
+    assert f"dropped {status['dropped']} records on rank 0" in " ".join(
+        only_job(runs_folder)["notes"]
+    )
 
 
 def test_a_full_outbox_keeps_the_oldest_and_the_newest_and_warns_once(monkeypatch, caplog):
@@ -198,7 +218,9 @@ def test_a_large_jobs_rank_sums_its_steps_in_aligned_blocks(runs_folder, monkeyp
     _, rows = facts(runs_folder)
     steps = rows.filter(kind="step").select("index", "step", "count", "value").rows()
     assert steps == [(63, 563, 64, 192), (127, 627, 64, 192), (149, 649, 22, 66)]
-    assert rows.filter(pl.col("kind") != "step").select("kind", "step").rows() == [("checkpoint", 649)]
+    assert rows.filter(pl.col("kind") != "step").select("kind", "step").rows() == [
+        ("checkpoint", 649)
+    ]
 
 
 def test_a_stall_is_reported_with_its_stack_and_taken_back():
@@ -273,7 +295,9 @@ class StandInCuda:
                 assert ready_ms <= cuda.reached_ms
                 return number
 
-        return SimpleNamespace(is_cuda=True, to=lambda device, non_blocking: non_blocking and Copy())
+        return SimpleNamespace(
+            is_cuda=True, to=lambda device, non_blocking: non_blocking and Copy()
+        )
 
 
 def test_gpu_times_and_tensors_are_read_later(runs_folder, monkeypatch, caplog):
@@ -293,7 +317,9 @@ def test_gpu_times_and_tensors_are_read_later(runs_folder, monkeypatch, caplog):
     assert steps["gpu_us"].to_list() == [100 * MS, 101 * MS, 102 * MS, None, 104 * MS]
     assert steps["wait_us"].to_list()[1:3] == [0, 2 * MS]
     assert steps["value"].to_list() == [8] * 5
-    assert rows.filter(kind="loss").select("index", "value").rows() == [(n, n) for n in (0, 1, 2, 4)]
+    assert rows.filter(kind="loss").select("index", "value").rows() == [
+        (n, n) for n in (0, 1, 2, 4)
+    ]
     assert (status["gpu_index"], status["gpu_uuid"]) == (3, "GPU-aa0")
     assert (cuda.threads, caplog.messages) == ({threading.get_ident()}, [])
 
