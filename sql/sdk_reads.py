@@ -18,7 +18,7 @@ _SUMS = ", ".join(
 
 
 def read_ranks_telemetry(store: Store, runs: Collection[str], block_steps: int) -> Frames:
-    """Every rank's steps in blocks, the longest report of each phase, and the latest collectives."""
+    """Every rank's steps in blocks, each phase's longest report, and the latest collectives."""
     steps, calls = [SDK_STEPS.empty()], [SDK_COLLECTIVES.empty()]
     for run in sorted(runs):
         summed = store.frame(

@@ -40,7 +40,7 @@ def in_blocks(launch: SdkLaunch, rows: pl.DataFrame, size: int) -> pl.DataFrame:
 
 
 def add_other_ranks(attempt: Attempt, blocks: pl.DataFrame, rows: pl.DataFrame, size: int) -> None:
-    """The attempt was drawn from a few ranks. The rest may have had other tokens, and waited longer."""
+    """The attempt was drawn from a few ranks. The rest may have other tokens, or wait longer."""
     assert attempt.sdk
     launch, steps, phases = attempt.sdk
     if launch.ranks["is_timeline"].all() or not attempt.is_watched:

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import polars as pl
+
+from flopledger.core.sdk import STEP
 
 
 @dataclass(eq=False)
@@ -28,8 +30,11 @@ class SdkLaunch:
     def last_heard_us(self) -> int:
         return int(self.ranks.select(pl.col("time_us").max()).item())
 
-    def of_rank(self, rank: int) -> dict[str, Any] | None:
-        return next(self.ranks.filter(pl.col("rank") == rank).iter_rows(named=True), None)
+    @property
+    def first_step_us(self) -> int | None:
+        began_us = (pl.col("time_us") - pl.col("length_us")).min()
+        first_us: int | None = self.timeline.filter(kind=STEP).select(began_us).item()
+        return first_us
 
 
 def split_launches(ranks: pl.DataFrame, timeline: pl.DataFrame) -> list[SdkLaunch]:

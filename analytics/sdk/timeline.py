@@ -12,7 +12,7 @@ _LEAST_WAIT_US = 50
 
 
 def on_one_clock(timeline: pl.DataFrame) -> pl.DataFrame:
-    """Ranks end their steps together, so a host's usual difference from the first is its clock's."""
+    """Ranks end their steps together, so what one usually differs by is its clock."""
     ends = timeline.filter(pl.col("kind") == STEP)
     first = ends.filter(pl.col("rank") == pl.col("rank").min()).select("index", lead_us="time_us")
     offsets = (

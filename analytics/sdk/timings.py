@@ -1,6 +1,8 @@
 """Findings from the ranks' own timings: a slow rank, a slow loader, and garbage collection."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import polars as pl
@@ -27,7 +29,6 @@ _US_PER_HOUR = US_PER_S * S_PER_HOUR
 class Timings:
     findings: list[Finding] = field(default_factory=list)
     delays: list[Delay] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
     could_tell: bool = False
     """Every rank's calls were on record for long enough to show a slow one."""
 
@@ -40,6 +41,37 @@ def judge_timings(launch: SdkLaunch, late: pl.DataFrame, places: Places, gpus: i
         judge.slow_loaders()
     judge.garbage_collection()
     return judge.found
+
+
+def pause_note(launches: Sequence[SdkLaunch]) -> str | None:
+    """For pauses that cost too little to be a finding, or that all ranks take together."""
+    ranks = pl.concat(launch.ranks for launch in launches)
+    totals = ranks.group_by("rank").agg(pl.col("gc_us").sum(), pl.col("longest_gc_us").max())
+    rank, gc_us, longest_us = totals.sort("gc_us", -pl.col("rank")).row(-1)
+    lasted_us = sum(one.last_heard_us - one.ranks["opened_us"][0] for one in launches)
+    if longest_us < _NOTABLE_PAUSE_US and gc_us <= MIN_SHARE / 2 * lasted_us:
+        return None
+    return (
+        f"Garbage collection paused rank {rank} most: {gc_us / US_PER_S:,.2f} s in all, and "
+        f"{longest_us / 1e3:,.0f} ms at the longest."
+    )
+
+
+def joined(findings: Sequence[Finding]) -> list[Finding]:
+    """A fault that outlasts a restart is one finding, in the words of its costliest attempt."""
+    alike = defaultdict(list)
+    for finding in findings:
+        alike[finding.kind, *finding.ranks, *finding.hosts].append(finding)
+    return [
+        replace(
+            max(own, key=lambda finding: finding.cost_gpu_hours or 0),
+            start_us=own[0].start_us,
+            end_us=own[-1].end_us,
+            cost_gpu_hours=sum(finding.cost_gpu_hours or 0 for finding in own),
+            evidence=list(dict.fromkeys(line for one in own[-3:] for line in one.evidence)),
+        )
+        for own in alike.values()
+    ]
 
 
 class _Judge:
@@ -64,18 +96,22 @@ class _Judge:
             self._slow_rank(int(rank), own)
 
     def _slow_rank(self, rank: int, own: pl.DataFrame) -> None:
-        # Collectives come in samples, which stand for the steps between them too.
-        steps = own["index"][-1] - own["index"][0] + own["count"][0]
+        # Collectives come in samples, which stand for the steps between them too. The first step
+        # warms up and is not judged, but a rank that is slow in the second was so from the start.
+        before = own["index"][0] - own["count"][0]
+        steps = own["index"][-1] - before + (before == 0)
         each_us = float(own["charge_us"].sum()) / float(own["count"].sum())
         delay_us = round(each_us * steps)
         if delay_us < MIN_SHARE / 2 * self.stepping_us:
             return
         start_us, end_us = round(own["time_us"][0] - own["usual_us"][0]), own["time_us"][-1]
+        if before == 0:
+            start_us = min(start_us, self.launch.first_step_us or start_us)
         share = float(own["late_us"].sum()) / float(own["usual_us"].sum())
         place = self.places.locate(own["host"][0], start_us)
         late_ms = float(own["late_us"].sum()) / float(own["count"].sum()) / 1e3
         is_by_calls = own["is_by_calls"].any()
-        how = "called its collectives" if is_by_calls else "met its peers, by its own step timer,"
+        how = "called its collectives" if is_by_calls else "was ready, by its step timer,"
         self.found.delays.append(Delay(start_us, end_us, delay_us))
         self.found.findings.append(
             Finding(
@@ -93,7 +129,7 @@ class _Judge:
                 cost_gpu_hours=delay_us * self.gpus / _US_PER_HOUR,
                 slowdown=1 / (1 - share) if share < 1 else None,
                 evidence=[
-                    f"It {how} {late_ms:,.0f} ms later than they did, over {steps:,} steps.",
+                    f"Rank {rank} {how} {late_ms:,.0f} ms after its peers, over {steps:,} steps.",
                     "Neither its wait for data nor garbage collection accounts for that.",
                 ],
             )
@@ -136,14 +172,6 @@ class _Judge:
         pauses = len(worst.filter(paused_us >= MIN_SHARE * pl.col("usual_us")))
         if pauses >= _MIN_PAUSES and delay_us >= MIN_SHARE * self.stepping_us:
             self._pauses(delay_us)
-            return
-        ranks = self.launch.ranks.sort("gc_us", "rank", descending=[True, False])
-        rank, gc_us, longest_us = ranks.select("rank", "gc_us", "longest_gc_us").row(0)
-        if longest_us >= _NOTABLE_PAUSE_US or gc_us >= MIN_SHARE * self.stepping_us > 0:
-            self.found.notes.append(
-                f"Garbage collection paused rank {rank} most: {gc_us / US_PER_S:,.2f} s in all, and "
-                f"{longest_us / 1e3:,.0f} ms at the longest."
-            )
 
     def _pauses(self, delay_us: int) -> None:
         paused_us = pl.col("paused_us")
@@ -152,6 +180,7 @@ class _Judge:
         # When all ranks do it in turn, none is to blame.
         blamed = most if 2 * len(most) <= len(totals) else most.clear()
         ranks = blamed["rank"].to_list()
+        who = name_ranks(ranks) if ranks else "the ranks in turn"
         extent = self._extent()
         longest_us = self.launch.ranks["longest_gc_us"].sort()[-1]
         self.found.delays.append(
@@ -160,16 +189,16 @@ class _Judge:
         self.found.findings.append(
             Finding(
                 kind="pauses",
-                summary=f"Garbage collection pauses {name_ranks(ranks) if ranks else 'the ranks in turn'}"
-                f", and the others wait {delay_us / self.stepping_us:.0%} of the time.",
+                summary=f"Garbage collection pauses {who}, and the others wait "
+                f"{delay_us / self.stepping_us:.0%} of the time.",
                 action="Call gc.disable(), and gc.collect() on all ranks at the same step.",
                 confidence=DIRECT,
                 ranks=ranks,
                 hosts=sorted({self.places.host_of(h, extent["start_us"]) for h in blamed["host"]}),
                 cost_gpu_hours=delay_us * self.gpus / _US_PER_HOUR,
                 evidence=[
-                    f"Pauses that the other ranks did not share came to {delay_us / US_PER_S:,.1f} s"
-                    f", and the longest was {longest_us / 1e3:,.0f} ms."
+                    f"Pauses that other ranks did not share came to {delay_us / US_PER_S:,.1f} s, "
+                    f"and the longest was {longest_us / 1e3:,.0f} ms."
                 ],
                 **extent,
             )

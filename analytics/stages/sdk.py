@@ -5,7 +5,7 @@ from flopledger.analytics.sdk.blocks import add_other_ranks
 from flopledger.analytics.sdk.lateness import lateness
 from flopledger.analytics.sdk.launches import SdkLaunch
 from flopledger.analytics.sdk.stalls import find_stall
-from flopledger.analytics.sdk.timings import judge_timings
+from flopledger.analytics.sdk.timings import joined, judge_timings, pause_note
 from flopledger.analytics.stages.case import Case
 
 
@@ -34,12 +34,17 @@ def find_stalls(case: Case) -> None:
 
 
 def judge_ranks(case: Case) -> None:
+    if not case.telemetry.sdk:
+        return
+    findings = []
     for one in case.telemetry.sdk:
         late = lateness(one.blocks, one.calls, one.block_steps)
         found = judge_timings(one.launch, late, case.job.places, case.gpus or one.launch.world_size)
-        case.findings += found.findings
+        findings += found.findings
         case.delays += found.delays
-        case.notes += found.notes
+    case.findings += joined(findings)
+    if all(finding.kind != "pauses" for finding in findings):
+        case.notes += filter(None, [pause_note([one.launch for one in case.telemetry.sdk])])
 
 
 def _attempts_of(case: Case, launch: SdkLaunch) -> list[Attempt]:

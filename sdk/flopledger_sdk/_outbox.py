@@ -1,4 +1,4 @@
-"""Records on their way out: a bounded queue, and a thread that may block so that none other does."""
+"""Records on their way out: a bounded queue, and the one thread that may block."""
 
 from __future__ import annotations
 

@@ -201,6 +201,8 @@ class Recorder:
         return lambda: float(value)
 
     def _settle(self) -> None:
+        if not self.steps:  # what was collected before is start-up
+            self.gc_ns = self.longest_gc_ns = 0
         with harmless("find this process's rank and GPU"):
             place = find_place(os.environ)
             self.gpu = gpu = self.gpu or _cuda.current_gpu()

@@ -41,7 +41,7 @@ class FlopledgerCallback(_Callback):  # type: ignore[misc]
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
             return
-        owners = (pl_module, getattr(pl_module, "model", None))
+        owners: list[Any] = [pl_module, getattr(pl_module, "model", None)]
         config = next((owner.config for owner in owners if hasattr(owner, "config")), None)
         precision = str(trainer.precision)
         found = {"model": config, "precision": precision if "16" in precision else None}
@@ -77,7 +77,7 @@ class FlopledgerCallback(_Callback):  # type: ignore[misc]
             loop.mark()
             return
         loop.end_step(trainer.global_step)
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        loss: Any = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if hasattr(loss, "detach"):
             # Lightning has divided it by the number of batches in a step.
             batches = trainer.accumulate_grad_batches if pl_module.automatic_optimization else 1
