@@ -1,5 +1,6 @@
 """A job to simulate."""
 
+import math
 from dataclasses import dataclass, field
 
 from flopledger.simulator.cluster import H100, Hardware
@@ -42,6 +43,8 @@ class Job:
     def __post_init__(self) -> None:
         if self.steps < 1 or self.seed < 0:
             raise ValueError("a job needs 1 step or more, and a seed of 0 or more")
+        if not 0 <= self.noise < math.inf:
+            raise ValueError(f"noise is {self.noise}, not a multiple of the measured noise")
         for fault in self.faults:
             if reason := self._obstacle(fault):
                 raise ValueError(f"{fault.kind} cannot be planted: {reason}")
@@ -88,6 +91,8 @@ class Job:
         if fault.kind == "expert_imbalance" and not fault.amount < layout.expert - 1:
             return f"it needs expert groups of more than {fault.amount + 1:g} ranks"
         if fault.kind == "placement":
+            if fault.step > 1 or fault.last_step:
+                return "it holds for a whole attempt, and takes no steps"
             if max(layout.tensor, layout.expert) == 1:
                 return "the job has no tensor or expert groups"
             if self.hosts <= self.hardware.hosts_per_domain:

@@ -40,6 +40,10 @@ class Recording:
     def __post_init__(self) -> None:
         if unknown := set(self.formats) - set(FORMATS):
             raise ValueError(f"{min(unknown)!r} is not one of {', '.join(FORMATS)}")
+        if not (0 <= self.lost_share < 1 and 0 <= self.skew_s < np.inf):
+            raise ValueError(
+                "the share of records lost and the clocks' skew must be numbers from 0"
+            )
         if self.nccl not in NCCL_VERSIONS:
             raise ValueError(f"NCCL {self.nccl} is not one of {', '.join(NCCL_VERSIONS)}")
 
