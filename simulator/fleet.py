@@ -32,7 +32,8 @@ class _Provider(NamedTuple):
     name: str
     share: float
     failures_per_host_day: float
-    has_lemon: bool
+    is_troubled: bool
+    """It has a lemon node, and a shell that someone forgot."""
 
 
 # The rates are those of Meta's two research clusters: 2.34 and 6.50 in 1,000 node-days.
@@ -84,7 +85,7 @@ class _Workload:
         cluster = Cluster(hosts, H100, f"site-{name}", f"provider-{name}", f"{name}-gpu-")
         spares = max(round(hosts * _SPARE_SHARE), 1)
         self._scheduler = Scheduler(cluster, spares)
-        self._lemon = int(chance.integers(hosts - spares)) if provider.has_lemon else None
+        self._lemon = int(chance.integers(hosts - spares)) if provider.is_troubled else None
         largest = max(cluster.gpus * _LARGEST_SHARE, 8)
         self._sizes = 2 ** np.arange(3, int(np.log2(largest)) + 1)
         times_s = np.sort(chance.uniform(start_s, start_s + 0.8 * (end_s - start_s), len(_PLANTED)))
@@ -141,6 +142,8 @@ class _Workload:
         return job
 
     def _with_incident(self, job: Job, kind: str) -> Job:
+        if kind == "idle_gpus" and self._provider.is_troubled:
+            return replace(job, steps=0, faults=(Fault(kind, _SIZES[kind]),), name="bash")
         step = int(job.steps * self._chance.uniform(0.3, 0.6))
         fault, traced = Fault(kind, _SIZES.get(kind), step=step), [_window(step)]
         if kind in ("placement", "stage_imbalance", "sequence_imbalance", "expert_imbalance"):

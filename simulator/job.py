@@ -41,8 +41,8 @@ class Job:
     timeout_s: float = 600
 
     def __post_init__(self) -> None:
-        if self.steps < 1 or self.seed < 0:
-            raise ValueError("a job needs 1 step or more, and a seed of 0 or more")
+        if self.steps < 1 and [fault.kind for fault in self.faults] != ["idle_gpus"]:
+            raise ValueError("a job with no steps can only hold its GPUs: plant idle_gpus alone")
         if not 0 <= self.noise < math.inf:
             raise ValueError(f"noise is {self.noise}, not a multiple of the measured noise")
         for fault in self.faults:
@@ -84,7 +84,7 @@ class Job:
         layout = self.layout
         if fault.rank is not None and not 0 <= fault.rank < layout.ranks:
             return f"rank {fault.rank} is not among the job's {layout.ranks}"
-        if fault.step > self.steps:
+        if fault.step > max(self.steps, 1):
             return f"step {fault.step} is past the job's {self.steps}"
         if fault.kind == "stage_imbalance" and layout.pipeline == 1:
             return "the job has no pipeline"

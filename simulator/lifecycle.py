@@ -117,6 +117,9 @@ def _timeline(
         phases.append(Phase(entry, from_s, from_s + length_s, step))
         return from_s + length_s
 
+    idle_s = sum(fault.amount for fault in job.faults if fault.kind == "idle_gpus")
+    if not job.steps:
+        return np.empty(0), [Phase("idle", start_s, start_s + math.ceil(idle_s))]
     now_s = add("startup", start_s, job.startup_s)
     if launch.first_step > 1:
         now_s = add("restore", now_s, job.restore_s, launch.first_step - 1)
@@ -133,9 +136,7 @@ def _timeline(
     if failure:
         entry, length_s = "stall", job.timeout_s + job.compute_step_s if failure.hangs else _CRASH_S
     else:
-        entry, length_s = "teardown", job.teardown_s
-        if idle_s := sum(fault.amount for fault in job.faults if fault.kind == "idle_gpus"):
-            now_s = add("idle", now_s, idle_s)
+        entry, length_s = "teardown", job.teardown_s + idle_s
     # Schedulers keep whole seconds.
     phases.append(Phase(entry, now_s, float(math.ceil(now_s + length_s))))
     return ends_s, phases

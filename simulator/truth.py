@@ -122,9 +122,8 @@ def _incidents(run: Run) -> Iterator[Incident]:
             culprits = _culprits(attempt, failure.planted.ranks) if blames else ()
             span = (attempt.stopped_s, attempt.end_s)
             yield Incident(kind, job_id, number, *span, None, None, *culprits)
-        for phase in attempt.phases:
-            if phase.entry == "idle":
-                yield Incident("idle_gpus", job_id, number, phase.start_s, phase.end_s)
+        elif any(fault.kind == "idle_gpus" for fault in run.job.faults):
+            yield Incident("idle_gpus", job_id, number, attempt.stopped_s, attempt.end_s)
     if run.diverged_at and (first := run.first_run_of(run.diverged_at)):
         attempt, start_s = first
         yield Incident("diverged", job_id, attempt.launch.attempt, start_s, run.attempts[-1].end_s)

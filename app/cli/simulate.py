@@ -35,7 +35,7 @@ _UNUSED = {"job": "days", "fleet": _ONE_JOB, "showcase": f"{_ONE_JOB} days gpus"
     show_default=True,
     help="A name such as fsdp, tp_pp or ep, or sizes such as tensor=8,pipeline=4,microbatches=16.",
 )
-@click.option("--steps", type=_COUNT, default=40, show_default=True)
+@click.option("--steps", type=click.IntRange(0), default=40, show_default=True)
 @click.option("--step-s", type=AMOUNT, default=4, show_default=True, help="Roughly.")
 @click.option("--hardware", type=click.Choice(["h100", "gb200"]), default="h100", show_default=True)
 @click.option(

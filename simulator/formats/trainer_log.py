@@ -21,7 +21,7 @@ _WATCHDOGS_HEARD = 8
 
 def lines(run: Run, recording: Recording) -> pl.DataFrame:
     rows = []
-    for attempt in run.attempts:
+    for attempt in run.attempts if run.job.steps else ():
         host = run.cluster.host_names[attempt.hosts[0]]
         path = f"slurm-{run.job.job_id}.{host}.out"
         log = MegatronLog(run.job.global_batch, run.job.steps)

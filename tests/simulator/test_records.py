@@ -56,7 +56,7 @@ def test_a_record_has_the_form_and_the_arithmetic_of_a_real_one():
 
 
 def test_records_are_lost_skewed_and_left_out_as_asked():
-    job = scenario(1, 64, layout="pp")
+    job = scenario(1, 64, layout="pp", steps=8)
     whole = inspector_lines(job)
     assert len(inspector_lines(job, lost_share=0.1)) / len(whole) == pytest.approx(0.9, abs=0.01)
     assert whole["text"].str.contains("p2p_perf").any()
@@ -101,7 +101,7 @@ def test_files_written_piece_by_piece_are_those_written_at_once(tmp_path):
 
 
 def test_a_fleet_has_every_incident_and_gives_no_host_to_two_jobs():
-    history = fleet(seed=1, gpus=1024, days=3)
+    history = fleet(seed=1, gpus=512, days=3)
     assert {incident.kind for incident in incidents_of(history)} == set(KINDS)
     for scheduler in history.schedulers:
         held = [(o.host, o.start_s, o.end_s) for o in scheduler.outages]

@@ -28,10 +28,12 @@ CASES = {
     "no_checkpoint": replace(JOB, faults=(Fault("hang", step=20),)),
     "no_restart": replace(JOB, faults=(Fault("gpu_fault", step=60),), restarts=0),
     "slowdown": replace(JOB, faults=(Fault("slowdown", step=40),)),
-    "idle_gpus": replace(JOB, faults=(Fault("idle_gpus"),)),
+    "lingering": replace(JOB, faults=(Fault("idle_gpus", 300),)),
+    "never_trained": replace(JOB, steps=0, faults=(Fault("idle_gpus", 900),)),
     "slow_rank": replace(JOB, faults=(Fault("slow_rank", 0.3),), traced=None),
     "data_stall": replace(JOB, faults=(Fault("data_stall", step=10),)),
 }
+SCRAPE_S = 30
 SOURCES = {"log": ("trainer_log", "sacct"), "events": ()}
 
 
@@ -44,7 +46,7 @@ def compared(request, tmp_path_factory):
         for n, job in enumerate(CASES.values())
     ]
     formats = ("events", "inspector", "dcgm", "kernel_log", *SOURCES[request.param])
-    write_files(History.of(*runs), folder, Recording(formats))
+    write_files(History.of(*runs), folder, Recording(formats, scrape_s=SCRAPE_S))
     jobs = {job["job_id"]: job for job in report(folder, "--tz", "UTC")["jobs"]}
     assert len(jobs) == len(runs)
     truths = dict(zip(CASES, map(truth_of, runs), strict=True))
@@ -55,8 +57,9 @@ def compared(request, tmp_path_factory):
 def test_every_entry_is_right_to_a_second_or_two(compared, case):
     source, (job, truth) = compared[0], compared[1][case]
     counts = "state", "attempts", "steps", "repeated_steps"
-    assert [job[name] for name in counts] == [getattr(truth, name) for name in counts]
+    assert [job[name] or 0 for name in counts] == [getattr(truth, name) for name in counts]
     ledger, true = per_gpu(job), per_gpu(vars(truth))
+    true.setdefault("productive", 0)
     if source == "log":
         # Megatron's step line does not say how long it waited for data.
         true["productive"] += true.pop("data_wait", 0)
@@ -65,7 +68,7 @@ def test_every_entry_is_right_to_a_second_or_two(compared, case):
         true.get("straggler", 0), abs=0.03 * true["productive"]
     )
     for entries in ledger, true:
-        entries["productive"] += entries.pop("straggler", 0)
+        entries["productive"] = entries.get("productive", 0) + entries.pop("straggler", 0)
     names = ledger.keys() | true.keys()
     found, expected = ({name: one.get(name, 0) for name in names} for one in (ledger, true))
-    assert found == pytest.approx(expected, abs=2)
+    assert found == pytest.approx(expected, abs=2 if truth.steps else 2 * SCRAPE_S)
