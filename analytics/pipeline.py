@@ -13,6 +13,7 @@ from flopledger.analytics.assembly.isolation import assemble_what_can_be, name_o
 from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.assembly.running import Present
 from flopledger.analytics.assembly.telemetry import find_pieces
+from flopledger.analytics.health.book import FaultBook
 from flopledger.analytics.job import analyse_job
 from flopledger.analytics.job_telemetry import job_telemetry
 from flopledger.analytics.progress.stretches import watch_progress
@@ -57,6 +58,7 @@ def analyse(
     defaults: Options = NO_OPTIONS,
     present: Present | None = None,
     on_failure: Callable[[str, Exception], None] = _raise,
+    faults: FaultBook | None = None,
 ) -> Frames:
     """Every job in the sparse `facts`. Telemetry is too large to pass whole, so it is asked for."""
     evidence = Evidence()
@@ -72,6 +74,8 @@ def analyse(
     jobs, set_aside = assemble_what_can_be(evidence, pieces, present)
     for one, error in set_aside.items():
         on_failure(name_of(one, evidence), error)
+    if faults is not None:
+        faults.attach(jobs, streams, evidence.places)
 
     def analysed(job: Job) -> JobResult:
         options = overrides.over(options_of(job, streams, defaults))

@@ -5,7 +5,8 @@ import logging
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,11 +22,13 @@ from flopledger.analytics.cost.billing import billed
 from flopledger.analytics.cost.prices import PriceList
 from flopledger.analytics.pipeline import NO_OPTIONS, analyse, options_of, result_frames, result_of
 from flopledger.analytics.progress.hearing import REMEMBERED_US, Hearing
+from flopledger.app.fleet_health import FleetHealth
 from flopledger.app.restating import Restatement, restate
 from flopledger.app.telemetry_reader import TelemetryReader, series_span_us
 from flopledger.core.errors import StoreError
 from flopledger.core.facts import (
     ALLOCATIONS,
+    CHANGES,
     COLLECTIVES,
     CONTRACTS,
     GPU_DEVICES,
@@ -37,10 +40,12 @@ from flopledger.core.facts import (
     SPANS,
     STREAMS,
 )
-from flopledger.core.frames import S_PER_HOUR, US_PER_S, Frames, Table
+from flopledger.core.frames import S_PER_HOUR, US_PER_S, Frames, Table, with_epoch_us
+from flopledger.core.health import GPU_SIGNALS
 from flopledger.core.options import Options
 from flopledger.core.patience import Patience
 from flopledger.core.place_facts import PLACE_FACTS
+from flopledger.core.places import Places
 from flopledger.core.results import GPU_METRICS
 from flopledger.core.sdk import SDK_RANKS
 from flopledger.sql import publishing
@@ -65,8 +70,11 @@ class Pass:
     """By job, why its analysis failed. Its earlier results stand."""
 
 
-def analyse_all(store: Store, overrides: Options = NO_OPTIONS) -> Frames:
-    """Every job afresh, with nothing stored. Live jobs last until now."""
+def analyse_all(store: Store, overrides: Options = NO_OPTIONS, *, is_new: bool = False) -> Frames:
+    """Every job afresh, with no result stored. Live jobs last until now.
+
+    A store that `is_new` has had no analysis yet, so its samples are still to be sifted for faults.
+    """
     facts = store.read_facts()
     telemetry = TelemetryReader(store, find_pieces(facts[SPANS], facts[GPU_DEVICES]))
     state = publishing.read_state(store)
@@ -75,7 +83,12 @@ def analyse_all(store: Store, overrides: Options = NO_OPTIONS) -> Frames:
     if facts[STREAMS]["is_live"].any():
         recent = publishing.read_changes(store, present.now_us - REMEMBERED_US)
         present.hearing.take(recent, present.now_us)
-    results = analyse(facts, telemetry.read, overrides, defaults, present, _warn_of)
+    health, evidence = FleetHealth(store, is_leader=is_new), Evidence()
+    evidence.set_streams(facts[STREAMS])
+    changes = publishing.read_changes(store, 0) if is_new else with_epoch_us(CHANGES.empty())
+    health.take_in(changes, evidence.streams, facts)
+    results = analyse(facts, telemetry.read, overrides, defaults, present, _warn_of, health.book)
+    results = health.results_with(results, evidence.streams, Places.from_facts(facts))
     return billed(results, PriceList(store.read_view(CONTRACTS)))
 
 
@@ -101,6 +114,7 @@ class Analyst:
         self._hearing = Hearing()
         self._unassembled: dict[int | str, str] = {}
         self._set_aside: dict[Input, Exception] = {}
+        self._health = FleetHealth(store, is_leader=index == 0)
         self._last = Pass()
         self._any_running = True
 
@@ -113,11 +127,16 @@ class Analyst:
             ~pl.col("write").is_in(pl.Series(list(self._seen), dtype=pl.UInt64).implode())
         )
         if changes.is_empty() and self._evidence and not self._any_running:
+            # Another worker may have published since.
+            with self._guarding_health():
+                self._health.publish(self._evidence.streams, self._evidence.places)
             return Pass(self._last.jobs)
         if now_us is not None:
             self._listen(changes, followed_us, now_us)
         evidence = self._refreshed(changes)
         self._last = self._redo(evidence, changes, state, now_us)
+        with self._guarding_health():
+            self._health.publish(evidence.streams, evidence.places)
         for key, reason in self._unassembled.items():
             self._last.failed[name_of(key, evidence)] = reason
         self._unassembled.clear()
@@ -195,12 +214,16 @@ class Analyst:
     ) -> Pass:
         store, streams = self._store, evidence.streams
         present = None if now_us is None else _present(now_us, self._hearing, state)
-        pieces = find_pieces(store.read_table(SPANS), store.read_table(GPU_DEVICES))
+        sampled = {table: store.read_table(table) for table in (SPANS, GPU_DEVICES)}
+        pieces = find_pieces(sampled[SPANS], sampled[GPU_DEVICES])
         # A stream that began since the streams were read waits for the next pass.
         pieces = [piece for piece in pieces if piece.stream in streams]
         telemetry = TelemetryReader(store, pieces)
         jobs, self._set_aside = assemble_what_can_be(evidence, pieces, present, self._set_aside)
         self._unassembled |= {one: repr(error) for one, error in self._set_aside.items()}
+        with self._guarding_health():
+            self._health.take_in(changes, streams, sampled)
+            self._health.book.attach(jobs, streams, evidence.places)
         jobs = [job for job in jobs if self._owns(job.job_id)]
         pointers = publishing.read_pointers(store)
         defaults = Options.from_json(state.get(DEFAULTS_STATE, "{}"))
@@ -262,6 +285,17 @@ class Analyst:
         stored = self._store.frame("SELECT job_id, inputs FROM jobs").iter_rows()
         return names | {job_id for job_id, inputs in stored if not names.isdisjoint(inputs)}
 
+    @contextmanager
+    def _guarding_health(self) -> Iterator[None]:
+        """A fault in the analysis of the nodes must not stop that of the jobs."""
+        try:
+            yield
+        except StoreError:
+            raise
+        except Exception as error:
+            log.debug("the analysis of the nodes failed", exc_info=True)
+            self._unassembled["(the nodes' health)"] = repr(error)
+
     def _owns(self, job_id: str) -> bool:
         return zlib.crc32(job_id.encode()) % self._workers == self._index
 
@@ -279,7 +313,13 @@ class _Touches:
                 self._sampled_us[stream].append((start_us, end_us))
             elif source in (JOB_EVENTS.name, ALLOCATIONS.name):
                 self._names.add(job)
-            elif source not in (GPU_DEVICES.name, PLACE_FACTS.name, STREAMS.name, HEARD):
+            elif source not in (
+                GPU_DEVICES.name,
+                GPU_SIGNALS.name,
+                PLACE_FACTS.name,
+                STREAMS.name,
+                HEARD,
+            ):
                 self._whole.add(stream)
 
     def job(self, job: Job) -> bool:
@@ -304,6 +344,7 @@ def _fingerprint(job: Job, options: Options) -> int:
         sorted(job.streams),
         sorted(job.aliases),
         sorted(job.gpus),
+        [(f.fault_id, f.end_us, f.records, f.gpus, f.gpu_indices, f.evidence) for f in job.faults],
         attempts,
         placing.signature(job),
         options.to_json(),

@@ -19,6 +19,7 @@ from flopledger.app.cli.settings import section
 from flopledger.app.progress import ImportProgress
 from flopledger.core.errors import FlopledgerError
 from flopledger.core.frames import Frames
+from flopledger.core.health import CHECKS, RELIABILITY
 from flopledger.core.options import Options
 from flopledger.core.results import FINDINGS, GPUS, JOBS, LEDGER
 from flopledger.dashboards.document import Document, report_document
@@ -44,7 +45,7 @@ def report_files(
         open_store(folder, create=True) as store,
     ):
         inputs = import_with_warnings(store, paths, options)
-        results = analyse_all(store)
+        results = analyse_all(store, is_new=True)
         gpus = store.read_gpus()
     _flag_stray_error_streams(inputs, results)
     rows = [{key: getattr(one, key) for key in (*_INPUT_KEYS, "error")} for one in inputs]
@@ -61,7 +62,9 @@ def report_store(location: str, options: Options, *, as_json: bool, every_job: b
     overrides = replace(options, job=None, tz=None, columns=None)
     with open_store(location) as store:
         streams = store.read_streams()
-        results: Frames = {view: store.read_view(view) for view in (JOBS, LEDGER, FINDINGS)}
+        results: Frames = {
+            view: store.read_view(view) for view in (CHECKS, RELIABILITY, JOBS, LEDGER, FINDINGS)
+        }
         if overrides != Options():
             results = analyse_all(store, overrides)
         # The GPUs' means scan every sample, so they are read only when they will be shown.
@@ -72,7 +75,11 @@ def report_store(location: str, options: Options, *, as_json: bool, every_job: b
             f"the store {public_name(location)} is empty; `flopledger import PATH` fills it"
         )
     if options.job is not None:
-        results = {t: frame.filter(pl.col("job_id") == options.job) for t, frame in results.items()}
+        results = {
+            t: frame.filter(pl.col("job_id") == options.job)
+            for t, frame in results.items()
+            if "job_id" in t.columns
+        }
         if results[JOBS].is_empty():
             raise FlopledgerError(
                 f"the store has no job {options.job!r}; `report --all` lists them"

@@ -1,11 +1,13 @@
-"""Schemas of the health results, which belong to the fleet and not to one job.
+"""Schemas of the analysis of the fleet: what it reads, and its results, which belong to no job.
 
-Each is stored under the key in its first column, and is read through the view of its name.
+A result is stored under the key in its first column, and is read through the view of its name.
 """
 
 import polars as pl
 
-from flopledger.core.frames import FLAG, ID, INT, REAL, TEXT, TIME, Table
+from flopledger.core.facts import JOB_EVENTS
+from flopledger.core.frames import FLAG, ID, INT, REAL, TEXT, TIME, US_PER_S, Table
+from flopledger.core.results import ATTEMPTS, FINDINGS, JOBS, LEDGER
 
 FAULTS = Table(
     "faults",
@@ -109,4 +111,61 @@ GPU_SIGNALS = Table(
         "detail": TEXT,
         "stream": ID,
     },
+)
+WINDOW_US = 120 * US_PER_S
+WATCHED_FIELDS = (
+    "xid",
+    "recent_xid",
+    "ecc_double_bit_errors",
+    "ecc_single_bit_errors",
+    "row_remap_failed",
+    "row_remap_pending",
+    "remapped_rows_correctable",
+    "remapped_rows_uncorrectable",
+    "pcie_replays",
+    "nvlink_crc_errors",
+    "nvlink_replays",
+    "nvlink_recoveries",
+)
+
+# The kernel's lines of one GPU and code in one minute. Times are on the `clock` that it names.
+KERNEL_BURSTS = Table(
+    "kernel_bursts",
+    {
+        "node": TEXT,
+        "has_host": FLAG,
+        "gpu": TEXT,
+        "kind": TEXT,
+        "code": INT,
+        "clock": TEXT,
+        "start_us": INT,
+        "end_us": INT,
+        "uptime_s": REAL,
+        "lines": INT,
+        "says_fatal": FLAG,
+        "prefix": TEXT,
+        "message": TEXT,
+        "stream": ID,
+    },
+)
+
+
+def _part_of(view: Table, names: str) -> Table:
+    return Table(view.name, {name: view.columns[name] for name in names.split()})
+
+
+# What the fleet's analysis reads of the jobs' results.
+JOB_PARTS = {
+    JOBS: _part_of(JOBS, "job_id cluster provider user"),
+    ATTEMPTS: _part_of(
+        ATTEMPTS,
+        "job_id attempt state start end gpus hosts cause charged_to is_interruption failed_node",
+    ),
+    LEDGER: _part_of(LEDGER, "job_id attempt entry gpu_seconds"),
+    FINDINGS: _part_of(FINDINGS, "job_id attempt fault_id hosts cost_gpu_hours"),
+}
+NODE_EVENTS = _part_of(JOB_EVENTS, "cluster provider hosts time event")
+NODE_OUTAGES = Table(
+    "node_outages",
+    {"host": TEXT, "cluster": TEXT, "start": TIME, "end": TIME, "is_planned": FLAG},
 )

@@ -139,6 +139,7 @@ ATTEMPTS = Table(
         "last_step": INT,
         "cause": TEXT,
         "cause_detail": TEXT,
+        "failed_node": TEXT,
         "charged_to": TEXT,
         "is_interruption": FLAG,
         "detection_s": REAL,

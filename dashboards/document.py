@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from flopledger.core.frames import Frames
+from flopledger.core.health import CHECKS, RELIABILITY
 from flopledger.core.results import FINDINGS, JOBS, LEDGER, Entry
 
 Document = dict[str, Any]
@@ -28,7 +29,12 @@ def report_document(
     lost_costs = dict(costs.iter_rows())
     findings = defaultdict(list)
     by_cost = results[FINDINGS].sort(
-        "cost_gpu_hours", "summary", descending=[True, False], nulls_last=True
+        "cost_gpu_hours",
+        "start",
+        "summary",
+        "fault_id",
+        descending=[True, False, False, False],
+        nulls_last=True,
     )
     for finding in _rows(by_cost):
         findings[finding.pop("job_id")].append(finding)
@@ -41,7 +47,15 @@ def report_document(
             None if job["cost"] is None else plain(lost_costs.get(job["job_id"], 0.0))
         )
         job["findings"] = findings[job["job_id"]]
-    return {"inputs": list(inputs), "gpus": _rows(gpus.sort("host", "index", "gpu")), "jobs": jobs}
+    checks, fleets = (results.get(view, view.empty()) for view in (CHECKS, RELIABILITY))
+    return {
+        "inputs": list(inputs),
+        "gpus": _rows(gpus.sort("host", "index", "gpu")),
+        "jobs": jobs,
+        "findings": findings[None],
+        "checks": _rows(checks.sort("path", "test", "check_id")),
+        "reliability": _rows(fleets.sort("fleet").drop("fleet")),
+    }
 
 
 def _rows(frame: pl.DataFrame) -> list[dict[str, Any]]:

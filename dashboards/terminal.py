@@ -8,6 +8,7 @@ from flopledger.core.frames import S_PER_HOUR
 from flopledger.core.results import Entry
 from flopledger.dashboards.calculation import against_peak, flops_rule
 from flopledger.dashboards.document import Document
+from flopledger.dashboards.terminal_health import health_lines
 from flopledger.dashboards.wording import (
     LABEL_WIDTH,
     UNKNOWN,
@@ -35,6 +36,8 @@ def render(document: Document, *, width: int, every_job: bool = False) -> str:
     if len(jobs) > 1:
         blocks.append(_job_table(jobs, width, every_job))
     blocks += [_job(job, formats, width) for job in (jobs if every_job else jobs[:1])]
+    if health := list(health_lines(document, width, in_full=every_job)):
+        blocks.append(iter(health))
     if document["gpus"] and (every_job or not jobs):
         blocks.append(_gpu_table(document["gpus"], every_job, has_jobs=bool(jobs)))
     if not blocks:

@@ -23,6 +23,7 @@ from flopledger.core.facts import (
     STREAMS,
 )
 from flopledger.core.frames import Frames, Table
+from flopledger.core.health import GPU_SIGNALS
 from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.core.places import Places
 from flopledger.core.results import GPU_METRICS, GPUS
@@ -57,7 +58,7 @@ class Store:
     def forget_streams(self, streams: Collection[int]) -> None:
         ids = ", ".join(str(int(stream)) for stream in streams)
         self._forget_hours(ids)
-        for table in (STREAMS, *FACT_TABLES):
+        for table in (STREAMS, GPU_SIGNALS, *FACT_TABLES):
             self.command(f"DELETE FROM {table.name} WHERE stream IN ({ids})")
 
     def _forget_hours(self, stream_ids: str) -> None:

@@ -8,6 +8,7 @@ import scheduler_samples
 from flopledger.simulator.megatron_log import MegatronLog
 from flopledger.simulator.nccl_files import recorder_entry
 
+import health_samples
 import sdk_records
 import trace_samples
 import trainer_samples
@@ -136,6 +137,8 @@ TEXT_SAMPLES = {
     '"accelerator_model_name": "NVIDIA H100-SXM5-80GB"}',
     "model_config": json.dumps(CONFIG, indent=1),
     "nccl_inspector": "".join(inspector_line(0, seq) for seq in range(5)),
+    "dcgm_diag": health_samples.diag_4(),
+    "nccl_tests": health_samples.nccl_run(["n1", "n2"]),
     "nccl_ras": ras_snapshot(),
     "nvidia_smi": "timestamp, index, uuid, utilization.gpu [%], power.draw [W]\n"
     + "".join(f"2026/05/01 10:00:0{n}.000, 0, GPU-aa0, 9{n} %, 401.5 W\n" for n in range(5)),

@@ -1,11 +1,13 @@
 """What the assembly hands to the analysis. Times are epoch microseconds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import NamedTuple
 
 import polars as pl
 
+from flopledger.analytics.health.fault import Fault
 from flopledger.analytics.sdk.launches import SdkPart
 from flopledger.core.frames import INT, REAL, Table
 from flopledger.core.options import Options
@@ -157,6 +159,8 @@ class Job:
     """The map of who is where, which all jobs share."""
     traced_hosts: set[str] = field(default_factory=set)
     """Where its telemetry comes from, as that names them."""
+    faults: Sequence[Fault] = ()
+    """Those of its nodes while it held them. They are attached after grouping."""
     notes: list[str] = field(default_factory=list)
 
     def copy(self) -> "Job":

@@ -52,6 +52,7 @@ def _attempt_row(case: Case, at: int) -> dict[str, Any]:
         "last_step": attempt.last_step,
         "cause": ending.cause,
         "cause_detail": ending.detail,
+        "failed_node": attempt.failed_node,
         "charged_to": ending.charged_to,
         "is_interruption": ending.cause in INTERRUPTIONS,
         "detection_s": _seconds(ending.detection_us),

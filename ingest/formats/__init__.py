@@ -7,6 +7,7 @@ from flopledger.core.errors import InputError
 from flopledger.ingest.formats import (
     amd_exporter,
     contract_table,
+    dcgm_diag,
     dcgm_exporter,
     dcgm_table,
     dcgmi_dmon,
@@ -28,6 +29,7 @@ from flopledger.ingest.formats import (
     model_config,
     nanogpt,
     nccl_ras,
+    nccl_tests,
     nemo,
     nvidia_smi,
     profiler_trace,
@@ -67,6 +69,7 @@ FORMATS = (
     trainer_state.FORMAT,
     inspector.FORMAT,
     nccl_ras.FORMAT,
+    dcgm_diag.FORMAT,
     mlperf_system.FORMAT,
     mlperf_scaling.FORMAT,
     slurm_json.FORMAT,
@@ -86,6 +89,7 @@ FORMATS = (
     scontrol.FORMAT,
     sinfo.FORMAT,
     inventory.FORMAT,
+    nccl_tests.FORMAT,
     kernel_log.FORMAT,
     job_stderr.FORMAT,
 )

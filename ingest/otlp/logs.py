@@ -131,7 +131,7 @@ def _feed(
     elif not name and inspector.SIGNATURE.search(text):
         name = _INSPECTOR
     elif not name:
-        name = _KERNEL if "NVRM: " in text else LIVE_TRAINER if path else ""
+        name = _KERNEL if kernel_log.SIGNATURE.search(text) else LIVE_TRAINER if path else ""
     sampling_s = stated(f"{PREFIX}sample_window_s"), stated(f"{PREFIX}sample_period_s")
     return _Feed(
         format=name,

@@ -115,6 +115,7 @@ CREATE TABLE IF NOT EXISTS result_attempts (
     last_step Nullable(Int64),
     cause Nullable(String),
     cause_detail Nullable(String),
+    failed_node Nullable(String),
     charged_to Nullable(String),
     is_interruption Bool,
     detection_s Nullable(Float64),

@@ -81,6 +81,7 @@ CREATE OR REPLACE VIEW attempts (
     last_step Nullable(Int64) COMMENT 'Last step known to have run',
     cause Nullable(String) COMMENT 'Why it ended: completed, xid, node_failure, hardware_error, preempted, out_of_memory, storage_error, program_error, cuda_error, network_error, watchdog, time_limit, resized, requeued, cancelled, crash or unknown; null while no end is known',
     cause_detail Nullable(String) COMMENT 'The line or record that shows the cause',
+    failed_node Nullable(String) COMMENT 'The host that the scheduler blames for that end',
     charged_to Nullable(String) COMMENT 'Who answers for that end: provider, platform, user or unknown',
     is_interruption Bool COMMENT 'True when nobody planned the end, so not for a time limit, preemption, requeue, resize or cancellation',
     detection_s Nullable(Float64) COMMENT 'Seconds from its last progress to its end, when that end was not in good order',

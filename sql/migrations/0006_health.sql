@@ -156,6 +156,7 @@ CREATE OR REPLACE VIEW checks (
 AS SELECT * EXCEPT (run, is_retracted) FROM result_checks FINAL WHERE NOT is_retracted;
 
 CREATE OR REPLACE VIEW reliability (
+    fleet String COMMENT 'The cluster and the provider, as one key',
     cluster Nullable(String) COMMENT 'The cluster',
     provider Nullable(String) COMMENT 'Who supplies its nodes',
     start DateTime64(6, 'UTC') COMMENT 'The first evidence of any of its nodes',
@@ -181,7 +182,7 @@ CREATE OR REPLACE VIEW reliability (
     gpu_hours_per_interruption_high Nullable(Float64) COMMENT 'Upper end; null with no interruption',
     notes Array(String) COMMENT 'What to know before trusting these figures'
 ) COMMENT 'How often the nodes of one cluster and provider fail, and how long they stay down'
-AS SELECT * EXCEPT (fleet, run, is_retracted) FROM result_reliability FINAL WHERE NOT is_retracted;
+AS SELECT * EXCEPT (run, is_retracted) FROM result_reliability FINAL WHERE NOT is_retracted;
 
 CREATE OR REPLACE VIEW node_history (
     host String COMMENT 'The node, as in `nodes`',

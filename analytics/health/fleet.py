@@ -1,0 +1,191 @@
+"""The results that belong to the fleet. Each part is redone only when what it reads has changed."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from flopledger.analytics.assembly.model import Stream
+from flopledger.analytics.findings import Finding
+from flopledger.analytics.health import checks
+from flopledger.analytics.health.book import FaultBook
+from flopledger.analytics.health.check_findings import check_findings
+from flopledger.analytics.health.fault import Fault
+from flopledger.analytics.health.history import attempt_history, holdings, short_hosts
+from flopledger.analytics.health.lemons import find_lemons
+from flopledger.analytics.health.reliability import reliability
+from flopledger.core.facts import CHECK_RUNS
+from flopledger.core.frames import Frames, Table, with_epoch_us
+from flopledger.core.health import (
+    CHECKS,
+    FAULTS,
+    FLEET_FINDINGS,
+    JOB_PARTS,
+    NODE_EVENTS,
+    NODE_OUTAGES,
+    RELIABILITY,
+)
+from flopledger.core.hosts import short_host
+from flopledger.core.places import Places
+from flopledger.core.results import FINDINGS
+from flopledger.core.xids import Blame, Severity
+
+Row = dict[str, Any]
+
+
+class _Toll(NamedTuple):
+    jobs: tuple[str, ...] = ()
+    attempts_ended: int = 0
+    lost_gpu_hours: float | None = None
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self._history = attempt_history({view: part.empty() for view, part in JOB_PARTS.items()})
+        self._ties = JOB_PARTS[FINDINGS].empty()
+        self._facts = {table: table.empty() for table in (CHECK_RUNS, NODE_EVENTS, NODE_OUTAGES)}
+        self._stale: set[Table] = {FAULTS, CHECKS, RELIABILITY}
+        self._hosts: set[str] = set()
+        self._book_version = -1
+        self._critical: list[tuple[str, int]] = []
+        self._findings: dict[Table, list[Row]] = {}
+        self._map: dict[str, int] = {}
+        """What the map said of each host that a result names."""
+        self._worded: dict[tuple[Any, ...], tuple[Row, Row | None]] = {}
+
+    def set_jobs(self, results: Frames, job_ids: Collection[str]) -> None:
+        """`results` replace what was known of those jobs."""
+        is_theirs = pl.col("job_id").is_in(list(job_ids))
+        history = attempt_history(results)
+        if not history.equals(self._history.filter(is_theirs).sort("job_id", "attempt")):
+            self._history = pl.concat([self._history.filter(~is_theirs), history])
+            self._stale.add(RELIABILITY)
+            self._learn_hosts(history["hosts"].explode().drop_nulls())
+        ties = JOB_PARTS[FINDINGS].conform(results[FINDINGS]).drop_nulls(["job_id", "fault_id"])
+        if len(ties) or len(self._ties.filter(is_theirs)):
+            self._ties = pl.concat([self._ties.filter(~is_theirs), ties])
+            self._stale.add(FAULTS)
+
+    def set_facts(self, facts: Frames) -> None:
+        """All the rows of CHECK_RUNS, or of NODE_EVENTS and NODE_OUTAGES."""
+        for table, rows in facts.items():
+            if rows.hash_rows().sort().equals(self._facts[table].hash_rows().sort()):
+                continue
+            self._facts[table] = rows
+            self._stale |= {CHECKS} if table is CHECK_RUNS else {FAULTS, RELIABILITY}
+        if NODE_OUTAGES in facts:
+            self._learn_hosts(facts[NODE_OUTAGES]["host"])
+
+    def _learn_hosts(self, names: pl.Series) -> None:
+        hosts = set(names.unique().to_frame("host").select(short_hosts(pl.col("host")))["host"])
+        if not hosts <= self._hosts:
+            self._hosts |= hosts
+            self._stale.add(CHECKS)
+
+    def changed_results(
+        self, book: FaultBook, streams: Mapping[int, Stream], places: Places
+    ) -> dict[Table, pl.DataFrame]:
+        """Each table that may have changed since the last call, whole."""
+        self._learn_hosts(pl.Series(list(book.gpu_hosts - self._hosts), dtype=pl.String))
+        if book.version != self._book_version:
+            self._stale.add(FAULTS)
+        if any(places.signature(host) != signature for host, signature in self._map.items()):
+            self._stale |= {FAULTS, CHECKS, RELIABILITY}
+        results = {}
+        if FAULTS in self._stale:
+            results[FAULTS] = self._faults(book, streams, places)
+        if CHECKS in self._stale:
+            trials = checks.judge(self._facts[CHECK_RUNS], streams, self._hosts)
+            self._findings[CHECKS] = _rows(check_findings(trials, places))
+            results[CHECKS] = CHECKS.from_rows(checks.check_rows(trials))
+        if RELIABILITY in self._stale:
+            results[RELIABILITY] = self._reliability(places)
+        if results:
+            rows = [row for own in self._findings.values() for row in own]
+            results[FLEET_FINDINGS] = FLEET_FINDINGS.from_rows(rows)
+            named = {*book.by_node, *(host for row in rows for host in row["hosts"])}
+            self._map = {host: places.signature(host) for host in named}
+        self._stale.clear()
+        self._book_version = book.version
+        return results
+
+    def _reliability(self, places: Places) -> pl.DataFrame:
+        events, outages = self._facts[NODE_EVENTS], self._facts[NODE_OUTAGES]
+        if self._history.is_empty() and events.is_empty():
+            self._findings[RELIABILITY] = []
+            return RELIABILITY.empty()
+        history = self._history.sort("job_id", "attempt")
+        held = holdings(history, outages)
+        self._findings[RELIABILITY] = _rows(find_lemons(held, places))
+        return reliability(history, held, events, outages, self._critical)
+
+    def _faults(
+        self, book: FaultBook, streams: Mapping[int, Stream], places: Places
+    ) -> pl.DataFrame:
+        tolls, returns_us = self._tolls(), self._returns_us()
+        worded, critical = {}, []
+        for fault in book:
+            host = short_host(fault.host(places) or "")
+            later_us = returns_us.get(host, []) if fault.end_us else []
+            repaired_us = next(iter(later_us[bisect_left(later_us, fault.end_us or 0) :]), None)
+            is_live = any(streams[key].is_live for key in fault.streams if key in streams)
+            inputs = fault, tolls.get(fault.fault_id, _Toll()), repaired_us, is_live
+            key = (*inputs, places.signature(fault.node))
+            worded[key] = self._worded.get(key) or _fault_rows(*inputs, places)
+            is_failure = fault.meaning.severity is Severity.CRITICAL and not fault.is_standing
+            if is_failure and host and fault.start_us:
+                critical.append((host, fault.start_us))
+        self._worded = worded
+        if sorted(critical) != self._critical:
+            self._critical = sorted(critical)
+            self._stale.add(RELIABILITY)
+        self._findings[FAULTS] = [finding for _, finding in worded.values() if finding]
+        return FAULTS.from_rows([row for row, _ in worded.values()])
+
+    def _tolls(self) -> dict[str, _Toll]:
+        cost = pl.col("cost_gpu_hours")
+        tolls = self._ties.group_by("fault_id").agg(
+            pl.col("job_id").unique().sort(),
+            pl.col("attempt").count(),
+            pl.when(cost.count() > 0).then(cost.sort().sum()),
+        )
+        return {key: _Toll(tuple(jobs), *rest) for key, jobs, *rest in tolls.iter_rows()}
+
+    def _returns_us(self) -> dict[str, list[int]]:
+        returns_us = defaultdict(list)
+        ended = with_epoch_us(self._facts[NODE_OUTAGES]).drop_nulls("end_us").sort("end_us")
+        for host, end_us in ended.select("host", "end_us").iter_rows():
+            returns_us[host].append(end_us)
+        return returns_us
+
+
+def _fault_rows(
+    fault: Fault, toll: _Toll, repaired_us: int | None, is_live: bool, places: Places
+) -> tuple[Row, Row | None]:
+    """Its row, and its finding if no job has one for it and it is worth one."""
+    finding, meaning, host = fault.finding(places), fault.meaning, fault.host(places)
+    row = _row(fault.fault_id, finding) | toll._asdict()
+    row |= {name: getattr(fault, name) for name in ("kind", "code", "records", "is_standing")}
+    row |= {
+        "host": host and short_host(host),
+        "gpus": list(fault.gpus),
+        "codes": list(fault.codes),
+        "jobs": list(toll.jobs),
+        "blame": meaning.blame.value,
+        "severity": meaning.severity.value,
+        "is_live": is_live,
+        "repaired": min(filter(None, (repaired_us, fault.recovered_us)), default=None),
+    }
+    is_routine = meaning.severity is Severity.INFO and meaning.blame is not Blame.APPLICATION
+    return row, None if toll.jobs or is_routine else _row(fault.fault_id, finding)
+
+
+def _rows(findings: Mapping[str, Finding]) -> list[Row]:
+    return [_row(key, finding) for key, finding in sorted(findings.items())]
+
+
+def _row(key: str, finding: Finding) -> Row:
+    return asdict(finding) | {"finding_id": key, "start": finding.start_us, "end": finding.end_us}

@@ -1,0 +1,114 @@
+"""The jobs' results as a history of the nodes: who held each, and what failed there."""
+
+import polars as pl
+
+from flopledger.core.frames import S_PER_HOUR, TEXT, US_PER_S, Frames, with_epoch_us
+from flopledger.core.health import JOB_PARTS
+from flopledger.core.results import ATTEMPTS, FINDINGS, JOBS, LEDGER, Cause, Entry, Party
+
+HOUR_US = S_PER_HOUR * US_PER_S
+KEY = ("job_id", "attempt")
+_HARDWARE = [Cause.XID, Cause.NODE_FAILURE, Cause.HARDWARE_ERROR]
+# A node is taken out this near to the end of the job that it killed. The window is Meta's.
+_BEFORE_END_US, _AFTER_END_US = 600 * US_PER_S, 300 * US_PER_S
+_TOGETHER_US = 600 * US_PER_S
+
+
+def short_hosts(name: pl.Expr) -> pl.Expr:
+    """`short_host`, for a column."""
+    label = name.str.extract(r"^([^.]*)")
+    return pl.when(label.str.contains(r"^\d+$")).then(name).otherwise(label.str.to_lowercase())
+
+
+def attempt_history(results: Frames) -> pl.DataFrame:
+    """One row for each dated attempt. A running one ends on the hour, so that it seldom changes."""
+    jobs, attempts, ledger, findings = (
+        JOB_PARTS[view].conform(results[view]) for view in (JOBS, ATTEMPTS, LEDGER, FINDINGS)
+    )
+    losses = ledger.filter(pl.col("entry").is_in([Entry.STALL, Entry.LOST_WORK]))
+    losses = losses.group_by(KEY).agg(lost_h=pl.col("gpu_seconds").sort().sum() / S_PER_HOUR)
+    causes = findings.filter(pl.col("fault_id").is_not_null()).select(
+        *KEY, "fault_id", fault_host=short_hosts(pl.col("hosts").list.first())
+    )
+    is_running = pl.col("state").eq_missing("RUNNING")
+    on_the_hour_us = pl.max_horizontal("start_us", pl.col("end_us") // HOUR_US * HOUR_US)
+    return (
+        with_epoch_us(attempts)
+        .drop_nulls(["start_us", "end_us"])
+        .filter(pl.col("gpus").ne_missing(0))
+        .join(jobs, on="job_id", how="left")
+        .join(losses, on=KEY, how="left")
+        .join(causes, on=KEY, how="left")
+        .with_columns(
+            pl.col("cluster", "provider").fill_null(""),
+            end_us=pl.when(is_running).then(on_the_hour_us).otherwise("end_us"),
+            lost_h=pl.when(~is_running).then("lost_h"),
+        )
+        .sort(KEY)
+    )
+
+
+def holdings(history: pl.DataFrame, outages: pl.DataFrame) -> pl.DataFrame:
+    """A row for each attempt and host, with what its end says of the hardware.
+
+    `failure` is `hardware`, `unexplained` or null. `culprit` is the one host known to be at fault.
+    An `is_echo` failure only repeats another, as when one fault kills all the jobs of a node.
+    """
+    is_users = pl.col("charged_to").eq_missing(Party.USER)
+    held = (
+        history.with_row_index("row")
+        .with_columns(size=pl.col("hosts").list.len())
+        .filter(pl.col("size") > 0)
+        .explode("hosts")
+        .with_columns(host=short_hosts(pl.col("hosts")))
+        .drop("hosts")
+    )
+    downs = with_epoch_us(outages).filter(~pl.col("is_planned"))
+    ended = held.filter(pl.col("is_interruption") & ~is_users)
+    taken_out = (
+        ended.select("row", "host", "cluster", from_us=pl.col("end_us") - _BEFORE_END_US)
+        .sort("from_us")
+        .join_asof(
+            downs.select("host", down_cluster="cluster", down_us="start_us").sort("down_us"),
+            left_on="from_us",
+            right_on="down_us",
+            by="host",
+            strategy="forward",
+            tolerance=_BEFORE_END_US + _AFTER_END_US,
+            check_sortedness=False,
+        )
+        .filter(
+            pl.col("down_us").is_not_null(),
+            (pl.col("cluster") == "")
+            | (pl.col("down_cluster") == pl.col("cluster")).fill_null(True),
+        )
+        .group_by("row")
+        .agg(downs=pl.len(), down_host=pl.col("host").first())
+    )
+    is_hardware = pl.col("cause").is_in(_HARDWARE) | pl.col("downs").is_not_null()
+    held = held.join(taken_out, on="row", how="left").with_columns(
+        failure=pl.when(pl.col("is_interruption") & ~is_users).then(
+            pl.when(is_hardware).then(pl.lit("hardware")).otherwise(pl.lit("unexplained"))
+        ),
+        culprit=pl.coalesce(
+            "fault_host",
+            short_hosts(pl.col("failed_node")),
+            pl.when(pl.col("downs") == 1).then("down_host"),
+            pl.when(pl.col("size") == 1).then("host"),
+        ).cast(TEXT),
+    )
+    return held.with_columns(is_echo=pl.col("row").is_in(_echoes(held).implode()))
+
+
+def _echoes(held: pl.DataFrame) -> pl.Series:
+    suspects = held.filter(
+        pl.col("failure").is_not_null(), (pl.col("culprit") == pl.col("host")).fill_null(True)
+    ).sort("end_us", "row")
+
+    def before(name: str) -> pl.Expr:
+        return pl.col(name).shift().over("cluster", "host", "failure")
+
+    is_soon = pl.col("end_us") - before("end_us") <= _TOGETHER_US
+    is_same_event = (pl.col("start_us") < before("end_us")) | (pl.col("job_id") == before("job_id"))
+    is_echo = (is_soon & is_same_event) | (pl.col("fault_id") == before("fault_id"))
+    return suspects.filter(is_echo)["row"].unique()

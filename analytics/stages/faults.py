@@ -1,0 +1,65 @@
+"""Tie the faults of a job's nodes to the attempts that they ended, and price them."""
+
+from flopledger.analytics.assembly.model import Sign
+from flopledger.analytics.findings import INDIRECT, Finding
+from flopledger.analytics.health.ties import Tie, ties_of
+from flopledger.analytics.stages.case import US_PER_HOUR, Case
+from flopledger.core.results import Cause, Entry, Party
+from flopledger.core.xids import Blame
+
+_PARTIES = {
+    Blame.HARDWARE: Party.PROVIDER,
+    Blame.APPLICATION: Party.USER,
+    Blame.UNKNOWN: Party.UNKNOWN,
+}
+_BY_TIME_ALONE = (
+    "No input says that the job ran on that node: only the time and the folder link them."
+)
+
+
+def tie_faults(case: Case) -> None:
+    findings: dict[str, Finding] = {}
+    for number, attempt in enumerate(case.attempts if case.job.faults else (), 1):
+        for tie in ties_of(case.job, attempt):
+            fault = tie.fault
+            if not tie.has_stopped_it:
+                findings.setdefault(fault.fault_id, fault.finding(case.job.places))
+                continue
+            finding = _fatal_finding(case, tie, number)
+            findings.pop(fault.fault_id, None)
+            findings[f"{fault.fault_id} {number}"] = finding
+            cause = Cause.XID if fault.code else Cause.HARDWARE_ERROR
+            summary = fault.summary(case.job.places)
+            attempt.signs.append(
+                Sign(cause, fault.start_us, summary, _PARTIES[fault.meaning.blame])
+            )
+    case.findings += findings.values()
+
+
+def _fatal_finding(case: Case, tie: Tie, number: int) -> Finding:
+    finding = tie.fault.finding(case.job.places)
+    is_running = case.attempts[number - 1].state == "RUNNING"
+    finding.attempt = number
+    finding.summary += f" It {'has stalled' if is_running else 'ended'} attempt {number}."
+    finding.evidence[1:1] = filter(None, [tie.reason, None if tie.is_placed else _BY_TIME_ALONE])
+    if not tie.is_placed:
+        finding.confidence = min(finding.confidence, INDIRECT)
+    return finding
+
+
+def price_faults(case: Case) -> None:
+    """The wait for its end, the steps thrown away, and the next attempt's start."""
+    for finding in case.findings:
+        if finding.kind != "gpu_fault" or finding.attempt is None or not case.result.ledger:
+            continue
+        ended, *later = case.booked[finding.attempt - 1 : finding.attempt + 1]
+        lost_us = ended.gpu_us.get(Entry.STALL, 0) + ended.gpu_us.get(Entry.LOST_WORK, 0)
+        if ended.attempt.steps.is_empty():
+            after_us = max((ended.attempt.end_us or 0) - (finding.start_us or 0), 0)
+            lost_us = max(lost_us, min(after_us, ended.attempt.duration_us or 0) * ended.gpus)
+            finding.evidence.append("With no steps, its cost leaves out the work not yet saved.")
+        for entry in (Entry.STARTUP, Entry.RESTORE):
+            lost_us += sum(one.gpu_us.get(entry, 0) for one in later)
+        finding.cost_gpu_hours = lost_us / US_PER_HOUR
+        if ended.attempt.state == "RUNNING":
+            finding.lost_gpu_hours_per_hour = ended.gpus

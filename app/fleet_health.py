@@ -1,0 +1,153 @@
+"""Keep the fleet's health up to date, reading only what the changes touch."""
+
+from collections.abc import Iterator, Mapping
+
+import polars as pl
+
+from flopledger.analytics.assembly.model import Stream
+from flopledger.analytics.health.book import FaultBook
+from flopledger.analytics.health.fleet import Fleet
+from flopledger.analytics.health.host_names import gpu_places
+from flopledger.analytics.health.signals import CONTEXT_US, window_signals
+from flopledger.core.facts import (
+    CHECK_RUNS,
+    GPU_DEVICES,
+    GPU_SAMPLES,
+    GPU_XIDS,
+    JOB_EVENTS,
+    SPANS,
+    STREAMS,
+)
+from flopledger.core.frames import INT, Frames, Table
+from flopledger.core.health import FLEET_FINDINGS, FLEET_TABLES, GPU_SIGNALS, WINDOW_US
+from flopledger.core.places import Places
+from flopledger.core.results import FINDINGS, JOBS
+from flopledger.sql import fleet_health, publishing
+from flopledger.sql.store import Store
+
+_GPU_WINDOWS_IN_A_QUERY = 500_000
+_SIGNAL_KEYS = ("gpu", "name", "time", "value")
+
+
+def update_signals(store: Store, changes: pl.DataFrame, gpus: pl.DataFrame) -> set[str]:
+    """Redo the windows that the changes bear on, and give the nodes whose signals changed."""
+    nodes: set[str] = set()
+    hosts = gpus.select("gpu", "host")
+    for from_us, until_us in _stretches(changes, len(gpus)):
+        windows = fleet_health.read_windows(store, max(from_us - CONTEXT_US, 0), until_us)
+        if windows.is_empty():
+            continue
+        new = window_signals(windows, hosts).filter(pl.col("time").cast(INT) >= from_us)
+        # Signals outlive their samples, and stand wherever those have expired.
+        sampled = windows.join(hosts, on="gpu", how="left").select("host", "window_us")
+        old = fleet_health.read_signals_between(store, from_us, until_us)
+        old = (
+            old.join(hosts, on="gpu", how="left")
+            .with_columns(window_us=pl.col("time").cast(INT) // WINDOW_US * WINDOW_US)
+            .join(sampled, on=["host", "window_us"], how="semi", nulls_equal=True)
+            .select(old.columns)
+        )
+        written = fleet_health.write_changed(store, GPU_SIGNALS.name, _SIGNAL_KEYS, old, new)
+        nodes.update(written["node"].unique())
+    return nodes
+
+
+def _stretches(changes: pl.DataFrame, gpus: int) -> Iterator[tuple[int, int]]:
+    sampled = changes.filter(pl.col("source") == GPU_SAMPLES.name).drop_nulls("start_us")
+    edges = sampled.select(
+        pl.col("start_us") // WINDOW_US * WINDOW_US,
+        (pl.col("end_us") // WINDOW_US + 1) * WINDOW_US + CONTEXT_US,
+    )
+    joined: list[list[int]] = []
+    for from_us, until_us in edges.unique().sort("start_us").iter_rows():
+        if joined and from_us <= joined[-1][1] + CONTEXT_US:
+            joined[-1][1] = max(joined[-1][1], until_us)
+        else:
+            joined.append([from_us, until_us])
+    step_us = max(_GPU_WINDOWS_IN_A_QUERY // max(gpus, 1) * WINDOW_US, 2 * CONTEXT_US)
+    for first_us, last_us in joined:
+        for from_us in range(first_us, last_us, step_us):
+            yield from_us, min(from_us + step_us, last_us)
+
+
+def _as_findings(rows: pl.DataFrame) -> pl.DataFrame:
+    return FINDINGS.conform(rows.with_columns(ranks=pl.lit([], FINDINGS.columns["ranks"])))
+
+
+class FleetHealth:
+    """Every worker needs the faults, for its own jobs. Only the leader writes."""
+
+    def __init__(self, store: Store, *, is_leader: bool) -> None:
+        self.book = FaultBook()
+        self._store, self._is_leader = store, is_leader
+        self._fleet = Fleet()
+        self._gpus: pl.DataFrame | None = None
+        self._files: set[int] = set()
+        self._runs: dict[str, int] = {}
+        self._mark: int | None = None
+        self._published: dict[Table, pl.DataFrame] = {}
+        self._unpublished: dict[Table, pl.DataFrame] = {}
+
+    def take_in(self, changes: pl.DataFrame, streams: Mapping[int, Stream], facts: Frames) -> None:
+        """Call it before the jobs are assembled. `facts` has all of GPU_DEVICES and SPANS."""
+        store, book = self._store, self.book
+        gpus = gpu_places(facts[GPU_DEVICES])
+        sources = set(changes["source"].unique())
+        files = {key for key, stream in streams.items() if not stream.is_live}
+        # A file's facts were invisible until its stream came, and are replaced if it is read again.
+        new_files = files - self._files
+        reread = self._files.intersection(changes.filter(source=STREAMS.name)["stream"])
+        is_afresh = self._gpus is None or bool(reread or self._files - files)
+        has_moved = self._gpus is None or not gpus.equals(self._gpus)
+        book.set_sampled(facts[SPANS])
+        if has_moved:
+            book.set_gpus(gpus)
+        signalled = set(changes.filter(source=GPU_SIGNALS.name)["job"])
+        if self._is_leader and (written := update_signals(store, changes, gpus)):
+            signalled |= written
+            fleet_health.announce_signals(store, written)
+        tables = [GPU_XIDS.name, GPU_SIGNALS.name, CHECK_RUNS.name]
+        has_news = signalled or new_files or sources & {*tables, JOB_EVENTS.name}
+        if not (is_afresh or has_moved or has_news):
+            return
+        present = fleet_health.tables_with_rows(store, tables)
+        if GPU_XIDS.name in present or book.by_node:
+            logging = new_files.union(changes.filter(source=GPU_XIDS.name)["stream"])
+            nodes = None if is_afresh or has_moved else fleet_health.logging_nodes(store, logging)
+            book.set_bursts(fleet_health.read_bursts(store, nodes), nodes)
+        if GPU_SIGNALS.name in present or book.by_node:
+            nodes = None if is_afresh else signalled
+            book.set_signals(fleet_health.read_signals(store, nodes), nodes)
+        if CHECK_RUNS.name in present and (is_afresh or new_files):
+            self._fleet.set_facts({CHECK_RUNS: store.read_table(CHECK_RUNS)})
+        if is_afresh or new_files or len(changes.filter(source=JOB_EVENTS.name, job="")):
+            self._fleet.set_facts(fleet_health.read_node_events(store))
+        self._gpus, self._files = gpus, files
+
+    def results_with(
+        self, results: Frames, streams: Mapping[int, Stream], places: Places
+    ) -> Frames:
+        """The results of every job, with the fleet's added. Nothing is stored."""
+        self._fleet.set_jobs(results, results[JOBS]["job_id"].to_list())
+        fleet = self._fleet.changed_results(self.book, streams, places)
+        findings = pl.concat([results[FINDINGS], _as_findings(fleet.pop(FLEET_FINDINGS))])
+        return {**results, **fleet, FINDINGS: findings}
+
+    def publish(self, streams: Mapping[int, Stream], places: Places) -> None:
+        """Call it after the jobs' results are stored."""
+        if not self._is_leader:
+            return
+        store = self._store
+        if (mark := fleet_health.results_mark(store)) != self._mark:
+            runs = {job_id: one.run for job_id, one in publishing.read_pointers(store).items()}
+            redone = {job_id for job_id, _ in runs.items() - self._runs.items()}
+            self._fleet.set_jobs(fleet_health.read_job_parts(store, redone), redone)
+            self._runs, self._mark = runs, mark
+        # What a failed write leaves here goes with the next.
+        self._unpublished |= self._fleet.changed_results(self.book, streams, places)
+        for table in (table for table in FLEET_TABLES if table in self._unpublished):
+            old = self._published.pop(table, None)
+            old = fleet_health.read_results(store, table) if old is None else old
+            new, key = self._unpublished[table], next(iter(table.columns))
+            fleet_health.write_changed(store, f"result_{table.name}", [key], old, new)
+            self._published[table] = self._unpublished.pop(table)

@@ -1,0 +1,85 @@
+"""The host and the clocks in whatever stands before a kernel message."""
+
+import re
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from flopledger.core.errors import InputError
+from flopledger.core.facts import ANY_YEAR
+from flopledger.core.frames import US_PER_S
+from flopledger.ingest.parsing.times import TimeReader
+
+_DATED = re.compile(
+    r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[-+]\d\d:?\d\d| UTC)?"
+    r"|[A-Za-z]{3} [A-Za-z]{3} +\d\d? \d\d:\d\d:\d\d \d{4}"
+    r"|[A-Za-z]{3} +\d\d? \d{4} \d\d:\d\d:\d\d"
+    r"|(?<![\d.])\d{10}\.\d{6}"
+)
+_YEARLESS = re.compile(
+    r"(?:(?P<number>\d\d?)[月월]|(?P<name>[^\W\d_]{3,9})\.?) *(?P<day>\d\d?) "
+    r"(?P<hour>\d\d):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?(?P<year> \d{4}\b)?"
+)
+# The journal prints months in its reader's language. These are the starts of their names in
+# English, German, French, Spanish, Portuguese, Italian, Dutch and Russian.
+_MONTH_STARTS = (
+    "jan ene gen янв",
+    "feb fév fev фев",
+    "mar mär mrt мар",
+    "apr avr abr апр",
+    "may mai mag mei мая май",
+    "jun juin giu июн",
+    "jul juil lug июл",
+    "aug aoû ago авг",
+    "sep set сен",
+    "oct okt out ott окт",
+    "nov ноя",
+    "dec dez déc dic дек",
+)
+_UPTIME = re.compile(r"\[ *(\d{1,9}\.\d{6})\]|^\d{1,3},\d+,(\d{1,15}),")
+# The word before `kernel:` is the host, unless it is the end of the time.
+_HOST = re.compile(r"(?:^|\s)(\w[\w.-]*) (?:kern\.\w+ )?kernel(?::| - )")
+_PARALLEL_SHELL_HOST = re.compile(r"(?!kern(?:el)?:)([A-Za-z][\w.-]*|\d+(?:\.\d+){3}): +[\[<k]")
+_NOT_A_HOST = re.compile(r"[\d.]{1,6}|\d{10}\.\d+|localhost.*|.*\.(log|txt)")
+
+
+def host(prefix: str) -> str | None:
+    match = _HOST.search(prefix) or _PARALLEL_SHELL_HOST.match(prefix)
+    if not match or match[1] == "kernel" or _NOT_A_HOST.fullmatch(match[1]):
+        return None
+    return match[1]
+
+
+def time_us(prefix: str, times: TimeReader) -> int | None:
+    if match := _DATED.search(prefix):
+        with suppress(InputError):  # a month's name in another language
+            return times.epoch_us(match[0].replace(",", "."))
+    match = _YEARLESS.search(prefix)
+    if match and match["year"] and (moment := _moment(match, int(match["year"]))):
+        with suppress(InputError):
+            return times.epoch_us(moment.replace(tzinfo=None).isoformat())
+    return None
+
+
+def yearless_us(prefix: str) -> int | None:
+    """The local date and time, as if they were UTC in ANY_YEAR."""
+    match = _YEARLESS.search(prefix)
+    moment = match and _moment(match, ANY_YEAR)
+    return round(moment.timestamp() * US_PER_S) if moment else None
+
+
+def uptime_s(prefix: str) -> float | None:
+    if not (match := _UPTIME.search(prefix)):
+        return None
+    return float(match[1]) if match[1] else int(match[2]) / US_PER_S
+
+
+def _moment(match: re.Match[str], year: int) -> datetime | None:
+    name = (match["name"] or "").lower()
+    named = (n for n, text in enumerate(_MONTH_STARTS, 1) if name.startswith(tuple(text.split())))
+    month = int(match["number"] or next(named, 0))
+    second, microsecond = divmod(round(float(match["second"] or 0) * US_PER_S), US_PER_S)
+    day, hour, minute = (int(match[part]) for part in ("day", "hour", "minute"))
+    try:
+        return datetime(year, month, day, hour, minute, second, microsecond, UTC)
+    except ValueError:
+        return None
