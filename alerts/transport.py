@@ -6,6 +6,7 @@ import os
 import ssl
 import time
 from email.utils import parsedate_to_datetime
+from functools import cache
 from http.client import responses
 from typing import NamedTuple
 
@@ -55,8 +56,13 @@ def _client(url: httpx2.URL, timeout_s: float) -> httpx2.Client:
     except ValueError:
         is_local = url.host == "localhost"
     # A client with a transport of its own uses no proxy from the environment.
-    transport = httpx2.HTTPTransport() if is_local else None
-    return httpx2.Client(timeout=timeout_s, follow_redirects=False, transport=transport)
+    transport = httpx2.HTTPTransport(verify=_trust()) if is_local else None
+    return httpx2.Client(verify=_trust(), timeout=timeout_s, follow_redirects=False, transport=transport)
+
+
+@cache
+def _trust() -> ssl.SSLContext:
+    return httpx2.create_ssl_context()
 
 
 def _cause(error: BaseException) -> str:

@@ -119,6 +119,12 @@ class IdleAllocation(_OfFindings, frozen=True, kw_only=True):
     KINDS: ClassVar[tuple[str, ...]] = ("idle_gpus",)
     PRECEDENCE: ClassVar[int] = 7
 
+    def is_grave(self, finding: Row, rate: float | None) -> bool:
+        """Short pauses, hours apart, make one finding too."""
+        hours = ((finding["end_us"] or 0) - finding["start_us"]) / US_PER_S / S_PER_HOUR
+        idle_gpus = finding["lost_gpu_hours_per_hour"] or 1
+        return bool((finding["cost_gpu_hours"] or 0) >= idle_gpus * hours / 2)
+
     def watched_us(self, run: Run, attempt: Row) -> int:
         during = (row["end_us"] for row in run.periods if row["start_us"] < attempt["end_us"])
         return max(during, default=0)

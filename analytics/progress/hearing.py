@@ -7,6 +7,7 @@ import polars as pl
 
 from flopledger.core.facts import COLLECTIVES, HEARD, JOB_EVENTS, LOG_FACTS
 from flopledger.core.frames import US_PER_S
+from flopledger.core.sdk import SDK_STEPS
 from flopledger.core.hosts import short_host
 
 REMEMBERED_US = 900 * US_PER_S
@@ -63,13 +64,13 @@ class Hearing:
         traced = dated.filter(source == COLLECTIVES.name).group_by("stream")
         for stream, end_us, at_us in traced.agg(pl.col("end_us", "received_us").max()).iter_rows():
             self._arrive(stream, end_us, at_us)
-        others = dated.filter(source.is_in([HEARD, LOG_FACTS.name, JOB_EVENTS.name]))
+        others = dated.filter(source.is_in([HEARD, LOG_FACTS.name, JOB_EVENTS.name, SDK_STEPS.name]))
         columns = ("source", "stream", "job", "end_us", "received_us")
         for kind, stream, name, end_us, at_us in others.sort("received_us")[columns].iter_rows():
             if kind == HEARD:
                 self._hear(name if "/" in name else short_host(name), min(end_us, at_us), at_us)
             else:
-                self._arrive(name or stream, end_us, at_us)
+                self._arrive(name if kind == JOB_EVENTS.name else stream, end_us, at_us)
 
     def _hear(self, name: str, heard_us: int, received_us: int) -> None:
         voice = self._voices.setdefault(name, _Voice(heard_us, received_us))

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from flopledger.analytics.assembly.logs import ASSEMBLERS
+from flopledger.core.sdk import SDK_FORMAT
 from flopledger.analytics.assembly.model import Attempt, Job, Stream
 from flopledger.analytics.assembly.running import Present
 from flopledger.analytics.progress.hearing import Arrivals
@@ -15,6 +17,7 @@ CURRENT_WITHIN_US = 90 * US_PER_S
 _USUAL_DELAY_US = 10 * US_PER_S
 # A request that times out is sent again after about this long, so a backlog can pause so.
 _STUCK_BACKLOG_US = 90 * US_PER_S
+_LOGS = (LIVE_TRAINER, *ASSEMBLERS)
 
 
 class Witness(NamedTuple):
@@ -72,8 +75,9 @@ def witnesses(
         return [hearing.arrivals[key] for key in keys if key in hearing.arrivals]
 
     if not (is_traced and attempt.steps.is_empty()):
-        logs = _of_this_attempt([s for s in own if s.format == LIVE_TRAINER], attempt, present)
-        arrivals = arrivals_of([*(log.stream for log in logs), *_names(job)])
+        logs = _of_this_attempt([s for s in own if s.format in _LOGS], attempt, present)
+        trainers = (s.stream for s in own if s.format == SDK_FORMAT)
+        arrivals = arrivals_of([*(log.stream for log in logs), *trainers, *_names(job)])
         burst_us = 2 * max((one.usual_gap_us for one in arrivals), default=0)
         names, quorum = _reporters(job, logs, present)
         yield witness(names, arrivals, max(allowed_us, burst_us), quorum)
@@ -81,7 +85,7 @@ def witnesses(
         traces = _of_this_attempt(
             [s for s in own if s.format == "nccl_inspector"], attempt, present
         )
-        arrivals = arrivals_of([stream.stream for stream in own if stream.format != LIVE_TRAINER])
+        arrivals = arrivals_of([trace.stream for trace in traces])
         lag_us = max(((one.last_us, one.lag_us) for one in arrivals), default=(0, 0))[1]
         stuck_us = _STUCK_BACKLOG_US if lag_us > 3 * _USUAL_DELAY_US else 0
         # Collectives stop on every host together, so any one collector can tell.
