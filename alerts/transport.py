@@ -57,7 +57,9 @@ def _client(url: httpx2.URL, timeout_s: float) -> httpx2.Client:
         is_local = url.host == "localhost"
     # A client with a transport of its own uses no proxy from the environment.
     transport = httpx2.HTTPTransport(verify=_trust()) if is_local else None
-    return httpx2.Client(verify=_trust(), timeout=timeout_s, follow_redirects=False, transport=transport)
+    return httpx2.Client(
+        verify=_trust(), timeout=timeout_s, follow_redirects=False, transport=transport
+    )
 
 
 @cache

@@ -16,7 +16,7 @@ from flopledger.analytics.assembly.telemetry import find_pieces
 from flopledger.analytics.health.book import FaultBook
 from flopledger.analytics.job import analyse_job
 from flopledger.analytics.job_telemetry import job_telemetry
-from flopledger.analytics.progress.stretches import watch_progress
+from flopledger.analytics.progress.stretches import stalled_since_us, watch_progress
 from flopledger.analytics.stages.case import JobResult
 from flopledger.core.facts import (
     ALLOCATIONS,
@@ -101,8 +101,7 @@ def result_of(
     progress = watch_progress(job, streams, telemetry.get(COLLECTIVES), present)
     result = analyse_job(job, job_telemetry(job, telemetry, streams), options)
     result.progress = progress
-    if progress and job.attempts[-1].is_stalled:
-        result.job["stalled_since"] = progress[-1]["end"]
+    result.job["stalled_since"] = stalled_since_us(job, progress, present)
     result.job["is_live"] = any(s.is_live and s.format not in _OF_HOSTS for s in own)
     result.job["notes"] += _zone_notes(own)
     result.job |= {"job_id": job.job_id, "inputs": sorted({stream.path for stream in own})}

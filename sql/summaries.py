@@ -38,6 +38,7 @@ _DATES = {
     COLLECTIVES: _EXTENT,
     LOG_FACTS: (pl.col("observed").filter(pl.col("kind") == Kind.STEP).max().alias("end"),),
     JOB_EVENTS: (pl.col("time").filter(pl.col("event") == "step").max().alias("end"),),
+    SDK_STEPS: (pl.col("time").filter(pl.col("kind") == "step").max().alias("end"),),
 }
 
 

@@ -7,8 +7,8 @@ import polars as pl
 
 from flopledger.core.facts import COLLECTIVES, HEARD, JOB_EVENTS, LOG_FACTS
 from flopledger.core.frames import US_PER_S
-from flopledger.core.sdk import SDK_STEPS
 from flopledger.core.hosts import short_host
+from flopledger.core.sdk import SDK_STEPS
 
 REMEMBERED_US = 900 * US_PER_S
 # After an outage a collector's queues come back one by one, within its longest retry of 10 s.
@@ -64,7 +64,9 @@ class Hearing:
         traced = dated.filter(source == COLLECTIVES.name).group_by("stream")
         for stream, end_us, at_us in traced.agg(pl.col("end_us", "received_us").max()).iter_rows():
             self._arrive(stream, end_us, at_us)
-        others = dated.filter(source.is_in([HEARD, LOG_FACTS.name, JOB_EVENTS.name, SDK_STEPS.name]))
+        others = dated.filter(
+            source.is_in([HEARD, LOG_FACTS.name, JOB_EVENTS.name, SDK_STEPS.name])
+        )
         columns = ("source", "stream", "job", "end_us", "received_us")
         for kind, stream, name, end_us, at_us in others.sort("received_us")[columns].iter_rows():
             if kind == HEARD:

@@ -71,6 +71,16 @@ def watch_progress(
     return rows
 
 
+def stalled_since_us(job: Job, rows: list[Row], present: Present | None) -> int | None:
+    """After the analysis, in which a trainer's other ranks may have vouched for a silent one."""
+    if not (present and rows and job.attempts[-1].is_stalled):
+        return None
+    if job.attempts[-1].state != "RUNNING" or present.now_us < rows[-1]["overdue"]:
+        return None
+    rows[-1]["silence"] = STALLED
+    return int(rows[-1]["end"])
+
+
 class _Watch:
     def __init__(
         self,

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from flopledger.analytics.assembly.logs import ASSEMBLERS
-from flopledger.core.sdk import SDK_FORMAT
 from flopledger.analytics.assembly.model import Attempt, Job, Stream
 from flopledger.analytics.assembly.running import Present
 from flopledger.analytics.progress.hearing import Arrivals
 from flopledger.core.facts import LIVE_TRAINER, job_voice, pause_voice
 from flopledger.core.frames import US_PER_S
 from flopledger.core.hosts import short_host
+from flopledger.core.sdk import SDK_FORMAT
 
 CURRENT_WITHIN_US = 90 * US_PER_S
 # A collector polls a log every 5 s and batches for 1 s.

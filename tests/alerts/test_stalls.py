@@ -81,7 +81,9 @@ class Listener:
         evidence.set_logs(table(LOG_FACTS))
         evidence.set_events(table(JOB_EVENTS))
         traces = table(COLLECTIVES)
-        pieces = find_pieces(spans_of({COLLECTIVES: traces}).with_columns(gpu=pl.lit("")), GPU_DEVICES.empty())
+        pieces = find_pieces(
+            spans_of({COLLECTIVES: traces}).with_columns(gpu=pl.lit("")), GPU_DEVICES.empty()
+        )
         (job,) = assemble_jobs(evidence, pieces, present)
         return job, evidence.streams, traces, present
 
