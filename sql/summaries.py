@@ -20,7 +20,7 @@ from flopledger.core.facts import (
     Kind,
 )
 from flopledger.core.frames import ID, REAL, Frames
-from flopledger.core.sdk import SDK_RANKS
+from flopledger.core.sdk import SDK_RANKS, SDK_STEPS
 from flopledger.core.traces import DATED_US, NCCL_LINES, TRACE_EVENTS, Said
 
 _EXTENT = (pl.col("time").min().alias("start"), pl.col("time").max().alias("end"))

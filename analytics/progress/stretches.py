@@ -18,6 +18,7 @@ from flopledger.analytics.progress.allowance import (
     Place,
     Rhythm,
 )
+from flopledger.analytics.setup import attempt_settings
 from flopledger.core.frames import US_PER_S
 from flopledger.core.patience import Patience
 from flopledger.core.results import Entry
@@ -96,6 +97,7 @@ class _Watch:
         self._has_steps = any(len(one.steps) for one in job.attempts)
         self.beats = _step_beats(attempt) if self._has_steps else list(map(_Beat, traced_us))
         self._gaps_us: deque[int] = deque(maxlen=RECENT_GAPS)
+        self._settings = attempt_settings(job, attempt)
         self._last = _Beat(0)
         self._seen = 0
 
@@ -163,7 +165,7 @@ class _Watch:
         return Place(last.step, last.steps, tuple(self._gaps_us), is_starting, is_announced)
 
     def _allowance(self, place: Place) -> Allowance:
-        allowed = self._rhythm.allowance(place, self._attempt.settings)
+        allowed = self._rhythm.allowance(place, self._settings)
         least_us = round(_TRACED_MINIMUMS * self._patience.min_s * US_PER_S)
         if self._has_steps or allowed.length_us > least_us:
             return allowed

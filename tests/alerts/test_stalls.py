@@ -182,6 +182,12 @@ def test_a_first_evaluation_is_allowed_for_where_the_log_states_its_interval(eve
     assert listener.silence(400) == silence
 
 
+def test_a_run_that_has_reached_its_last_step_is_given_an_hour_to_leave():
+    listener = Listener()
+    listener.lines(160, megatron(planned=10).lines)
+    assert [listener.silence(at_s) for at_s in (3700, 3800)] == [None, "stalled"]
+
+
 def test_a_collector_that_dies_is_no_stall_and_takes_one_back_to_unknown():
     listener, at_s = after(steps(1, 40, 60, 2))
     listener.beat(at_s)
