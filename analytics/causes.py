@@ -30,7 +30,6 @@ _PARTIES = {
 _RANKS = {cause: rank for rank, cause in enumerate(_PARTIES)}
 _PLANNED = (Cause.TIME_LIMIT, Cause.CANCELLED, Cause.PREEMPTED, Cause.RESIZED, Cause.REQUEUED)
 _HARDWARE = (Cause.XID, Cause.NODE_FAILURE, Cause.HARDWARE_ERROR)
-INTERRUPTIONS = frozenset(_PARTIES).difference(_PLANNED)
 
 # A job that is told to stop has this long to do so, beyond the time between its logged steps.
 _GRACE_US = 180 * US_PER_S
@@ -41,9 +40,12 @@ class Ending(NamedTuple):
     detail: str | None = None
     charged_to: Party | None = None
     detection_us: int | None = None
+    is_interruption: bool = False
 
 
-def ending_of(attempt: Attempt, was_restarted: bool, progress_us: int | None) -> Ending:
+def ending_of(
+    attempt: Attempt, progress_us: int | None, *, was_restarted: bool, steps_redone: int
+) -> Ending:
     """`progress_us` is when it last made any, where some input would have shown more."""
     if attempt.state in ORDERLY_STATES:
         return Ending(Cause.COMPLETED)
@@ -53,6 +55,8 @@ def ending_of(attempt: Attempt, was_restarted: bool, progress_us: int | None) ->
     detection_us = None
     if progress_us is not None and attempt.end_us is not None:
         detection_us = max(attempt.end_us - progress_us, 0)
+        if not detection_us and not attempt.authority:
+            detection_us = None  # nothing dates the end
     has_hung = detection_us is not None and detection_us > _GRACE_US + 2 * _last_row_us(attempt)
 
     signs = [*attempt.signs, Sign(cause_of_state(attempt.state))]
@@ -64,7 +68,10 @@ def ending_of(attempt: Attempt, was_restarted: bool, progress_us: int | None) ->
     if has_hung and sign.cause in (Cause.TIME_LIMIT, Cause.CANCELLED):
         detail = "It had stopped making progress long before, for a reason that no input shows."
         return Ending(sign.cause, detail, Party.UNKNOWN, detection_us)
-    return Ending(sign.cause, sign.detail, charged_to, detection_us)
+    # Many trainers say nothing as they stop, and a clean resume shows that this one meant to.
+    is_handover = attempt.state in OPEN_STATES and sign.cause is Cause.UNKNOWN and not steps_redone
+    is_interruption = sign.cause not in _PLANNED and (has_hung or not is_handover)
+    return Ending(sign.cause, sign.detail, charged_to, detection_us, is_interruption)
 
 
 def _last_row_us(attempt: Attempt) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from flopledger.analytics.assembly.model import Job
 from flopledger.analytics.findings import Finding
 from flopledger.analytics.job_telemetry import JobTelemetry
-from flopledger.core.results import Entry
+from flopledger.core.results import Cause, Entry
 
 _SMALL_LOSS = 0.02
 _LOW_COVERAGE = 0.9
@@ -40,6 +40,18 @@ _LOSSES = {
     Entry.IDLE: ("idle GPUs", "Release the GPUs that stand unused, or ask for fewer."),
 }
 
+_DEATHS = {
+    Cause.XID: ("a GPU's Xid", "Restart it; `xid_events` names the GPU."),
+    Cause.NODE_FAILURE: ("a node's failure", "Restart it, and ask the provider about the node."),
+    Cause.HARDWARE_ERROR: ("a GPU's error", "Find the host in its error stream, and avoid it."),
+    Cause.OUT_OF_MEMORY: ("running out of memory", "Use a smaller micro-batch, or more memory."),
+    Cause.STORAGE_ERROR: ("a storage error", "Check the file system's space, quota and health."),
+    Cause.PROGRAM_ERROR: ("an error in the program", "Mend the error before restarting."),
+    Cause.CUDA_ERROR: ("a CUDA error", "Add the hosts' kernel logs: an Xid tells code from GPU."),
+    Cause.NETWORK_ERROR: ("a lost connection", "Find the first error among all ranks' logs."),
+    Cause.WATCHDOG: ("a collective that timed out", _LOSSES[Entry.STALL][1]),
+}
+
 _STEPS = "A trainer log or an event table with steps, for exact goodput and MFU."
 _SCHEDULER = "The job's record from `sacct -D -P`, for the billed time and the time in the queue."
 _COLLECTIVES = "NCCL Inspector files, to find a slow rank."
@@ -61,15 +73,21 @@ def missing_inputs(job: Job, telemetry: JobTelemetry, ledger: Counter[Entry]) ->
 
 
 def verdict(
-    row: Mapping[str, Any], ledger: Counter[Entry], findings: Sequence[Finding]
+    row: Mapping[str, Any],
+    ledger: Counter[Entry],
+    findings: Sequence[Finding],
+    cause: Cause | None = None,
 ) -> tuple[str, str]:
-    """The conclusion and the next step. `findings` come most costly first."""
+    """The conclusion and the next step. `findings` come most costly first; `cause` ended the job."""
     if row["gpus"] == 0:
         return "The job held no GPUs.", "Nothing."
     if not row["attempts"]:
         return "The job never started.", "Nothing: it has used no GPU time."
     sentences = [finding.summary for finding in findings[:2]]
     next_step = findings[0].action if findings else None
+    if cause in _DEATHS:
+        sentences.append(f"It died of {_DEATHS[cause][0]}.")
+        next_step = next_step or _DEATHS[cause][1]
     known_us = ledger.total() - ledger[Entry.UNKNOWN]
     if row.get("goodput") is None:
         opening = [] if findings else ["Cannot tell how well the GPUs were used."]

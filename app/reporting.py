@@ -14,6 +14,7 @@ import click
 import orjson
 import polars as pl
 
+from flopledger.app import windowing
 from flopledger.app.analyst import Analyst, analyse_all
 from flopledger.app.cli.settings import section
 from flopledger.app.progress import ImportProgress
@@ -21,7 +22,7 @@ from flopledger.core.errors import FlopledgerError
 from flopledger.core.frames import Frames
 from flopledger.core.health import CHECKS, RELIABILITY
 from flopledger.core.options import Options
-from flopledger.core.results import FINDINGS, GPUS, JOBS, LEDGER
+from flopledger.core.results import ATTEMPTS, FINDINGS, GPUS, JOBS, LEDGER, LEDGER_PERIODS
 from flopledger.dashboards.document import Document, report_document
 from flopledger.dashboards.terminal import render
 from flopledger.dashboards.wording import counted, printable
@@ -38,7 +39,12 @@ _MIN_WIDTH = 60
 
 
 def report_files(
-    paths: Sequence[Path], options: Options, *, as_json: bool, every_job: bool
+    paths: Sequence[Path],
+    options: Options,
+    window: tuple[int, int] | None,
+    *,
+    as_json: bool,
+    every_job: bool,
 ) -> None:
     with (
         tempfile.TemporaryDirectory(prefix="flopledger-") as folder,
@@ -49,7 +55,9 @@ def report_files(
         gpus = store.read_gpus()
     _flag_stray_error_streams(inputs, results)
     rows = [{key: getattr(one, key) for key in (*_INPUT_KEYS, "error")} for one in inputs]
-    document = report_document(rows, gpus, results)
+    document = report_document(rows, gpus, windowing.cut(results, window)) | windowing.stated(
+        window
+    )
     is_usable = any(not one.error and not one.is_side_file for one in inputs)
     if is_usable or as_json:
         _print(document, as_json, every_job)
@@ -57,14 +65,24 @@ def report_files(
         raise _nothing_read(inputs)
 
 
-def report_store(location: str, options: Options, *, as_json: bool, every_job: bool) -> None:
+def report_store(
+    location: str,
+    options: Options,
+    window: tuple[int, int] | None,
+    *,
+    as_json: bool,
+    every_job: bool,
+) -> None:
     """Flags hold for this report only; the stored results stay as they are."""
     overrides = replace(options, job=None, tz=None, columns=None)
     with open_store(location) as store:
         streams = store.read_streams()
         results: Frames = {
-            view: store.read_view(view) for view in (CHECKS, RELIABILITY, JOBS, LEDGER, FINDINGS)
+            view: store.read_view(view)
+            for view in (CHECKS, RELIABILITY, JOBS, ATTEMPTS, LEDGER, FINDINGS)
         }
+        if window:
+            results = {**results, LEDGER_PERIODS: windowing.read_periods(store, window)}
         if overrides != Options():
             results = analyse_all(store, overrides)
         # The GPUs' means scan every sample, so they are read only when they will be shown.
@@ -87,7 +105,8 @@ def report_store(location: str, options: Options, *, as_json: bool, every_job: b
         streams = streams.filter(pl.col("path").is_in(results[JOBS]["inputs"][0].to_list()))
     latest = streams.unique("path", keep="last").sort("path")
     rows = latest.select(*_INPUT_KEYS, error=None).to_dicts()
-    _print(report_document(rows, gpus, results), as_json, every_job)
+    document = report_document(rows, gpus, windowing.cut(results, window))
+    _print(document | windowing.stated(window), as_json, every_job)
 
 
 def import_files(location: str, paths: Sequence[Path], options: Options) -> None:

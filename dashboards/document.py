@@ -10,7 +10,7 @@ import polars as pl
 
 from flopledger.core.frames import Frames
 from flopledger.core.health import CHECKS, RELIABILITY
-from flopledger.core.results import FINDINGS, JOBS, LEDGER, Entry
+from flopledger.core.results import ATTEMPTS, FINDINGS, JOBS, LEDGER, Entry, Party
 
 Document = dict[str, Any]
 
@@ -39,6 +39,12 @@ def report_document(
     for finding in _rows(by_cost):
         findings[finding.pop("job_id")].append(finding)
     jobs = _rows(results[JOBS].sort("job_id"))
+    attempts = defaultdict(list)
+    for attempt in _rows(results[ATTEMPTS].sort("attempt")):
+        attempts[attempt.pop("job_id")].append(attempt)
+    by_party = results[LEDGER].filter(is_lost).group_by("job_id", "charged_to")
+    owed = by_party.agg(pl.col("gpu_seconds").sort().sum().round(6)).iter_rows()
+    charged = {(job_id, party): gpu_seconds for job_id, party, gpu_seconds in owed}
     for job in jobs:
         booked = ledgers[job["job_id"]]
         is_known = job["gpu_hours"] is not None
@@ -46,6 +52,9 @@ def report_document(
         job["lost_cost"] = (
             None if job["cost"] is None else plain(lost_costs.get(job["job_id"], 0.0))
         )
+        own = {party.value: charged.get((job["job_id"], party), 0.0) for party in Party}
+        job["charged"] = own if is_known else None
+        job["attempt_details"] = attempts[job["job_id"]]
         job["findings"] = findings[job["job_id"]]
     checks, fleets = (results.get(view, view.empty()) for view in (CHECKS, RELIABILITY))
     return {

@@ -6,6 +6,7 @@ from typing import Any
 
 from flopledger.core.frames import S_PER_HOUR
 from flopledger.core.results import Entry
+from flopledger.dashboards.attempts import attempt_lines, charges, finish
 from flopledger.dashboards.calculation import against_peak, flops_rule
 from flopledger.dashboards.document import Document
 from flopledger.dashboards.terminal_health import health_lines
@@ -33,6 +34,9 @@ def render(document: Document, *, width: int, every_job: bool = False) -> str:
     jobs = sorted(document["jobs"], key=_attention)
     formats = {one["path"]: one["format"] for one in document["inputs"]}
     blocks = []
+    if window := document.get("window"):
+        edges = " ".join(f"{edge} {time}" for edge, time in window.items() if time)
+        blocks.append(iter(field("Window", edges, width)))
     if len(jobs) > 1:
         blocks.append(_job_table(jobs, width, every_job))
     blocks += [_job(job, formats, width) for job in (jobs if every_job else jobs[:1])]
@@ -68,6 +72,7 @@ def _job(job: Row, formats: dict[str, str], width: int) -> Iterator[str]:
         if job["cost"]:
             text += f"; all losses cost {job['lost_cost']:,.2f} of {job['cost']:,.2f}"
         yield from field("Losses", text, width)
+        yield from charges(job, width)
     yield from field("Next step", job["next_step"], width)
     yield ""
     if job["coverage"]:
@@ -82,6 +87,8 @@ def _job(job: Row, formats: dict[str, str], width: int) -> Iterator[str]:
         yield from field("Trainer", _trainer(job), width)
     if job["steps"]:
         yield from field("Steps", _steps(job), width)
+    yield from finish(job, width)
+    yield from attempt_lines(job, width)
     if job["collectives"] is not None:
         yield from field("NCCL", _collectives(job), width)
     for finding in job["findings"][:_MAX_FINDINGS]:

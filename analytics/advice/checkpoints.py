@@ -8,13 +8,12 @@ from flopledger.analytics.advice.failure_model import (
     mean_time_to_failure,
     young_interval,
 )
-from flopledger.analytics.advice.wording import duration
 from flopledger.analytics.assembly.model import Attempt
 from flopledger.analytics.background import blocking_phases
-from flopledger.analytics.causes import INTERRUPTIONS
 from flopledger.analytics.findings import DIRECT, INDIRECT, WEAK, Finding
 from flopledger.analytics.spans import merged
 from flopledger.analytics.stages.case import US_PER_HOUR, Case
+from flopledger.core.durations import duration
 from flopledger.core.frames import US_PER_S
 from flopledger.core.results import Cause, Entry
 
@@ -22,7 +21,8 @@ from flopledger.core.results import Cause, Entry
 _OFF_BY = 2
 _WORTH_SAYING = 0.02
 _ENOUGH_FAILURES = 5
-_UNFORESEEN = INTERRUPTIONS | {Cause.PREEMPTED}
+# A shorter job is a trial, and its settings are not those of a real run.
+_MIN_MTTF_S = 600
 
 
 def checkpoint_interval(case: Case) -> Finding | None:
@@ -33,13 +33,15 @@ def checkpoint_interval(case: Case) -> Finding | None:
     interval_s, save_s = (median(column) for column in zip(*saves, strict=True))
     if not (interval_s and save_s):
         return None
-    failures = sum(case.endings[at].cause in _UNFORESEEN for at in trained)
+    endings = [case.endings[at] for at in trained]
+    failures = sum(one.is_interruption or one.cause is Cause.PREEMPTED for one in endings)
     # With no failure yet, the next is taken to be due now: the case for frequent saves at its best.
     per_gpu_s = max(failures, 1) / (gpu_us / US_PER_S)
     mttf_s = mean_time_to_failure(case.booked[trained[-1]].gpus or 1, per_gpu_s)
     best_s = young_interval(save_s, mttf_s)
     is_rare = interval_s > _OFF_BY * best_s and failures > 0
-    if not is_rare and interval_s >= best_s / _OFF_BY:
+    is_frequent = interval_s < best_s / _OFF_BY and (failures > 0 or mttf_s >= _MIN_MTTF_S)
+    if not (is_rare or is_frequent):
         return None
 
     restart_s = _restart_s(case, trained)
@@ -65,7 +67,7 @@ def checkpoint_interval(case: Case) -> Finding | None:
         kind="checkpoint_interval",
         summary=f"It saves every {duration(interval_s)}, too {'seldom' if is_rare else 'often'} "
         f"for how often it fails; every {duration(best_s)} would save {saving:.0%} of its time.",
-        action=f"Save a checkpoint every {duration(best_s)}{in_steps}"
+        action=f"Save {'' if failures else 'no more often than '}every {duration(best_s)}{in_steps}"
         + ("." if is_rare else ", or save asynchronously."),
         confidence=DIRECT if failures >= _ENOUGH_FAILURES else WEAK if failures == 1 else INDIRECT,
         cost_gpu_hours=saving * gpu_us / US_PER_HOUR if case.gpus else None,

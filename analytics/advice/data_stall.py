@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from flopledger.analytics.advice.wording import duration
 from flopledger.analytics.findings import DIRECT, INDIRECT, Finding
 from flopledger.analytics.stages.case import US_PER_HOUR, Case
+from flopledger.core.durations import duration
 from flopledger.core.frames import US_PER_S
 from flopledger.core.results import Entry
 

@@ -7,12 +7,13 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from flopledger.analytics.advice.wording import duration
 from flopledger.analytics.findings import DIRECT, INDIRECT, Finding
 from flopledger.analytics.stages.case import US_PER_HOUR, Case
+from flopledger.core.durations import duration
 from flopledger.core.frames import US_PER_S
 
 _SLOWER = 1.1
+_AS_QUICK = 1.03
 _MIN_ROWS = 8
 _STANDARD_ERRORS = 5
 _MAX_DEPTH = 8
@@ -27,6 +28,8 @@ class _Stretch(NamedTuple):
     end: int
     before: pl.DataFrame
     """The quickest level that the job had kept until then."""
+    creeping_from: int
+    """The row after the last level that was about as quick."""
 
 
 def slowdowns(case: Case) -> list[Finding]:
@@ -57,15 +60,18 @@ def _slow_stretches(rows: pl.DataFrame) -> list[_Stretch]:
     noise = float(np.median(np.abs(np.diff(times.to_numpy()))))
     cuts = [0, *_changes(smooth, max(noise, 1e-3), _MAX_DEPTH), len(rows)]
     stretches: list[_Stretch] = []
-    quickest = rows[: cuts[1]]
+    quickest, quick_until = rows[: cuts[1]], cuts[1]
     for first, end in pairwise(cuts[1:]):
         level = rows[first:end]
         step_ratio, ratio = _ratios(level, quickest)
         if ratio >= _SLOWER:
             goes_on = bool(stretches) and stretches[-1].end == first
-            stretches.append(_Stretch(stretches.pop().first if goes_on else first, end, quickest))
+            own = stretches.pop() if goes_on else _Stretch(first, end, quickest, quick_until)
+            stretches.append(own._replace(end=end))
         elif step_ratio < 1 or step_ratio >= _SLOWER:  # the latter has a larger batch
-            quickest = level
+            quickest, quick_until = level, end
+        elif ratio < _AS_QUICK:
+            quick_until = end
     return stretches
 
 
@@ -125,6 +131,10 @@ def _finding(case: Case, rows: pl.DataFrame, stretch: _Stretch) -> Finding | Non
             f"{duration(before_us * step_ratio / US_PER_S)}, over {slow['count'].sum():,} steps."
         ],
     )
+    if stretch.creeping_from < stretch.first:
+        finding.evidence.append(
+            f"It came on gradually, from step {rows['step'][stretch.creeping_from]:,}."
+        )
     if (earlier := rows["attempt"][stretch.first - 1]) != first["attempt"]:
         moved = sorted(set(attempt.hosts) - set(case.attempts[earlier].hosts))
         where = f", which brought in {', '.join(moved[:8])}" if moved else ""

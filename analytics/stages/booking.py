@@ -20,10 +20,21 @@ _SOURCES = ("steps", "collectives", "counters")
 
 def judge(case: Case) -> None:
     """Signs of how an attempt ended must be on it by now."""
+    if any(not attempt.steps.is_empty() for attempt in case.attempts):
+        _judge_steps(case)
+    for at, attempt in enumerate(case.attempts):
+        case.endings.append(
+            ending_of(
+                attempt,
+                attempt.progress_us,
+                was_restarted=at + 1 < len(case.attempts),
+                steps_redone=int(case.runs[at].steps["redone"].sum()) if case.runs else 0,
+            )
+        )
+
+
+def _judge_steps(case: Case) -> None:
     attempts = case.attempts
-    case.endings = [ending_of(a, a is not attempts[-1], a.progress_us) for a in attempts]
-    if all(attempt.steps.is_empty() for attempt in attempts):
-        return
     for at, steps in enumerate(judge_steps(attempts)):
         attempt = attempts[at]
         settings = attempt_settings(case.job, attempt)

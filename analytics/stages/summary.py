@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from flopledger.analytics.causes import INTERRUPTIONS
 from flopledger.analytics.caveats import caveats
 from flopledger.analytics.setup import job_settings
 from flopledger.analytics.stages.case import US_PER_HOUR, Case
@@ -29,7 +28,10 @@ def describe(case: Case) -> None:
         "missing_inputs": missing_inputs(case.job, telemetry, case.ledger),
     }
     case.findings.sort(key=lambda finding: -(finding.cost_gpu_hours or 0))
-    case.row["verdict"], case.row["next_step"] = verdict(case.row, case.ledger, case.findings)
+    cause = case.endings[-1].cause if rows else None
+    case.row["verdict"], case.row["next_step"] = verdict(
+        case.row, case.ledger, case.findings, cause
+    )
     case.notes += caveats(case.job, case.row, case.runs, case.options)
     case.row["notes"] = list(dict.fromkeys(case.notes))
 
@@ -54,7 +56,7 @@ def _attempt_row(case: Case, at: int) -> dict[str, Any]:
         "cause_detail": ending.detail,
         "failed_node": attempt.failed_node,
         "charged_to": ending.charged_to,
-        "is_interruption": ending.cause in INTERRUPTIONS,
+        "is_interruption": ending.is_interruption,
         "detection_s": _seconds(ending.detection_us),
         "queue_s": _seconds(_queue_us(case, at)),
         "steps_redone": case.runs[at].steps["redone"].sum() if case.runs else None,

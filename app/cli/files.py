@@ -8,6 +8,7 @@ from click.core import ParameterSource
 
 from flopledger.app.cli.flags import job_flags, options_from, store_flag
 from flopledger.app.cli.settings import config_flag
+from flopledger.app.cli.window import window_flags, window_from
 
 _PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
 
@@ -20,6 +21,7 @@ def _was_typed(context: click.Context, name: str) -> bool:
 @click.argument("paths", nargs=-1, type=_PATH)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every job and GPU.")
 @click.option("--all", "every_job", is_flag=True, help="Show every job and GPU in full.")
+@window_flags
 @job_flags
 @store_flag
 @config_flag
@@ -30,6 +32,8 @@ def report(
     paths: tuple[Path, ...],
     as_json: bool,
     every_job: bool,
+    since: str | None,
+    until: str | None,
     store: str,
     **flags: Any,
 ) -> None:
@@ -42,14 +46,16 @@ def report(
         click.echo(
             "note: with PATHS, --store is not used; `flopledger import` adds to it", err=True
         )
-    if not paths and any(_was_typed(context, name) for name in ("tz", "columns")):
+    window = window_from(since, until, options.tz)
+    of_files = ("columns",) if window else ("tz", "columns")
+    if not paths and any(_was_typed(context, name) for name in of_files):
         raise click.UsageError("--tz and --columns act on files: import them again with the flag")
     from flopledger.app import reporting
 
     if paths:
-        reporting.report_files(paths, options, as_json=as_json, every_job=every_job)
+        reporting.report_files(paths, options, window, as_json=as_json, every_job=every_job)
     else:
-        reporting.report_store(store, options, as_json=as_json, every_job=every_job)
+        reporting.report_store(store, options, window, as_json=as_json, every_job=every_job)
 
 
 @click.command("import")

@@ -12,7 +12,7 @@ from flopledger.app.service.access import refuse_reader
 from flopledger.app.service.reader import SharedStore
 from flopledger.app.service.settings import ServiceSettings
 from flopledger.core.errors import StoreError
-from flopledger.core.results import FINDINGS, GPUS, JOBS, LEDGER
+from flopledger.core.results import ATTEMPTS, FINDINGS, GPUS, JOBS, LEDGER
 from flopledger.dashboards.document import report_document
 from flopledger.dashboards.terminal import render
 from flopledger.sql.store import Store
@@ -66,7 +66,7 @@ def _report(store: Store, job_id: str | None) -> tuple[str, list[str]]:
     job_ids = jobs["job_id"].to_list()
     results = {
         view: store.select(view, "WHERE job_id IN %(ids)s", ids=job_ids)
-        for view in (LEDGER, FINDINGS)
+        for view in (ATTEMPTS, LEDGER, FINDINGS)
     }
     paths = jobs["inputs"].explode().drop_nulls().unique()
     inputs = store.read_streams().join(paths.to_frame("path"), on="path").select("path", "format")

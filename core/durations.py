@@ -1,4 +1,4 @@
-"""Lengths of time, as advice states them."""
+"""Lengths of time, in words."""
 
 from flopledger.core.frames import S_PER_HOUR
 
