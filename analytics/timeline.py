@@ -100,7 +100,9 @@ class Timeline:
         cuts_us = [self.start_us, self.end_us]
         cuts_us += [at for one in self.transfers for at in (one.start_us, one.end_us)]
         claimed = [times for c in self._claims for times in (c.starts_us, c.ends_us)]
-        edges_us = np.unique(np.concatenate([np.clip(cuts_us, *cuts_us[:2]), *claimed]))
+        edges_us = np.unique(
+            np.concatenate([np.array(cuts_us).clip(self.start_us, self.end_us), *claimed])
+        )
         taken = np.zeros(len(edges_us) - 1)
         rates: dict[Account, Rates] = {}
         for claim in self._claims:

@@ -78,7 +78,7 @@ def verdict(
     findings: Sequence[Finding],
     cause: Cause | None = None,
 ) -> tuple[str, str]:
-    """The conclusion and the next step. `findings` come most costly first; `cause` ended the job."""
+    """The conclusion and the next step. `findings` come most costly first."""
     if row["gpus"] == 0:
         return "The job held no GPUs.", "Nothing."
     if not row["attempts"]:

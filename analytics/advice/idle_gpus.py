@@ -15,6 +15,7 @@ _PAUSE_US, _SHARE = 300 * US_PER_S, 0.1
 _LONG_PAUSE_US = 1800 * US_PER_S
 # Counters alone cannot tell start-up from idling.
 _START_UP_US = 900 * US_PER_S
+_UNEXPLAINED = (Entry.IDLE, Entry.PRODUCTIVE, Entry.TEARDOWN)
 _MAX_NAMED = 8
 
 
@@ -66,7 +67,7 @@ def _idle(case: Case, at: int) -> pl.DataFrame | None:
         pl.col("end_us") <= pl.col("start_us").filter(~is_idle).min().over("unit")
     )
     rows = rows.filter(is_idle & ~is_start_up.fill_null(False))
-    free = [p for p in periods if p.account.entry in (Entry.IDLE, Entry.PRODUCTIVE)]
+    free = [p for p in periods if p.account.entry in _UNEXPLAINED]
     return rows.with_columns(idle_us=overlap_us(rows, ((p.start_us, p.end_us) for p in free)))
 
 

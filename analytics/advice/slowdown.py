@@ -35,7 +35,7 @@ class _Stretch(NamedTuple):
 def slowdowns(case: Case) -> list[Finding]:
     if sum(len(run.steps) for run in case.runs) < 2 * _MIN_ROWS:
         return []
-    found = []
+    found: list[Finding] = []
     # A resized job steps at another pace.
     for _, own in groupby(enumerate(case.runs), lambda pair: pair[1].gpus):
         rows = pl.concat(

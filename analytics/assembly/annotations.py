@@ -78,5 +78,6 @@ def _label(job: Job, annotation: Stream) -> None:
         return
     job.streams.add(annotation.stream)
     given = {name: str(v) for name in LABELS if (v := getattr(annotation.options, name))}
-    for holder in (job, *job.attempts):
-        holder.settings = holder.settings | given
+    job.settings = job.settings | given
+    for attempt in job.attempts:
+        attempt.settings = attempt.settings | given

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import PurePosixPath
 
 import polars as pl
@@ -56,9 +57,8 @@ def jobs(
     chains: list[list[Logged]] = []
     for logged in _in_order(without_copies(_logged_attempts(assembled, facts, streams))):
         candidates = [chain for chain in reversed(chains) if _follows(logged, chain)]
-        same_file = [chain for chain in candidates if chain[-1].stream is logged.stream]
         if candidates:
-            (same_file or candidates)[0].append(logged)
+            max(candidates, key=partial(_kinship, logged)).append(logged)
         else:
             chains.append([logged])
     return [_job(chain) for chain in chains]
@@ -138,8 +138,26 @@ def _follows(later: Logged, chain: list[Logged]) -> bool:
         if same_file:
             return earlier.state != "COMPLETED"
         return earlier.has_failed and nothing_saved and _setup(earlier) == _setup(attempt)
+    is_finished = str(earlier.last_step) == earlier.settings.get("total_steps")
+    if is_finished and not same_file and attempt.first_step < (earlier.last_step or 0):
+        return False
     reach = (earlier.last_step or 0) + int(earlier.steps["count"][-1])
     return same_file or (trained[0].first_step or 0) <= attempt.first_step <= reach
+
+
+def _kinship(later: Logged, chain: list[Logged]) -> tuple[bool, int, bool]:
+    """Of runs that a log could continue: its own file's, its job id's, or its checkpoint's."""
+
+    def numbers(one: Logged) -> set[str]:
+        stated = one.attempt.settings.get("slurm_job_id", "")
+        return set(re.findall(r"\d{3,}(?:_\d+)?", f"{stated} {one.stream.path}"))
+
+    resumed_from = (later.attempt.first_step or 0) - 1
+    return (
+        chain[-1].stream is later.stream,
+        len(numbers(later) & numbers(chain[-1])),
+        any(resumed_from in one.attempt.saved_steps for one in chain),
+    )
 
 
 def _are_neighbours(one: Stream, other: Stream) -> bool:
