@@ -51,6 +51,12 @@ DATED_US = 10**15
 """Times before this have no year, or no date at all."""
 
 
+FATAL = "fatal"
+"""The `detail` of a timeout as it is repeated by the exception that ends the process."""
+UNLISTED = "unlisted"
+"""The state of a running rank of which RAS's text tells only the lowest count that it may have."""
+
+
 class Said(StrEnum):
     """What a line from NCCL, or from PyTorch about NCCL, says."""
 

@@ -1,30 +1,51 @@
-"""Snapshots from `ncclras -f json`: one, or several appended to one file."""
+"""Snapshots from `ncclras`, as JSON or text: one, or several appended to one file."""
 
 import re
+from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 from flopledger.core.errors import InputError
 from flopledger.core.facts import RAS_RANKS
 from flopledger.core.frames import Frames
-from flopledger.ingest.parsing.values import count, is_json_with, json_object
+from flopledger.ingest.parsing import ras_text
+from flopledger.ingest.parsing.values import count, json_object
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
 
 # NCCL 2.28.9 leaves out a comma in each missing rank.
 _NO_COMMA = re.compile(r'(?<=[\w"])(?=\r?\n *"\w+":)')
-_NEXT_SNAPSHOT = re.compile(r'(?<=\})\s*(?=\{\s*"nccl_version")')
+_JSON_START = re.compile(r'(?=\{\s*"nccl_version")')
+_TEXT_TABLE = re.compile(r"(?m)^ *Group +Comms +Nodes +Ranks +Ranks +Ranks +Status +Errors")
+_TEXT_START = re.compile(r"(?m)^(?= *NCCL version \S+ compiled with)")
+_CLOCK_LINE = re.compile(r"[\s#=*-]*(.{10,60}?)[\s#=*-]*")
 _IN_PROGRESS = 7  # ncclInProgress
 
 
 def recognises(source: Source) -> bool:
-    return is_json_with(source, "nccl_version", "timestamp", "communicators")
+    return _is_json(source) or bool(_TEXT_TABLE.search(source.head_text))
+
+
+def _is_json(source: Source) -> bool:
+    head = source.head_text
+    start = head.find("{", 0, 500)
+    return start >= 0 and all(f'"{key}"' in head for key in ("nccl_version", "communicators"))
 
 
 def read(reading: Reading) -> Frames:
     rows = []
-    for number, text in enumerate(_NEXT_SNAPSHOT.split(reading.source.read_text()), 1):
+    is_json, whole = _is_json(reading.source), reading.source.read_text()
+    whole = re.sub(r"\r\n?", "\n", whole).replace("\xa0", " ")
+    parts = (_JSON_START if is_json else _TEXT_START).split(whole)
+    parts = parts if len(parts) > 1 else ["", whole]
+    for number, (before, text) in enumerate(pairwise(parts), 1):
         try:
-            rows += _ranks(json_object(_NO_COMMA.sub(",", text)), reading)
+            if is_json:
+                text = text[max(text.find("{"), 0) : text.rfind("}") + 1]
+                rows += _ranks(json_object(_NO_COMMA.sub(",", text)), reading)
+            else:
+                time_us = _clock_us(before, reading) or number
+                rows += [row | {"time": time_us} for row in ras_text.ranks_in(text)]
             reading.records += 1
         except InputError as error:
             reading.skip(number, error, "snapshot")
@@ -34,6 +55,14 @@ def read(reading: Reading) -> Frames:
             reading.skip(number, f"not of a known layout: {error}", "snapshot")
     reading.require_records("snapshots")
     return {RAS_RANKS: RAS_RANKS.from_rows(rows)}
+
+
+def _clock_us(before: str, reading: Reading) -> int | None:
+    """The text has no time, but a loop of `date; ncclras` gives each report one."""
+    with suppress(InputError):
+        if clock := _CLOCK_LINE.fullmatch(before.rstrip().rpartition("\n")[2]):
+            return reading.times.epoch_us(clock[1])
+    return None
 
 
 def _ranks(snapshot: dict[str, Any], reading: Reading) -> list[dict[str, Any]]:
@@ -50,6 +79,9 @@ def _ranks(snapshot: dict[str, Any], reading: Reading) -> list[dict[str, Any]]:
             "gpu_index": _gpu_index(rank),
             "state": _state(rank["status"]),
             "launches": _launches(rank),
+            "counts": " ".join(
+                f"{op}={n}" for op, n in sorted(rank.get("collective_counts", {}).items()) if n
+            ),
         }
         for comm in snapshot["communicators"]
         for rank in (*comm["ranks"], *comm.get("missing_ranks", ()))
@@ -81,4 +113,4 @@ def _state(status: dict[str, Any]) -> str:
     return "starting" if status["init_state"] else "running"
 
 
-FORMAT = Format("nccl_ras", recognises, read, is_side_file=True)
+FORMAT = Format("nccl_ras", recognises, read)

@@ -1,0 +1,31 @@
+"""NCCL's debug output (NCCL_DEBUG=INFO) and PyTorch's watchdog, in a file with no training step."""
+
+from flopledger.core.frames import Frames
+from flopledger.core.traces import NCCL_LINES
+from flopledger.ingest.parsing import nccl_lines
+from flopledger.ingest.reading import Format, Reading
+from flopledger.ingest.source import Source
+
+
+def recognises(source: Source) -> bool:
+    return any(nccl_lines.is_nccl_text(block.decode(errors="replace")) for block in source.blocks())
+
+
+def read(reading: Reading) -> Frames:
+    lines = nccl_lines.read_source(reading.source, reading.times)
+    reading.records = len(lines)
+    reading.require_records(
+        "communicator, collective or timeout among NCCL's lines; set NCCL_DEBUG_SUBSYS=INIT,COLL"
+    )
+    return {NCCL_LINES: lines}
+
+
+def within(reading: Reading, frames: Frames) -> Frames:
+    """Any job's output can hold NCCL's lines among its own."""
+    if NCCL_LINES in frames or not reading.source.is_text:
+        return frames
+    lines = nccl_lines.read_source(reading.source, reading.times)
+    return frames if lines.is_empty() else {**frames, NCCL_LINES: lines}
+
+
+FORMAT = Format("nccl_log", recognises, read, is_side_file=True)
