@@ -13,7 +13,7 @@ from flopledger.analytics.findings import DIRECT, INDIRECT, WEAK, Finding, name_
 from flopledger.core.operations import RECV, ROOTED, SAME_INPUT, SEND, nccl_name
 
 MAX_EVIDENCE = 8
-_CHECK_THE_PROGRAM = (
+CHECK_THE_PROGRAM = (
     "Every member of a group must call the same operations, in one order and with the same sizes: "
     "look for a branch that depends on the rank or its data. TORCH_DISTRIBUTED_DEBUG=DETAIL checks "
     "each call."
@@ -159,7 +159,7 @@ def _mismatch(waits: Waits) -> Hang | None:
     return Hang(
         kind="hang",
         summary=f"The job hung on mismatched operations: {who}.",
-        action=_CHECK_THE_PROGRAM,
+        action=CHECK_THE_PROGRAM,
         confidence=DIRECT,
         ranks=ranks,
         evidence=list(evidence.values())[:MAX_EVIDENCE],
@@ -211,7 +211,7 @@ def _cycle(waits: Waits) -> Hang | None:
     return Hang(
         kind="hang",
         summary=f"The job hung in a wait cycle of {len(keys)} operations{who}.",
-        action=_CHECK_THE_PROGRAM,
+        action=CHECK_THE_PROGRAM,
         confidence=INDIRECT,
         ranks=ranks,
         evidence=evidence[:MAX_EVIDENCE],

@@ -31,6 +31,10 @@ def is_fabric_metric(name: str) -> bool:
     return name.startswith(PREFIX) or name in _AVERAGES or name == UNAME
 
 
+def is_kept(name: str) -> bool:
+    return name in _AVERAGES or name == UNAME or counter_of(name) is not None
+
+
 class FabricSeries:
     def __init__(self, unnamed_host: str) -> None:
         self._unnamed_host = unnamed_host
