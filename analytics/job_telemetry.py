@@ -12,6 +12,7 @@ from flopledger.analytics.stragglers.dump_sets import DumpSet
 from flopledger.analytics.stragglers.launches import Launch, record_coverage, split_launches
 from flopledger.analytics.stragglers.sampling import Sampling, find_slow_ranks_in_sample
 from flopledger.analytics.stragglers.slow_rank import SlowRanks, find_slow_ranks
+from flopledger.analytics.traces.impossible import without_impossible
 from flopledger.analytics.traces.ports import port_evidence
 from flopledger.analytics.traces.recorded import Recorded
 from flopledger.core.facts import COLLECTIVES, GPU_DEVICES
@@ -97,7 +98,7 @@ def job_telemetry(job: Job, facts: Frames, streams: Mapping[int, Stream]) -> Job
             found.sampling = Sampling(*max(sampled))
         _add_collectives(found, rows[COLLECTIVES])
     found.launches += recorded.launches(found.launches)
-    found.notes += recorded.notes()
+    found.notes += recorded.notes(bool(found.launches))
     return found
 
 
@@ -124,6 +125,12 @@ def _while_held(job: Job, metrics: pl.DataFrame, devices: pl.DataFrame) -> pl.Da
 
 
 def _add_collectives(found: JobTelemetry, collectives: pl.DataFrame) -> None:
+    collectives, impossible = without_impossible(collectives)
+    if impossible:
+        found.notes.append(
+            f"{impossible:,} NCCL records claim a length that overlaps earlier collectives, a "
+            "known fault of its profiler. Those lengths were dropped."
+        )
     found.launches = split_launches(collectives)
     found.ranks = max(found.ranks or 0, *(launch.ranks for launch in found.launches))
     if found.sampling:

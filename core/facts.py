@@ -306,7 +306,8 @@ RECORDER_ENTRIES = Table(
     },
 )
 
-# One rank of one communicator in an `ncclras` snapshot. `launches` counts all kinds of collective.
+# One rank of one communicator in an `ncclras` snapshot. `launches` is the sum of `counts`,
+# which are written as `AllGather=2 AllReduce=7`.
 RAS_RANKS = Table(
     "ras_ranks",
     {
@@ -320,6 +321,7 @@ RAS_RANKS = Table(
         "gpu_index": INT,
         "state": TEXT,
         "launches": INT,
+        "counts": TEXT,
     },
 )
 

@@ -20,7 +20,7 @@ from flopledger.core.facts import STREAMS
 from flopledger.core.frames import ID, Frames, Table
 from flopledger.core.options import Options
 from flopledger.ingest.discovery import find_files
-from flopledger.ingest.formats import Patterns, detect, log_pattern
+from flopledger.ingest.formats import Patterns, detect, job_stderr, log_pattern, nccl_log
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
@@ -102,8 +102,12 @@ class _Importer:
             with _rereadable(file) as readable:
                 source = Source(readable, path)
                 found = detect(source, self.patterns)
-                outcome.format, outcome.is_side_file = found.name, found.is_side_file
-                self._read(source, found, folder, outcome)
+                try:
+                    self._read(source, found, folder, outcome)
+                except InputError:
+                    if not (found.parse_line and nccl_log.tells_of_a_job(source)):
+                        raise
+                    self._read(source, job_stderr.FORMAT, folder, outcome)
         except InputError as error:
             outcome.error = str(error)
             outcome.warnings = [outcome.error]
@@ -114,6 +118,9 @@ class _Importer:
             self.flush()
 
     def _read(self, source: Source, found: Format, folder: str, outcome: Input) -> None:
+        outcome.format, outcome.is_side_file = found.name, found.is_side_file
+        if found is job_stderr.FORMAT and nccl_log.tells_of_a_job(source):
+            outcome.is_side_file = False
         # A file that has grown or been overwritten is a new stream. The analysis sees through
         # overlap, so nothing that was imported earlier has to be thrown away.
         identity = hashlib.sha256(f"{folder}\0{source.name}\0".encode() + source.digest)
@@ -148,7 +155,10 @@ class _Importer:
             source.on_read = lambda lines: progress.reading(source.name, lines)
         columns = options.columns.split(",") if options.columns else None
         reading = Reading(source, TimeReader(options.tz), columns)
-        for table, frame in found.read(reading).items():
+        frames = found.read(reading)
+        if found.parse_line or found.name in nccl_log.HOSTING_FORMATS:
+            frames = nccl_log.within(reading, frames)
+        for table, frame in frames.items():
             self._facts[table].append(table.conform(frame.with_columns(stream=pl.lit(stream, ID))))
             self._held_rows += len(frame)
         return {

@@ -9,6 +9,7 @@ from flopledger.analytics.stragglers.waits import Hang
 from flopledger.analytics.traces.silence import silent_hang
 from flopledger.core.frames import US_PER_S
 from flopledger.core.remedies import take_out
+from flopledger.core.results import Cause
 
 _SAME_LAUNCH_US = 60 * US_PER_S
 _SAME_FAULT_US = 300 * US_PER_S
@@ -16,10 +17,13 @@ _SAME_FAULT_US = 300 * US_PER_S
 
 def find_hangs(case: Case) -> None:
     hangs = case.telemetry.recorded.hangs(case.gpus)
-    stopped = [a for a in case.attempts if a.has_failed or a.is_stalled or a is not case.attempts[-1]]
+    stopped = [
+        a for a in case.attempts if a.has_failed or a.is_stalled or a is not case.attempts[-1]
+    ]
     _date(case, hangs, stopped or case.attempts[-1:])
     for attempt in stopped:
-        if not any(_attempt_at(case, hang.start_us) in (attempt, None) for hang in hangs):
+        homes = [_attempt_at(case, hang.start_us) for hang in hangs]
+        if not any(home is attempt or home is None for home in homes):
             hangs += _silences(case, attempt)
     for hang in hangs:
         _name_hosts(case, hang)
@@ -61,7 +65,9 @@ def _name_hosts(case: Case, hang: Hang) -> None:
             own = launch.collectives.filter(pl.col("process").is_in(processes))
             names = sorted(set(own["host"]) - {""})
     names = names or (logs.hosts_of(hang.ranks) if logs else [])
-    places = [] if hang.is_the_programs else [case.job.places.locate(n, hang.start_us) for n in names]
+    places = (
+        [] if hang.is_the_programs else [case.job.places.locate(n, hang.start_us) for n in names]
+    )
     hang.hosts = sorted({place.host for place in places})
     if places:
         hang.evidence += case.telemetry.port_evidence(hang.hosts, start_us, hang.end_us or start_us)

@@ -83,6 +83,8 @@ class Waits:
 class Hang(Finding):
     is_the_programs: bool = False
     """Its ranks called the wrong thing, and their machines are sound."""
+    waited_us: int | None = None
+    """How long it lasted at least, where that is known and its time may not be."""
 
 
 def judge(waits: Waits) -> Hang:

@@ -7,6 +7,7 @@ is waiting there, and is a victim.
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 from typing import NamedTuple
 
 import polars as pl
@@ -143,7 +144,7 @@ class Counts:
             evidence=[
                 f"{self._name(needs[comm][following])} is awaited in communicator {_short(comm)}, "
                 f"and waits in {_short(following)}."
-                for comm, following in zip(comms, comms[1:MAX_EVIDENCE], strict=False)
+                for comm, following in pairwise(comms[:MAX_EVIDENCE])
             ],
             is_the_programs=True,
         )
@@ -156,7 +157,9 @@ class Counts:
         return f"{name} (process {member.pid} on {member.host})" if member.host else name
 
     def _blaming(self, reasons: dict[Member, str], what: str) -> Hang:
-        ranked = {self._rank_of[m.process]: r for m, r in reasons.items() if m.process in self._rank_of}
+        ranked = {
+            self._rank_of[m.process]: r for m, r in reasons.items() if m.process in self._rank_of
+        }
         hosts = sorted({member.host for member in reasons} - {""})
         if ranked:
             hang = blaming(ranked, DIRECT, what)

@@ -36,6 +36,7 @@ def _combined(views: list[Hang]) -> Hang:
     hang = replace(best, evidence=list(best.evidence))
     for other in views:
         hang.start_us, hang.end_us = hang.start_us or other.start_us, hang.end_us or other.end_us
+        hang.waited_us = hang.waited_us or other.waited_us
         if other is best:
             continue
         if other.ranks and set(other.ranks).isdisjoint(hang.ranks):

@@ -33,6 +33,13 @@ class NcclLogs:
     lines: pl.DataFrame
     streams: Mapping[int, Stream]
 
+    def __post_init__(self) -> None:
+        # Other output can run into the start of a line, and so into its host's name.
+        host = pl.col("host")
+        shortest = host.get(host.str.len_bytes().fill_null(2**16).arg_min()).over("pid", "comm")
+        is_longer = pl.col("pid").is_not_null() & host.str.ends_with(shortest)
+        self.lines = self.lines.with_columns(host=pl.when(is_longer).then(shortest).otherwise(host))
+
     def _said(self, kind: Said) -> pl.DataFrame:
         return self.lines.filter(kind == _KIND)
 
@@ -69,7 +76,9 @@ class NcclLogs:
         if self._said(Said.CALL).is_empty():
             return None
         launches, named = pl.col("launches"), pl.col("comm_id").is_not_null()
-        comms = self._called.group_by("comm_size", "comm_id").agg(launches.max(), all=launches.sum())
+        comms = self._called.group_by("comm_size", "comm_id").agg(
+            launches.max(), all=launches.sum()
+        )
         least = pl.max_horizontal(
             launches.filter(named).sum(),
             launches.max(),
@@ -94,9 +103,14 @@ class NcclLogs:
     def _counted_hang(self) -> Hang | None:
         """Counts hold only where each process had a file to itself, and none is missing."""
         calls, members = self._said(Said.CALL), self._called
-        if calls.is_empty() or calls.select("stream", "pid").n_unique() > calls["stream"].n_unique():
+        if (
+            calls.is_empty()
+            or calls.select("stream", "pid").n_unique() > calls["stream"].n_unique()
+        ):
             return None
-        whole = members.drop_nulls("comm_id").filter(pl.len().over("comm_id") == pl.col("comm_size"))
+        whole = members.drop_nulls("comm_id").filter(
+            pl.len().over("comm_id") == pl.col("comm_size")
+        )
         if whole.is_empty():
             return None
         hang = Counts(whole.with_columns(comm="comm_id", state=pl.lit("running"))).uneven()

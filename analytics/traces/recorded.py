@@ -13,11 +13,13 @@ from flopledger.analytics.stragglers.hangs import find_hang
 from flopledger.analytics.stragglers.launches import Launch
 from flopledger.analytics.stragglers.waits import Hang
 from flopledger.analytics.traces.merging import merged
+from flopledger.analytics.traces.nccl_logs import NcclLogs
 from flopledger.analytics.traces.profiles import Profile, split_profiles
+from flopledger.analytics.traces.ras import RasVerdict, read_snapshots
 from flopledger.analytics.traces.timing import dump_collectives
-from flopledger.core.facts import RECORDER_ENTRIES, RECORDER_GROUPS
+from flopledger.core.facts import RAS_RANKS, RECORDER_ENTRIES, RECORDER_GROUPS
 from flopledger.core.frames import Frames, with_epoch_us
-from flopledger.core.traces import TRACE_EVENTS
+from flopledger.core.traces import NCCL_LINES, TRACE_EVENTS
 
 Span = tuple[int, int, int]
 """A start, an end, and the number of ranks."""
@@ -38,6 +40,8 @@ _ON_GLOO = "The job ran on Gloo; each rank is counted as one GPU."
 class Recorded:
     dump_sets: list[DumpSet] = field(default_factory=list)
     profiles: list[Profile] = field(default_factory=list)
+    logs: NcclLogs | None = None
+    ras: RasVerdict = field(default_factory=RasVerdict)
 
     @classmethod
     def of(cls, rows: Frames, streams: Mapping[int, Stream]) -> "Recorded":
@@ -48,11 +52,16 @@ class Recorded:
             found.dump_sets = split_dump_sets(rows[RECORDER_GROUPS], entries, streams)
         if TRACE_EVENTS in rows:
             found.profiles = split_profiles(rows[TRACE_EVENTS])
+        if NCCL_LINES in rows:
+            found.logs = NcclLogs(rows[NCCL_LINES], streams)
+        if RAS_RANKS in rows:
+            found.ras = read_snapshots(rows[RAS_RANKS], streams)
         return found
 
     @property
     def ranks(self) -> int | None:
-        return max((one.ranks for one in (*self.dump_sets, *self.profiles)), default=None)
+        sources = (*self.dump_sets, *self.profiles, self.ras, self.logs or self.ras)
+        return max(one.ranks or 0 for one in sources) or None
 
     @property
     def collectives(self) -> int | None:
@@ -64,7 +73,8 @@ class Recorded:
                 for one in self.profiles
             ),
         ]
-        return max(counts) if self.dump_sets or self.profiles else None
+        logged = self.logs.collectives if self.logs else None
+        return max(*counts, logged or 0) if self.dump_sets or self.profiles else logged
 
     @property
     def gpu_models(self) -> list[str]:
@@ -74,8 +84,10 @@ class Recorded:
     def dump_hangs(self) -> list[Hang | None]:
         return [find_hang(*dumps) for dumps in self.dump_sets]
 
-    def hangs(self) -> list[Hang]:
-        return merged([self.dump_hangs, [profile.hang for profile in self.profiles]])
+    def hangs(self, job_ranks: int | None) -> list[Hang]:
+        traced = [profile.hang for profile in self.profiles]
+        logged = self.logs.hangs(job_ranks) if self.logs else []
+        return merged([self.dump_hangs, self.ras.hangs, traced, logged])
 
     @cached_property
     def _dump_launches(self) -> list[Launch | None]:
@@ -150,7 +162,9 @@ class Recorded:
             joined.append(attempt)
         return joined
 
-    def notes(self) -> Iterator[str]:
+    def notes(self, has_timings: bool) -> Iterator[str]:
+        yield from self.ras.notes
+        yield from self.logs.notes(has_timings) if self.logs else ()
         for profile in self.profiles:
             yield from profile.notes()
         for dumps, hang in zip(self.dump_sets, self.dump_hangs, strict=True):

@@ -21,7 +21,10 @@ def silent_hang(attempt: Attempt, launch: Launch, unsampled_us: int = 0) -> Hang
         return None
     last_us, times_us = launch.span_us[1], launch.collectives["time_us"]
     # Tracing can be switched off, and then the job goes on.
-    progress_us = [*attempt.steps["end_us"].tail(1).drop_nulls(), *(p.end_us for p in attempt.phases)]
+    progress_us = [
+        *attempt.steps["end_us"].tail(1).drop_nulls(),
+        *(p.end_us for p in attempt.phases),
+    ]
     if max(progress_us, default=0) > last_us + _CLOCK_SLACK_US + unsampled_us:
         return None
     silence_us = attempt.end_us - last_us

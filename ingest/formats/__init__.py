@@ -15,6 +15,7 @@ from flopledger.ingest.formats import (
     flight_recorder,
     grafana_csv,
     inspector,
+    inspector_metrics,
     inventory,
     job_stderr,
     kernel_log,
@@ -28,9 +29,11 @@ from flopledger.ingest.formats import (
     mlperf_system,
     model_config,
     nanogpt,
+    nccl_log,
     nccl_ras,
     nccl_tests,
     nemo,
+    node_exporter,
     nvidia_smi,
     profiler_trace,
     prometheus_api,
@@ -79,6 +82,8 @@ FORMATS = (
     grafana_csv.FORMAT,
     dcgm_exporter.FORMAT,
     amd_exporter.FORMAT,
+    node_exporter.FORMAT,
+    inspector_metrics.FORMAT,
     dcgmi_dmon.FORMAT,
     event_table.FORMAT,
     contract_table.FORMAT,
@@ -92,6 +97,7 @@ FORMATS = (
     nccl_tests.FORMAT,
     kernel_log.FORMAT,
     job_stderr.FORMAT,
+    nccl_log.FORMAT,
 )
 _BINARY_FORMATS = (tensorboard.FORMAT, flight_recorder.FORMAT)
 

@@ -212,14 +212,19 @@ _STATED_NAME = pl.when((_NAME != "") & (_NAME != "unknown")).then(_NAME)
 def _timed(
     times: _Times, written_us: int, duration_us: float | None
 ) -> tuple[int | None, int, float | None]:
-    """A verbose record's start, end and duration. Its kernels' stamps can be another operation's."""
+    """A verbose record's start, end and duration. Its stamps can be another operation's."""
     channels = [one for one in times.kernel_events if one.kernel_start_ts and one.kernel_stop_ts]
     if not channels:
         return None, written_us, duration_us
     start_us = min([one.kernel_start_ts for one in channels])
     end_us = max([one.kernel_stop_ts for one in channels])
     called_us = times.coll_start_ts or times.p2p_start_ts or start_us
-    if not max(called_us - _CLOCK_SLACK_US, 0) <= start_us <= end_us <= written_us + _CLOCK_SLACK_US:
+    if (
+        not max(called_us - _CLOCK_SLACK_US, 0)
+        <= start_us
+        <= end_us
+        <= written_us + _CLOCK_SLACK_US
+    ):
         return None, written_us, None
     is_possible = (duration_us or 0) <= end_us - called_us + _CLOCK_SLACK_US
     return start_us, end_us, duration_us if is_possible else None

@@ -6,6 +6,9 @@ from flopledger.ingest.parsing import nccl_lines
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
 
+HOSTING_FORMATS = ("job_stderr", "nccl_tests")
+"""Besides the trainers' logs, these can hold NCCL's lines."""
+
 
 def recognises(source: Source) -> bool:
     return any(nccl_lines.is_nccl_text(block.decode(errors="replace")) for block in source.blocks())
@@ -22,10 +25,13 @@ def read(reading: Reading) -> Frames:
 
 def within(reading: Reading, frames: Frames) -> Frames:
     """Any job's output can hold NCCL's lines among its own."""
-    if NCCL_LINES in frames or not reading.source.is_text:
-        return frames
     lines = nccl_lines.read_source(reading.source, reading.times)
     return frames if lines.is_empty() else {**frames, NCCL_LINES: lines}
 
 
-FORMAT = Format("nccl_log", recognises, read, is_side_file=True)
+def tells_of_a_job(source: Source) -> bool:
+    """A hang before the first step leaves a log with none, which is still worth reading."""
+    return any(b"collective operation timeout" in block for block in source.blocks())
+
+
+FORMAT = Format("nccl_log", recognises, read)

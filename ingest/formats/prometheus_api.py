@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import orjson
 
 from flopledger.core.errors import InputError
 from flopledger.core.frames import Frames
+from flopledger.ingest.parsing.fabric_series import FabricSeries, is_fabric_metric
 from flopledger.ingest.parsing.gpu_samples import GpuSamples
 from flopledger.ingest.parsing.series import queried_field
 from flopledger.ingest.parsing.values import real
@@ -35,11 +37,17 @@ def recognises(source: Source) -> bool:
 
 def read(reading: Reading) -> Frames:
     samples = GpuSamples(reading.source.name, reading.warn)
+    fabric, has_gpus = FabricSeries(Path(reading.source.name).stem), False
     every = (one for reply in _replies(reading) for one in _series(reply, reading))
     for number, series in enumerate(every, 1):
         try:
             labels, points = _parse(series)
-            if name := queried_field(reading, labels.get("__name__"), labels):
+            if is_fabric_metric(name := labels.get("__name__", "")):
+                for stamp, value in (point for point in points if point[1] is not None):
+                    time_us = reading.times.epoch_us(str(stamp))
+                    fabric.add(name, labels, time_us, 0, real(value, name))
+            elif name := queried_field(reading, name, labels) or "":
+                has_gpus = True
                 readings = [
                     (reading.times.epoch_us(str(stamp)), real(value, name))
                     for stamp, value in points
@@ -53,7 +61,8 @@ def read(reading: Reading) -> Frames:
             continue
         reading.records += len(points)
     reading.require_records("samples: the query matched nothing")
-    return samples.frames()
+    others = fabric.frames()
+    return {**samples.frames(), **others} if has_gpus or not others else others
 
 
 def _replies(reading: Reading) -> Iterator[object]:

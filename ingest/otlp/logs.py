@@ -29,6 +29,7 @@ from flopledger.core.sdk import SDK_FORMAT
 from flopledger.ingest.formats import inspector, kernel_log
 from flopledger.ingest.otlp.batch import Batch, plain_attributes, plain_value
 from flopledger.ingest.otlp.events import PREFIX, add_events, epoch_text, is_event
+from flopledger.ingest.otlp.fabric import NcclLine, add_nccl_lines
 from flopledger.ingest.otlp.kubernetes import add_objects, is_object
 from flopledger.ingest.otlp.sdk import add_sdk_records
 from flopledger.ingest.parsing.logs import setting
@@ -164,13 +165,14 @@ def _add_collectives(batch: Batch, feed: _Feed, records: list[_Record], times: T
         amount(s, "a sampling length", 1e6) for s in feed.sampling_s or ("0", "0")
     )
     reading = Reading(Source(Path(feed.path)), times)
-    lines = (
-        (record.position or 0, line) for record in records for line in record.text.splitlines()
-    )
-    collectives = inspector.read_lines(reading, lines)
+    block = "\n".join(record.text.rstrip("\n") for record in records).encode(errors="replace")
+    collectives = inspector.read_blocks(reading, [block])
     if reading.skipped:
         skipped = min(reading.skipped, len(records))
         batch.reject("bad_inspector_record", f"{feed.path}: {reading.warnings()[0]}", skipped)
+    else:
+        for warning in reading.warnings():
+            batch.note("inspector_loss", f"{feed.path}: {warning}")
     # With no path to tell them apart, each process is still a stream of its own.
     for (host, pid), own in collectives.partition_by("host", "pid", as_dict=True).items():
         path = feed.path or f"{host}-pid{pid}.log"
@@ -199,6 +201,7 @@ def _add_trainer_lines(
 ) -> None:
     rows: dict[tuple[Any, ...], Fact] = {}
     faults: dict[int, str] = {}
+    of_nccl: list[NcclLine] = []
     received_us = time.time_ns() // 1000
     for record in records:
         # Without a line number, the time that the collector read a line still orders it.
@@ -208,6 +211,8 @@ def _add_trainer_lines(
             continue
         crc = zlib.crc32(record.text.rstrip("\r\n").encode())
         where = {"line": line, "observed": record.observed_us or record.time_us or received_us}
+        if "NCCL" in record.text:
+            of_nccl.append(NcclLine(line, crc, plain_line(record.text), where["observed"]))
         # A progress bar's updates are one record to a collector, and many lines in a file.
         for part, text in enumerate(_LINE_END.split(record.text.rstrip("\r\n"))):
             try:
@@ -228,6 +233,7 @@ def _add_trainer_lines(
         LIVE_TRAINER, feed.host, feed.path, feed.job, writer=feed.writer, zone_assumed=not feed.zone
     )
     batch.add(LOG_FACTS, LOG_FACTS.from_rows(list(rows.values())), stream)
+    add_nccl_lines(batch, of_nccl, times, stream)
 
 
 def _parse(

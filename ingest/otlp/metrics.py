@@ -14,6 +14,7 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import (
 from flopledger.core.facts import GPU_DEVICES, GPU_SAMPLES
 from flopledger.core.gpu_fields import is_gpu_field
 from flopledger.ingest.otlp.batch import Batch, plain_attributes
+from flopledger.ingest.otlp.fabric import add_fabric
 from flopledger.ingest.parsing.gpu_samples import GpuSamples
 from flopledger.ingest.parsing.times import LATEST_US
 
@@ -30,6 +31,7 @@ def read_metrics(request: ExportMetricsServiceRequest) -> Batch:
         fallback = {"instance": str(resource.get("service.instance.id") or "")}
         # The exporter's own label can be its pod's name, so the collector's word outranks it.
         override = {"hostname": str(resource["host.name"])} if resource.get("host.name") else {}
+        add_fabric(batch, resource_metrics, fallback, override)
         devices: dict[tuple[bytes, ...], int] = {}
         for name, point, value in _readings(resource_metrics, batch, override | fallback):
             key = tuple(pair.SerializeToString() for pair in point.attributes)

@@ -2,15 +2,20 @@
 
 import re
 from contextlib import suppress
+from pathlib import Path
 
 from flopledger.core.errors import InputError
 from flopledger.core.frames import Frames
+from flopledger.ingest.parsing.fabric_series import FabricSeries, is_fabric_metric
 from flopledger.ingest.parsing.gpu_samples import GpuSamples, page_id
 from flopledger.ingest.parsing.series import is_gpu_metric, parse_labels
 from flopledger.ingest.parsing.values import real
 from flopledger.ingest.reading import Reading
 
-_START = re.compile(r'(?i)\s*(?:(?:dcgm|amd|gpu|pcie)_\w+ *\{|\{.*__name__="(?:dcgm|amd|gpu)_)')
+_START = re.compile(
+    r"(?i)\s*(?:(?:dcgm|amd|gpu|pcie|nccl|node_infiniband|node_uname)_\w+ *\{"
+    r'|\{.*__name__="(?:dcgm|amd|gpu|nccl|node_infiniband)_)'
+)
 _BARE_SAMPLE = re.compile(r"\s*((?i:dcgm|amd|gpu)_\w+) +[-+\d.eE]+\s*")
 _POINT = r"(?P<value>[^\s=]\S*)(?:\s+(?:@\[)?(?P<stamp>\d[\d.eE+]*)\]?)?(?:\s+#.*)?"
 _SAMPLE = re.compile(
@@ -31,12 +36,15 @@ def read_pages(reading: Reading) -> Frames:
         except InputError as error:
             reading.skip(line, error)
     reading.require_records("samples")
-    return pages.samples.frames()
+    fabric = pages.fabric.frames()
+    return {**pages.samples.frames(), **fabric} if pages.has_gpus or not fabric else fabric
 
 
 class _Pages:
     def __init__(self, reading: Reading) -> None:
         self.samples = GpuSamples(reading.source.name, reading.warn)
+        self.fabric = FabricSeries(Path(reading.source.name).stem)
+        self.has_gpus = False
         self._reading = reading
         self._labels: dict[str, tuple[str, int | None]] = {}
         self._listed: tuple[str, str] | None = None
@@ -96,7 +104,10 @@ class _Pages:
             self._note(series)
             time_us, page = self._time_us, self._page
         self._reading.records += 1
-        if is_gpu_metric(name):
+        if is_fabric_metric(name):
+            self.fabric.add(name, parse_labels(label_text), time_us, page, value)
+        elif is_gpu_metric(name):
+            self.has_gpus = True
             if device is None:
                 device = self.samples.device(parse_labels(label_text))
                 self._labels[label_text] = inner_name, device

@@ -20,8 +20,10 @@ _NUMBER = r"\d{1,15}"
 _PROCESS = r"(?P<host>[A-Za-z0-9][\w.-]{0,252}):(?P<pid>\d{1,9}):\d{1,9} \[-?\d{1,3}\] "
 # Processes that share a file tear one another's lines, and a table's row can come before one.
 _CALL = (
-    _PROCESS + r"NCCL INFO (?P<op>[A-Za-z]+): opCount (?P<seq>[0-9a-f]{1,15}) sendbuff \S+ "
-    rf"recvbuff \S+ (?:acc \S+ )?count (?P<elements>{_NUMBER}) datatype (?P<type>\d\d?) op \d+ "
+    "(?-u)"
+    + _PROCESS
+    + r"NCCL INFO (?P<op>[A-Za-z]+): opCount (?P<seq>[0-9a-f]{1,15}) sendbuff [!-~]+ "
+    rf"recvbuff [!-~]+ (?:acc [!-~]+ )?count (?P<elements>{_NUMBER}) datatype (?P<type>\d\d?) op \d+ "
     r"root -?\d+ comm (?P<comm>0x[0-9a-f]+) \[nranks=(?P<comm_size>\d{1,7})\] stream "
 )
 _INIT = re.compile(
@@ -146,20 +148,28 @@ def _watchdogs(message: str, times: TimeReader) -> Iterator[Fact]:
     }
     if timeout:
         is_fatal = "terminated with exception" in message or "what():" in prefix
-        yield who | _fields(timeout, "seq", "elements") | {
-            "kind": Said.TIMEOUT.value,
-            "op": nccl_name(timeout["op"]),
-            "duration_us": int(timeout["ms"]) * 1000,
-            "detail": FATAL if is_fatal else None,
-        }
+        yield (
+            who
+            | _fields(timeout, "seq", "elements")
+            | {
+                "kind": Said.TIMEOUT.value,
+                "op": nccl_name(timeout["op"]),
+                "duration_us": int(timeout["ms"]) * 1000,
+                "detail": FATAL if is_fatal else None,
+            }
+        )
     elif progress and group:
         enqueued, completed = (int(progress[name][:20]) for name in ("enqueued", "completed"))
-        yield who | _fields(progress, "seq") | {
-            "kind": Said.PROGRESS.value,
-            "enqueued": enqueued if -1 <= enqueued < _MAX_SEQ else None,
-            # Some builds print memory that was never set.
-            "completed": completed if -1 <= completed <= enqueued < _MAX_SEQ else None,
-        }
+        yield (
+            who
+            | _fields(progress, "seq")
+            | {
+                "kind": Said.PROGRESS.value,
+                "enqueued": enqueued if -1 <= enqueued < _MAX_SEQ else None,
+                # Some builds print memory that was never set.
+                "completed": completed if -1 <= completed <= enqueued < _MAX_SEQ else None,
+            }
+        )
 
 
 def _fields(match: re.Match[str], *names: str) -> Fact:

@@ -334,6 +334,7 @@ CREATE TABLE IF NOT EXISTS ras_ranks (
     gpu_index Nullable(Int64),
     state LowCardinality(String),
     launches Nullable(Int64),
+    counts String,
     received DateTime('UTC') DEFAULT now()
 ) ENGINE = ReplacingMergeTree
 ORDER BY (stream, time, comm, comm_rank)
