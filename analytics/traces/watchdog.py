@@ -28,6 +28,9 @@ def split_episodes(lines: pl.DataFrame, streams: Mapping[int, Stream]) -> list[p
     episodes: list[list[pl.DataFrame]] = []
     held: list[tuple[set[int], int | None]] = []
     told = lines.filter(~_KIND.is_in([Said.CALL, Said.AVERAGE])).sort("line", "part")
+    # The last repeat of a timeout lacks the global rank that the others have.
+    is_repeat = (pl.col("detail") == FATAL) & pl.col("rank").is_null()
+    told = told.filter(~(is_repeat & (pl.col("rank").count().over("stream") > 0)).fill_null(False))
     files = told.partition_by("stream", as_dict=True)
     for key in sorted(files, key=lambda key: streams[key[0]].path):  # type: ignore[index]
         launches = files[key].with_columns(launch=pl.Series(_launch_numbers(files[key])))
@@ -51,18 +54,26 @@ def split_episodes(lines: pl.DataFrame, streams: Mapping[int, Stream]) -> list[p
 
 
 def _launch_numbers(lines: pl.DataFrame) -> list[int]:
-    """A launch is over when NCCL starts again, or a rank that has died times out anew."""
+    """A launch is over when a rank is another process, or one that has died times out anew.
+
+    NCCL's own lines are buffered, so the first of a launch can come after its timeouts.
+    """
     numbers, launch, last_us = [], 0, None
     dead: set[int] = set()
     timed_out = False
-    for kind, who, time_us, detail in lines.select("kind", _WHO, "time_us", "detail").iter_rows():
+    pids: dict[int, int] = {}
+    is_widest = (_KIND == Said.INIT) & (pl.col("comm_size") == pl.col("comm_size").max())
+    rows = lines.select("kind", _WHO, "time_us", "detail", pl.when(is_widest).then("pid"))
+    for kind, who, time_us, detail, pid in rows.iter_rows():
         is_timeout = kind == Said.TIMEOUT
         if is_timeout and time_us and last_us:
             is_new = abs(time_us - last_us) > (_SAME_END_US if who in dead else ONE_HANG_US)
         else:
             is_new = is_timeout and detail != FATAL and who in dead
-        if is_new or (timed_out and kind == Said.INIT):
-            launch, timed_out, last_us, dead = launch + 1, False, None, set()
+        if is_new or (timed_out and pid and pids.get(who, pid) != pid):
+            launch, timed_out, last_us, dead, pids = launch + 1, False, None, set(), {}
+        if pid:
+            pids[who] = pid
         if is_timeout:
             timed_out, last_us = True, time_us or last_us
             dead |= {who} if detail == FATAL else set()
