@@ -24,7 +24,8 @@ _CALL = (
     + _PROCESS
     + r"NCCL INFO (?P<op>[A-Za-z]+): opCount (?P<seq>[0-9a-f]{1,15}) sendbuff [!-~]+ "
     rf"recvbuff [!-~]+ (?:acc [!-~]+ )?count (?P<elements>{_NUMBER}) datatype "
-    r"(?P<type>\d\d?) op \d+ root -?\d+ comm (?P<comm>0x[0-9a-f]+) \[nranks=(?P<comm_size>\d{1,7})\] stream "
+    r"(?P<type>\d\d?) op \d+ root -?\d+ comm (?P<comm>0x[0-9a-f]+) "
+    r"\[nranks=(?P<comm_size>\d{1,7})\] stream "
 )
 _INIT = re.compile(
     _PROCESS + r"NCCL INFO (?:\w+ )?comm (?P<comm>0x[0-9a-f]+) rank (?P<comm_rank>\d{1,7}) "
