@@ -1,5 +1,6 @@
 """Writes a simulation into a folder, at once or as it happens."""
 
+import io
 from pathlib import Path
 
 import polars as pl
@@ -18,6 +19,7 @@ def write_files(simulated: Run | History, folder: Path, recording: Recording) ->
 class FolderWriter:
     def __init__(self, records: Records, folder: Path) -> None:
         self._records, self._folder = records, folder
+        self._paths: dict[str, Path] = {}
 
     def write(self, from_s: float, to_s: float) -> None:
         """Adds a span to what the folder holds."""
@@ -30,7 +32,7 @@ class FolderWriter:
         if "sacct" in formats:
             self._replace("sacct.txt", sacct.text(history.runs, to_s).encode())
         self._add_rows("events.csv", records.events(from_s, to_s).drop("sender"))
-        self._add_lines(records.logs(from_s, to_s))
+        self._add_lines(records.logs(from_s, to_s).sort("path", maintain_order=True))
         for lines in records.collectives(from_s, to_s):
             self._add_lines(lines)
         for samples in records.samples(from_s, to_s):
@@ -41,10 +43,16 @@ class FolderWriter:
                     self._replace(path, content)
 
     def _add_lines(self, lines: pl.DataFrame) -> None:
-        texts = lines.group_by("path", maintain_order=True).agg(pl.col("text").str.join("\n"))
-        for path, text in texts.iter_rows():
-            with self._path(path).open("a") as file:
-                file.write(text + "\n")
+        """Quickest when each file's lines are together."""
+        buffer = io.BytesIO()
+        lines.select("text").write_csv(buffer, include_header=False, quote_style="never")
+        runs = lines["path"].rle().struct.unnest()
+        ends = (lines["text"].str.len_bytes().cast(pl.Int64) + 1).cum_sum()
+        content, start = buffer.getbuffer(), 0
+        for path, end in zip(runs["value"], ends.gather(runs["len"].cum_sum() - 1), strict=True):
+            with self._path(path).open("ab") as file:
+                file.write(content[start:end])
+            start = end
 
     def _add_rows(self, name: str, rows: pl.DataFrame) -> None:
         if not rows.is_empty():
@@ -59,6 +67,7 @@ class FolderWriter:
         hidden.replace(path)
 
     def _path(self, name: str) -> Path:
-        path = self._folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path
+        if name not in self._paths:
+            self._paths[name] = self._folder / name
+            self._paths[name].parent.mkdir(parents=True, exist_ok=True)
+        return self._paths[name]
