@@ -27,7 +27,8 @@ from flopledger.simulator.truth import truth_of
 HELD_OUT = "1000:1400"
 # Of each 100 seeds. The four scales cost about the same.
 SCALES = {64: 76, 256: 17, 1024: 5, 4096: 2}
-Case = tuple[str | None, float | None]
+# Kind, size, and whether it begins half way.
+Case = tuple[str | None, float | None] | tuple[str, float, bool]
 AT_EVERY_SCALE: list[Case] = [
     *(("slow_rank", 0.05), (None, None), ("slow_rank", 0.1), ("sequence_imbalance", 0.2)),
     *(("slow_rank", 0.05), ("slow_link", 3), ("slow_rank", 0.3), ("stage_imbalance", 0.3)),
@@ -37,7 +38,7 @@ IN_SMALL_JOBS: list[Case] = [
     *AT_EVERY_SCALE,
     *(("pauses", 0.1), ("drift", 0.2), ("data_stall", 0.5), ("placement", None), (None, None)),
     *(("pauses", 0.5), ("slow_link", 1), ("stage_imbalance", 0.1), ("sequence_imbalance", 0.1)),
-    *(("slow_rank", 0.02), ("hang", None)),
+    *(("slow_rank", 0.02), ("hang", None), ("slow_rank", 0.1, True), ("slow_link", 3, True)),
 ]
 RANKS_IN_ONE_REPORT = 1024
 
@@ -94,7 +95,7 @@ def batches(trials: list[Trial]) -> list[list[Trial]]:
 
 
 def main() -> None:
-    kinds = sorted({kind or "healthy" for kind, _ in IN_SMALL_JOBS})
+    kinds = sorted({kind or "healthy" for kind, *_ in IN_SMALL_JOBS})
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", default=HELD_OUT, metavar="FROM:TO", help="TO is left out")
     parser.add_argument("--ranks", type=int, help="one scale for every seed")

@@ -36,6 +36,7 @@ class Trial:
     ranks: int
     kind: str | None
     size: float | None
+    late: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Outcome:
     def __str__(self) -> str:
         trial, ranks = self.trial, [rank for one in self.truth.incidents for rank in one.ranks]
         what = f"{trial.kind or 'healthy'} {trial.size or ''} {ranks or ''}".rstrip()
+        what += " from half way" * trial.late
         return f"seed {trial.seed}, {self.truth.layout}, {what}"
 
     @property
@@ -119,7 +121,7 @@ def precision(outcomes: list[Outcome], kind: str) -> str:
 def tables(outcomes: list[Outcome]) -> str:
     scales = _grouped(outcomes, lambda o: o.trial.ranks)
     layouts = _grouped(outcomes, lambda o: re.sub(r"dp\d+ ", "", o.truth.layout))
-    cases = _grouped(outcomes, lambda o: (o.trial.kind or "healthy", o.trial.size or 0))
+    cases = _grouped(outcomes, lambda o: (o.trial.kind or "", o.trial.size or 0, o.trial.late))
     headline = (
         *("Slow rank (5% or more): recall", "Slow rank: precision"),
         *("Healthy or imbalanced job blames someone", "Slow link taken for a slow rank"),
@@ -167,10 +169,10 @@ def _kind_row(kind: str, outcomes: list[Outcome]) -> tuple[str, ...]:
     return f"`{kind}`", recall, precision(outcomes, kind), KINDS[kind] or "No: simulation only"
 
 
-def _case_row(kind: str, size: float, own: list[Outcome]) -> tuple[str, ...]:
+def _case_row(kind: str, size: float, late: bool, own: list[Outcome]) -> tuple[str, ...]:
     errors = [abs(o.slowdown_error) for o in own if o.slowdown_error is not None]
     return (
-        "nothing" if kind == "healthy" else f"`{kind}`",
+        f"`{kind}`{', from half way' * late}" if kind else "nothing",
         f"{size:.0%}" if size else "–",
         f"{statistics.median(o.truth.slowdown or 1 for o in own):.3f}",
         share(o.is_found for o in own if o.trial.kind),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flopledger.simulator import noise
-from flopledger.simulator.arrays import Ints, generator
+from flopledger.simulator.arrays import Floats, Ints, generator
 from flopledger.simulator.cluster import Seats
 from flopledger.simulator.faults import Fault
 from flopledger.simulator.job import Job
@@ -69,8 +69,10 @@ class Conditions:
         own = (len(self._steps), len(ranks))
         forward_blocks = layout.microbatches * layout.blocks
         match fault.kind:
-            case "slow_rank" | "drift" | "slowdown" | "stage_imbalance":
+            case "slow_rank" | "drift" | "slowdown":
                 self.pace[:, ranks] *= 1 + size
+            case "stage_imbalance":
+                self.pace *= _shifted(size, ranks, layout.ranks)
             case "slow_link":
                 self.link[:, ranks] *= 1 + size
             case "pauses":
@@ -81,8 +83,7 @@ class Conditions:
                 sd = size[:, :, None]
                 self.batch *= np.exp(sd * chance.normal(size=self.batch.shape) - sd**2 / 2)
             case "expert_imbalance":
-                self.tokens *= 1 - size / (layout.expert - 1)
-                self.tokens[:, ranks] *= (1 + size) / (1 - size / (layout.expert - 1))
+                self.tokens *= _shifted(size, ranks, layout.ranks)
             case "data_stall":
                 stalled = chance.random(size.shape) < _SHARE_OF_STEPS
                 waits = chance.uniform(0.2, 1, (len(self._steps), layout.data))
@@ -93,6 +94,12 @@ class Conditions:
             case _:
                 self.pause_s[:, ranks] = NEVER_S
                 self.pause_in[:, ranks] = chance.integers(forward_blocks, size=own)
+
+
+def _shifted(size: Floats, ranks: Ints, count: int) -> Floats:
+    """Factors that move work to `ranks` from all the others."""
+    gains = np.isin(np.arange(count), ranks)
+    return 1 + size * np.where(gains, 1, -len(ranks) / (count - len(ranks)))
 
 
 def reach(job: Job, fault: Fault, number: int, seats: Seats) -> Ints:

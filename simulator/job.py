@@ -88,6 +88,8 @@ class Job:
             return f"step {fault.step} is past the job's {self.steps}"
         if fault.kind == "stage_imbalance" and layout.pipeline == 1:
             return "the job has no pipeline"
+        if fault.kind == "stage_imbalance" and not fault.amount < layout.pipeline - 1:
+            return "the other stages would be left with no work"
         if fault.kind == "expert_imbalance" and not fault.amount < layout.expert - 1:
             return f"it needs expert groups of more than {fault.amount + 1:g} ranks"
         if fault.kind == "placement":

@@ -14,7 +14,7 @@ KINDS = {
     "pauses": Kind(0.3, "one process stops for this share of a step, in three steps of ten"),
     "slow_link": Kind(3, "transfers through one NIC take this share longer"),
     "drift": Kind(0.2, "one GPU slows steadily, until its compute takes this share longer"),
-    "stage_imbalance": Kind(0.3, "one stage has this share more work"),
+    "stage_imbalance": Kind(0.3, "one stage has this share more work, which the others lose"),
     "sequence_imbalance": Kind(0.2, "the standard deviation of a microbatch's log cost"),
     "expert_imbalance": Kind(0.5, "one rank of each expert group gets this share more tokens"),
     "data_stall": Kind(0.5, "loaders wait up to this share of a step, in three steps of ten"),

@@ -50,17 +50,22 @@ def scenario(
     ranks: int,
     kind: str | None = None,
     size: float | None = None,
+    late: bool = False,
     *,
     layout: str | None = None,
     steps: int = 24,
 ) -> Job:
-    """The seed draws the layout, the length of a step, the noise and the rank at fault."""
+    """The seed draws the layout, the length of a step, the noise and the rank at fault.
+
+    A `late` fault begins half way.
+    """
+    first_step = steps if kind == "hang" else steps // 2 + 1 if late else 1
     chance = generator(seed, "scenario")
     drawn = str(chance.choice(layouts_for(kind)))
     return Job(
         named_layout(layout or drawn, ranks),
         steps,
-        (Fault(kind, size, step=steps if kind == "hang" else 1),) if kind else (),
+        (Fault(kind, size, step=first_step),) if kind else (),
         seed,
         step_s=float(chance.uniform(2, 12)),
         job_id=1000 + seed,
