@@ -5,8 +5,8 @@ import pickle
 
 import scheduler_samples
 
+from flopledger.simulator.formats.flight_recorder import recorder_entry
 from flopledger.simulator.megatron_log import MegatronLog
-from flopledger.simulator.nccl_files import recorder_entry
 
 import health_samples
 import sdk_records

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
+from flopledger.simulator.formats.flight_recorder import recorder_entry, write_dump
 from flopledger.simulator.megatron_log import stamp
-from flopledger.simulator.nccl_files import recorder_entry, write_dump
 
 from samples import inspector_line, megatron
 from support import T0, blamed, has_note, only_job, per_gpu, report, run, write

@@ -1,6 +1,6 @@
 import pytest
 
-from flopledger.simulator.nccl_files import recorder_entry, write_dump
+from flopledger.simulator.formats.flight_recorder import recorder_entry, write_dump
 
 from support import T0, blamed, has_note, only_job
 

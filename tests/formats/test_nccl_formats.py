@@ -2,7 +2,7 @@ import json
 import pickle
 from pathlib import Path
 
-from flopledger.simulator.nccl_files import write_dump
+from flopledger.simulator.formats.flight_recorder import write_dump
 
 from samples import inspector_line
 from support import has_note, only_job, report, run, write
