@@ -61,7 +61,7 @@ def read(reading: Reading) -> Frames:
 
 def frames(rows: list[dict[str, Any]]) -> Frames:
     """The agent, whose events have an allocation, says itself what its hosts are."""
-    hostlists = {row["hosts"] for row in rows if not row.get("allocation")}
+    hostlists = {row["hosts"] for row in rows if row["job"] and not row.get("allocation")}
     hosts = sorted({host for hostlist in hostlists for host in expand_hosts(hostlist)})
     nodes = PLACE_FACTS.from_rows([{"kind": Named.NODE, "name": host} for host in hosts])
     return {JOB_EVENTS: JOB_EVENTS.from_rows(rows), **({PLACE_FACTS: nodes} if hosts else {})}

@@ -25,6 +25,9 @@ def read(reading: Reading) -> Frames:
     parts = [slurm_jobs.cells_of([])]
     ragged: dict[SacctLayout, list[tuple[int, str]]] = {}
     for layout, lines in _batches(reading):
+        if not layout.says_much:
+            reading.warn("a table with none of the fields that flopledger uses was left out")
+            continue
         cells = _split(lines, layout)
         used = [name for name in cells.columns if name in slurm_jobs.SACCT_FIELDS]
         parts.append(cells.filter("is_whole").select("line", *used))

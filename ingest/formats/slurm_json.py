@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 from flopledger.core.errors import InputError
 from flopledger.core.frames import Frames
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.schedulers import slurm_nodes, slurm_objects
 from flopledger.ingest.schedulers.documents import documents, json_start
-from flopledger.ingest.schedulers.slurm_objects import Object, field, number, text
+from flopledger.ingest.schedulers.slurm_objects import Object
 from flopledger.ingest.source import Source
 
 _SIGNS = (
@@ -37,46 +38,57 @@ def recognises(source: Source) -> bool:
     )
 
 
+class _Found(NamedTuple):
+    item: Object
+    cluster: str
+    seen_s: int | None
+
+
 def read(reading: Reading) -> Frames:
     jobs, nodes, places = [], [], []
-    found = (one for document in documents(reading) for one in _objects(document, {}, reading))
-    for at, (item, reply) in enumerate(found, 1):
-        cluster = text(reply, "meta.slurm.cluster")
+    replies = [reply for document in documents(reading) for reply in _replies(document)]
+    for at, (item, cluster, seen_s) in enumerate(chain.from_iterable(map(_objects, replies)), 1):
         try:
             if "job_id" in item:
-                jobs.append((at, slurm_objects.job_record(item, cluster, _taken_s(reply))))
+                jobs.append((at, slurm_objects.job_record(item, cluster, seen_s)))
                 continue
             if "topology" in item and "name" not in item:
                 places += slurm_objects.topology(item)
             else:
-                nodes += slurm_objects.nodes(item, cluster, _taken_s(reply))
+                nodes += slurm_objects.nodes(item, cluster, seen_s)
             reading.records += 1
         except InputError as error:
             reading.skip(at, error, "record")
+    for fault in (error for reply in replies for error in slurm_objects.errors(reply)):
+        if not jobs and not reading.records:
+            raise InputError(fault)
+        reading.warn(fault)
     return slurm_nodes.with_jobs(jobs, nodes, places, reading, "record")
 
 
-def _taken_s(reply: Object) -> int | None:
-    return max(number(reply, "last_update") or 0, number(reply, "last_backfill") or 0) or None
+def _is_object(value: Object) -> bool:
+    return not {"job_id", "name", "topology", "partition"}.isdisjoint(value)
 
 
-def _objects(
-    value: Any, reply: Object, reading: Reading, depth: int = 0
-) -> Iterator[tuple[Object, Object]]:
-    """Each job, node or topology, with the reply that it came in."""
-    if isinstance(value, list) and depth < 3:
-        for inner in value:
-            yield from _objects(inner, reply, reading, depth + 1)
-    elif isinstance(value, dict) and depth < 4:
-        if not {"job_id", "name", "topology", "partition"}.isdisjoint(value):
-            yield value, reply
-            return
-        errors = field(value, "errors")
-        for error in errors if isinstance(errors, list) else ():
-            if message := text(error, "description") or text(error, "error"):
-                reading.warn(f"Slurm answered with an error: {message[:200]}")
-        for key in ("jobs", "nodes", "sinfo"):
-            yield from _objects(value.get(key), value, reading, depth + 1)
+def _replies(document: Any) -> list[Object]:
+    """`jq` can have taken the objects out of their reply."""
+    values = [
+        one
+        for one in (document if isinstance(document, list) else [document])
+        if isinstance(one, dict)
+    ]
+    return [
+        *(one for one in values if not _is_object(one)),
+        {"jobs": list(filter(_is_object, values))},
+    ]
+
+
+def _objects(reply: Object) -> Iterator[_Found]:
+    cluster, seen_s = slurm_objects.text(reply, "meta.slurm.cluster"), slurm_objects.taken_s(reply)
+    for key in ("jobs", "nodes", "sinfo"):
+        for item in slurm_objects.items(reply, key):
+            if isinstance(item, dict):
+                yield _Found(item, cluster, seen_s)
 
 
 FORMAT = Format("slurm_json", recognises, read)

@@ -62,10 +62,10 @@ def find_objects(value: Any, kind: str = "", depth: int = 0) -> Iterator[Found]:
 
 
 def _kind_by_shape(item: Object) -> str:
-    spec, status = (
-        item.get(key) if isinstance(item.get(key), dict) else {} for key in ("spec", "status")
-    )
-    return "Pod" if "containers" in (spec or ()) else "Node" if "capacity" in (status or ()) else ""
+    for kind, part, key in (("Pod", "spec", "containers"), ("Node", "status", "capacity")):
+        if isinstance(item.get(part), dict) and key in item[part]:
+            return kind
+    return ""
 
 
 def _latest_s(found: list[Found]) -> int:

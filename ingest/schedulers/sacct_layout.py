@@ -25,6 +25,11 @@ class SacctLayout:
     spans: tuple[tuple[int, int], ...] = ()
     """Each fixed column's first character, and the one after its last."""
 
+    @property
+    def says_much(self) -> bool:
+        """A table of memory or disk use has nothing for a ledger but the id."""
+        return len({*SACCT_FIELDS} & {*self.names}) > 1
+
 
 def header(line: str, next_line: str) -> SacctLayout | None:
     if "jobid" not in line.lower() or line.lstrip()[:1] in "{[" or len(line) > 20_000:
@@ -32,7 +37,7 @@ def header(line: str, next_line: str) -> SacctLayout | None:
     spans = tuple(one.span() for one in re.finditer("-+", next_line))
     if _RULER.fullmatch(next_line) and len(spans) == len(words := line.lower().split()):
         names = [_uncut(word, end - at) for word, (at, end) in zip(words, spans, strict=True)]
-        return SacctLayout(tuple(names), " ", spans) if _are_fields(names) else None
+        return SacctLayout(tuple(names), " ", spans) if not _IDS.isdisjoint(names) else None
     line = line.replace('"', "").strip(" ")
     after_id = _NEXT_FIELD.search(line)
     for found in (*re.findall(r"(?<=\w)\W+", line)[:1], *(after_id.groups() if after_id else ())):
@@ -63,7 +68,7 @@ def first_header(lines: list[str]) -> tuple[int, SacctLayout] | None:
     for number, (line, next_line) in enumerate(
         zip(lines[:30], [*lines[1:31], ""], strict=False), 1
     ):
-        if layout := header(line, next_line):
+        if (layout := header(line, next_line)) and layout.says_much:
             return number, layout
     return None
 

@@ -11,16 +11,16 @@ from flopledger.ingest.schedulers.slurm_jobs import Record
 
 OPENING = re.compile(r"(?i)\s*(JobId|NodeName|SwitchName|BlockName|PartitionName)=\S")
 _KEY = re.compile(r"(?:^|(?<=\s))([A-Za-z][\w:/]*)=")
-# A user's text, with the keys that Slurm can print next. Any other `word=` is part of the text.
+# A user's text can hold a `word=` of its own. These are what Slurm prints after it, or at its end.
 _FREE_TEXT = {
-    "jobname": {"userid"},
-    "name": {"jobstate"},
-    "comment": {"stderr", "stdin", "batchfeatures", "extra", "instanceid", "reservationname"},
-    "admincomment": {"systemcomment", "comment", "stderr", "stdin", "extra"},
-    "reason": {"dependency", "failednode", "comment", "extra", "instanceid", "reservationname"},
-    "command": {"workdir", "submitline"},
-    "submitline": {"workdir"},
+    "jobname": re.compile(r"\s(?=UserId=)"),
+    "name": re.compile(r"\s(?=JobState=|UserId=)"),
+    "comment": re.compile(r"\s(?=StdErr=)"),
+    "reason": re.compile(r"\[[^\[\]@]*@[^\[\]]+\]"),
+    "command": re.compile(r"\s(?=WorkDir=|SubmitLine=)"),
+    "submitline": re.compile(r"\s(?=WorkDir=)"),
 }
+_SLURMS_KEY = re.compile(r"\s(?=[A-Z][a-z]+[A-Z]\w*=|(Dependency|Power|Extra|Comment)=)|$")
 _NODE_LINE = re.compile(r"\bNodes=(\S+) CPU_IDs=\S* Mem=\S* GRES(?:_IDX)?=(\S*)")
 _RENAMED = {
     "jobname": ("jobname", "name"),
@@ -72,16 +72,13 @@ def entries(lines: Iterable[tuple[int, str]]) -> Iterator[Entry]:
 
 
 def _pairs(text: str) -> Iterator[tuple[str, str]]:
-    key, start = "", 0
-    for match in _KEY.finditer(text):
-        name = match[1].lower()
-        if key in _FREE_TEXT and (name not in _FREE_TEXT[key] or match[1][0].islower()):
-            continue
-        if key:
-            yield key, text[start : match.start()].strip()
-        key, start = name, match.end()
-    if key:
-        yield key, text[start:].strip()
+    match = _KEY.search(text)
+    while match:
+        key, start = match[1].lower(), match.end()
+        closing = _FREE_TEXT.get(key)
+        free = closing and (closing.search(text, start) or _SLURMS_KEY.search(text, start))
+        match = _KEY.search(text, free.end() if free else start)
+        yield key, text[start : match.start() if match else None].strip()
 
 
 def job_record(entry: Entry) -> Record:

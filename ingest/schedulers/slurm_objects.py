@@ -39,7 +39,7 @@ def text(item: Any, path: str) -> str:
     return ",".join(str(part) for part in parts if isinstance(part, str | int)).strip()
 
 
-def _items(item: Any, path: str) -> Iterator[Any]:
+def items(item: Any, path: str) -> Iterator[Any]:
     return iter(value if isinstance(value := field(item, path), list) else ())
 
 
@@ -48,8 +48,23 @@ def _numbers(item: Object, **paths: str) -> Record:
     return {name: str(value) for name, value in found.items() if value is not None}
 
 
-def job_record(job: Object, cluster: str, taken_s: int | None) -> Record:
-    record = _known_to_controller(job, taken_s) if "job_state" in job else _accounted(job)
+def taken_s(reply: Object) -> int | None:
+    """No reply says when it was made, but that was no earlier than anything it tells of."""
+    times_s = [number(reply, key) for key in ("last_update", "last_backfill")]
+    for job in items(reply, "jobs"):
+        has_started = text(job, "job_state").startswith("RUNNING")
+        keys = ("submit_time", "last_sched_evaluation", *(["start_time"] if has_started else []))
+        times_s += [number(job, key) for key in keys]
+    return max(filter(None, times_s), default=None)
+
+
+def errors(reply: Object) -> list[str]:
+    told = (text(one, "description") or text(one, "error") for one in items(reply, "errors"))
+    return [f"Slurm answered with an error: {message[:200]}" for message in told if message]
+
+
+def job_record(job: Object, cluster: str, seen_s: int | None) -> Record:
+    record = _known_to_controller(job, seen_s) if "job_state" in job else _accounted(job)
     return record | {
         "jobname": text(job, "name"),
         "cluster": text(job, "cluster") or cluster,
@@ -83,13 +98,13 @@ def _accounted(job: Object) -> Record:
     )
     tres = (
         f"{'/'.join(filter(None, (text(one, 'type'), text(one, 'name'))))}={count}"
-        for one in _items(job, "tres.allocated")
+        for one in items(job, "tres.allocated")
         if (count := number(one, "count")) is not None
     )
     state = _state(text(job, "state.current") or text(job, "state"))
     if state == "CANCELLED" and (killer := text(job, "kill_request_user")):
         state += f" by {killer}"
-    is_killed = any("OUT_OF_MEMORY" in text(step, "state") for step in _items(job, "steps"))
+    is_killed = any("OUT_OF_MEMORY" in text(step, "state") for step in items(job, "steps"))
     times = {name: f"time.{name}" for name in ("start", "end")}
     return _numbers(
         job, **times, submit="time.submission", elapsedraw="time.elapsed", timelimitraw="time.limit"
@@ -104,20 +119,19 @@ def _accounted(job: Object) -> Record:
     }
 
 
-def _known_to_controller(job: Object, taken_s: int | None) -> Record:
+def _known_to_controller(job: Object, seen_s: int | None) -> Record:
     state = _state(text(job, "job_state"))
     record = _numbers(
         job, submit="submit_time", start="start_time", end="end_time", timelimitraw="time_limit"
     )
-    start_s = number(job, "start_time")
-    if state in OPEN_STATES and state != "PENDING" and start_s:
-        # Its end_time is a forecast, and it has no run time. It has lasted until this reply.
-        seen_s = max(taken_s or 0, number(job, "last_sched_evaluation") or 0, start_s)
-        is_suspended = state == "SUSPENDED"
-        record["elapsedraw"] = str(
-            number(job, "pre_sus_time") or 0 if is_suspended else seen_s - start_s
-        )
-    hosts, detail = expand_hosts(text(job, "nodes")), list(map(str, _items(job, "gres_detail")))
+    start_s, end_s = number(job, "start_time"), number(job, "end_time")
+    if start_s and state != "PENDING":
+        # A running job's end_time is a forecast. It has lasted until this reply.
+        until_s = (seen_s if state in OPEN_STATES else end_s) or start_s
+        resumed_s = number(job, "suspend_time") or start_s
+        latest_s = 0 if state == "SUSPENDED" else max(until_s - resumed_s, 0)
+        record["elapsedraw"] = str((number(job, "pre_sus_time") or 0) + latest_s)
+    hosts, detail = expand_hosts(text(job, "nodes")), list(map(str, items(job, "gres_detail")))
     record |= controller.gres(
         list(zip(hosts, detail, strict=True)) if len(hosts) == len(detail) else [],
         text(job, "tres_per_job"),
@@ -137,7 +151,7 @@ def _known_to_controller(job: Object, taken_s: int | None) -> Record:
     )
 
 
-def nodes(item: Object, cluster: str, taken_s: int | None) -> list[Node]:
+def nodes(item: Object, cluster: str, seen_s: int | None) -> list[Node]:
     """scontrol has an object for each node, and sinfo since 23.02 one for each like group."""
     if isinstance(item.get("nodes"), dict):
         node = Node(
@@ -145,7 +159,7 @@ def nodes(item: Object, cluster: str, taken_s: int | None) -> list[Node]:
             state=text(item, "node.state") or None,
             reason=text(item, "reason.description"),
             since_s=number(item, "reason.time") or None,
-            seen_s=taken_s,
+            seen_s=seen_s,
             gpus=gres_gpus(text(item, "gres.total")) if "gres" in item else Gpus(),
             features=text(item, "features.total"),
             cluster=cluster,
@@ -157,7 +171,7 @@ def nodes(item: Object, cluster: str, taken_s: int | None) -> list[Node]:
         state=f"{text(item, 'state')},{text(item, 'state_flags')}".strip(",") or None,
         reason=text(item, "reason"),
         since_s=number(item, "reason_changed_at") or None,
-        seen_s=max(filter(None, (taken_s, *times_s)), default=None),
+        seen_s=max(filter(None, (seen_s, *times_s)), default=None),
         hostname=text(item, "hostname"),
         instance=text(item, "instance_id"),
         gpus=gres_gpus(text(item, "gres")) if "gres" in item else Gpus(),
@@ -172,6 +186,6 @@ def topology(item: Object) -> list[Place]:
     return [
         place
         for path, key, level in kinds
-        for one in _items(item, path)
+        for one in items(item, path)
         for place in slurm_nodes.topology(level, text(one, key), text(one, "nodes"))
     ]

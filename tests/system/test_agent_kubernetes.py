@@ -9,6 +9,7 @@ import time
 from datetime import UTC, datetime
 
 import pytest
+from scheduler_support import Files
 
 from flopledger.ingest.agent.kubernetes_api import KINDS, Api
 
@@ -158,6 +159,17 @@ def test_an_evicted_pod_makes_a_second_attempt_and_a_replay_no_third(
             "SELECT event, hosts FROM job_events FINAL WHERE job = '' ORDER BY time"
         )
         assert nodes == [{"event": name, "hosts": "b"} for name in ("node_down", "node_up")]
+
+        # What kubectl saves now is the two pods that are left, each on its node.
+        for style in ("json", "yaml"):
+            saved = server.kubectl("get", "nodes,jobs,pods", "-A", "-o", style).stdout
+            files = Files(tmp_path, saved)
+            ((name, ((state, gpus, seconds),)),) = files.held.items()
+            left_s = sum(ends_s[1:]) - starts_s[survivor] - placed[replacement]
+            assert (name, state, gpus * seconds) == (job["job_id"], "COMPLETED", 8 * left_s)
+            assert files.places.locate(replacement).kubernetes_node == "c"
+        stays = service.rows("SELECT DISTINCT host FROM places WHERE kind = 'pod' AND end > start")
+        assert sorted(stay["host"] for stay in stays) == ["a", "b", "c"]
 
         # The whole watch again from an old place, and then a list with no place at all.
         for folder in (before_dir, tmp_path / "afresh"):

@@ -5,12 +5,15 @@ import subprocess
 import sys
 
 import pytest
+from scheduler_support import read_facts
+
+from flopledger.core.facts import ALLOCATIONS, JOB_EVENTS
 
 from agent_support import agent_command, agent_once
 from daemons import daemon, wait_for
 from live import FLOPLEDGER, Service
 from slurm_cluster import NODE, slurm_cluster
-from support import write
+from support import report, write
 
 pytestmark = pytest.mark.system
 
@@ -94,6 +97,10 @@ def test_a_requeued_job_is_one_job_with_two_attempts(slurm, store, tmp_path):
             (name, NODE, "xid | 79") for name in ("node_down", "node_up")
         ]
 
+        assert service.rows("SELECT kind, host, gpus, gpu_model FROM places") == [
+            {"kind": "slurm_node", "host": NODE, "gpus": 4, "gpu_model": "h100"}
+        ]
+
         # Neither an agent that starts afresh nor a saved file adds anything.
         agent_once(service, tmp_path / "afresh", environment=slurm.environment)
         fields = "Cluster,JobID,State,Submit,Start,End,ElapsedRaw,NodeList,AllocTRES"
@@ -120,3 +127,56 @@ def test_a_tenants_log_joins_its_job(slurm, store, tmp_path):
             wait_for("the job's steps", lambda: service.rows(query) == whole, 60)
         assert agent.returncode == 0
         assert service.rows("SELECT job_id FROM jobs WHERE steps > 0") == [{"job_id": job}]
+
+
+def test_every_layout_of_the_real_tools_says_the_same(slurm, tmp_path):
+    name = 'a|b, "c" d=e'
+    failed = submit(slurm, "sleep 2; exit 3", "--gres=gpu:2", "-J", name)
+    array = submit(slurm, "srun sleep 1", "--gres=gpu:h100:1", "--array=10-11")
+    await_states(slurm, failed, "FAILED")
+    await_states(slurm, array, "COMPLETED", "COMPLETED")
+    slurm.run("scontrol", "update", f"NodeName={NODE}", "State=DRAIN", "Reason=xid 79, rack=2")
+    fields = "JobID,JobName,User,State,Submit,Start,End,Elapsed,ExitCode,NodeList,AllocTRES%70"
+    sacct = ("sacct", "-j", f"{failed},{array}", "-o", fields)
+    layouts = [(*sacct, *flags) for flags in (["-P"], ["-p"], ["-nP"], [], ["-n"], ["--json"])]
+    layouts += [(*sacct, "-P", f"--delimiter={mark}") for mark in (",", "\t", "xSEPx")]
+    layouts += [("scontrol", *flags, "show", "job") for flags in ([], ["-o"], ["-d"])]
+    layouts += [("squeue", "--states=all", "--json")]
+    nodes = [("scontrol", *flags, "show", "node") for flags in ([], ["-o"])]
+    nodes += [("sinfo", *flags) for flags in (["-R"], ["-Rl"], ["-No", "%all"], ["--json"])]
+    try:
+        saved = {one: slurm.run(*one) + "\n" for one in (*layouts, *nodes)}
+    finally:
+        slurm.run("scontrol", "update", f"NodeName={NODE}", "State=RESUME")
+
+    def rows(command, table):
+        frames, reading = read_facts(write(tmp_path / "saved", saved[command]), fields)
+        assert reading.skipped == 0, command
+        return frames[table].to_dicts()
+
+    billed = slurm.run("sacct", "-nXPj", f"{failed},{array}", "-o", "JobID,ElapsedRaw").split()
+    billed_s = {job: int(seconds) for job, seconds in (line.split("|") for line in billed)}
+    expected = {job: (seconds, 1, "COMPLETED", 0, NODE) for job, seconds in billed_s.items()}
+    expected[failed] = (billed_s[failed], 2, "FAILED", 3, NODE)
+    for command in layouts:
+        found = {
+            job: tuple(row[k] for k in ("elapsed_s", "gpus", "state", "exit_code", "hosts"))
+            for row in rows(command, ALLOCATIONS)
+            for job in {row["job"], row["raw_id"]} & expected.keys()
+        }
+        if "--json" in command and command[0] == "sacct":  # 22.05's has 0 for every exit code
+            found[failed] = (*found[failed][:3], found[failed][3] or 3, NODE)
+        assert found == expected, command
+    for command in nodes:
+        downs = [row for row in rows(command, JOB_EVENTS) if row["event"] == "node_down"]
+        assert [(row["hosts"], row["reason"]) for row in downs] == [(NODE, "xid 79, rack=2")], (
+            command
+        )
+
+    # All of them at once are still each job once.
+    for at, command in enumerate(layouts):
+        write(tmp_path / "all" / str(at), saved[command])
+    jobs = {job["job_id"]: job for job in report(tmp_path / "all", "--columns", fields)["jobs"]}
+    assert {job: round(jobs[job]["gpu_hours"] * 3600) for job in expected} == {
+        job: seconds * gpus for job, (seconds, gpus, *_) in expected.items()
+    }
