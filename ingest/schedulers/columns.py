@@ -89,6 +89,7 @@ def hosts_in(hostlists: pl.Series) -> tuple[set[str], dict[str, str]]:
 
     sizes = converted(ranges["item"], size, {"size": INT}).with_columns(ranges["list"])
     totals = sizes.group_by("list").agg(pl.col("size").sum(), pl.col("fault").count())
+    totals = lists.join(totals, on="list", how="left")
     is_unbalanced = pl.col("list").str.replace_all(_ITEM, "").str.contains(r"[^, \t]")
     suspect = totals.filter((pl.col("size") > MAX_HOSTS) | (pl.col("fault") > 0) | is_unbalanced)
     faults = {}

@@ -49,7 +49,7 @@ class Entry:
         """Keys are in lower case, and the first of a name counts."""
         found: Record = {}
         for text in self.lines:
-            for key, value in _pairs(text):
+            for key, value in _pairs(_NODE_LINE.sub("", text)):
                 found.setdefault(key, value)
         return found
 

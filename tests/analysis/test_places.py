@@ -5,12 +5,11 @@ import re
 import shlex
 
 import pytest
+from scheduler_samples import T0, at, controller_job, controller_node, listed, node, pod, pod_spec
+from scheduler_support import Files
 
 from flopledger.core.places import Place
 from flopledger.core.remedies import describe, take_out
-
-from scheduler_samples import T0, at, controller_job, controller_node, listed, node, pod, pod_spec
-from scheduler_support import Files
 
 
 def us(seconds):
@@ -18,16 +17,23 @@ def us(seconds):
 
 
 def commands(*places):
-    return re.findall(r"`((?:sbatch|scontrol update|kubectl cordon) [^`]*)`", take_out(places, "slow"))
+    return re.findall(
+        r"`((?:sbatch|scontrol update|kubectl cordon) [^`]*)`", take_out(places, "slow")
+    )
 
 
 def test_a_pods_name_means_the_node_that_it_had_then(tmp_path):
     stays = pod("w-0", "a.eu.internal", 10, 1000), pod("w-0", "b", 5000)
-    places = Files(tmp_path, listed(*stays, node("b", **{"topology.kubernetes.io/rack": "r2"}))).places
+    places = Files(
+        tmp_path, listed(*stays, node("b", **{"topology.kubernetes.io/rack": "r2"}))
+    ).places
     assert commands(places.locate("w-0", us(500))) == ["kubectl cordon a.eu.internal"]
     assert describe(places.locate("w-0", us(6000))) == "b (pod ml/w-0, rack r2)"
     between = places.locate("w-0", us(3000))
-    assert (commands(between), "no drain command for the pod" in take_out([between], "")) == ([], True)
+    assert (commands(between), "no drain command for the pod" in take_out([between], "")) == (
+        [],
+        True,
+    )
 
 
 def test_pods_of_one_name_in_two_namespaces_allow_no_command(tmp_path):
@@ -103,11 +109,17 @@ def test_sources_of_the_topology(tmp_path, text):
 def test_the_inventory_is_dated_and_outranks_features(tmp_path):
     moved = f"host,rack,since,until\nn1,r1,,{at(100)}\nn1,r2,{at(100)},\n"
     places = Files(tmp_path, moved, controller_node("n1", seen_s=0, features="rack9")).places
-    assert [places.locate("n1", when).rack for when in (us(50), us(200), None)] == ["r1", "r2", "r2"]
+    assert [places.locate("n1", when).rack for when in (us(50), us(200), None)] == [
+        "r1",
+        "r2",
+        "r2",
+    ]
 
 
 def test_an_edited_inventory_replaces_the_earlier_one(tmp_path):
-    assert Files(tmp_path, "host,rack\nn1,r9\n", "host,rack\nn1,r1\n").places.locate("n1").rack == "r1"
+    assert (
+        Files(tmp_path, "host,rack\nn1,r9\n", "host,rack\nn1,r1\n").places.locate("n1").rack == "r1"
+    )
 
 
 def test_a_replaced_gpu_gives_way_to_its_successor(tmp_path):
@@ -119,7 +131,8 @@ def test_a_replaced_gpu_gives_way_to_its_successor(tmp_path):
 
 def test_dcgm_labels_place_a_pod_and_its_gpu(tmp_path):
     def line(index, labels, host="gpu-7"):
-        return f'DCGM_FI_DEV_GPU_UTIL{{gpu="{index}",UUID="GPU-{host}-{index}",Hostname="{host}",{labels}}} 90\n'
+        gpu = f'gpu="{index}",UUID="GPU-{host}-{index}",Hostname="{host}"'
+        return f"DCGM_FI_DEV_GPU_UTIL{{{gpu},{labels}}} 90\n"
 
     page = line(0, 'pod=""') + line(3, 'namespace="ml",pod="w-0"')
     page += line(0, 'namespace="ml",pod="w-1"', host="dcgm-exporter-x4")

@@ -4,12 +4,11 @@ import json
 
 import pytest
 import yaml
+from scheduler_samples import T0, at, condition, listed, node, pod, pod_spec, pytorch_job
+from scheduler_support import Files
 
 from flopledger.core.errors import InputError
 from flopledger.core.results import Cause
-
-from scheduler_samples import T0, at, condition, listed, node, pod, pod_spec, pytorch_job
-from scheduler_support import Files
 
 JOB = "ml/llm-abcdef01"
 PODS = [pod("w-0", "a", 10, 500), pod("w-1", "b", 10, 500)]
@@ -82,7 +81,11 @@ def test_a_pod_that_was_replaced_between_snapshots_is_not_counted_beside_its_suc
         ({"exit": (137, "OOMKilled")}, Cause.OUT_OF_MEMORY, "OOMKilled"),
         ({"exit": (139, "Error")}, Cause.CRASH, "exit code 139 (SIGSEGV)"),
         *(
-            ({"exit": (143, "Error"), "conditions": [condition("DisruptionTarget", 90, why)]}, cause, why)
+            (
+                {"exit": (143, "Error"), "conditions": [condition("DisruptionTarget", 90, why)]},
+                cause,
+                why,
+            )
             for why, cause in (
                 ("PreemptionByScheduler", Cause.PREEMPTED),
                 ("EvictionByEvictionAPI", Cause.PREEMPTED),

@@ -7,15 +7,14 @@ import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scheduler_samples import T0, at
+from scheduler_support import Files
 
 from flopledger.core.errors import InputError
 from flopledger.core.hosts import expand_hosts
 from flopledger.core.results import Cause, Party
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.schedulers.columns import hosts_in, times_us
-
-from scheduler_samples import T0, at
-from scheduler_support import Files
 
 FIELDS = "JobID,JobName,State,Start,Elapsed,ExitCode,NodeList,ReqTRES,AllocTRES"
 TRES = "billing=8,cpu=8,gres/gpu:h100=4,gres/gpu=4,node=3"
@@ -88,7 +87,10 @@ def test_narrow_columns_lose_no_job_and_invent_none(tmp_path):
         "16325776_20+#1": [("TIMEOUT", None, 7200)],
         "16325776_20+#2": [("TIMEOUT", 1, 10_800)],
     }
-    assert [warning.split()[:2] for warning in files.warnings] == [["job", "ids"], ["AllocTRES", "is"]]
+    assert [warning.split()[:2] for warning in files.warnings] == [
+        ["job", "ids"],
+        ["AllocTRES", "is"],
+    ]
 
 
 def test_each_table_of_a_file_has_its_own_header(tmp_path):
@@ -118,7 +120,10 @@ def test_a_bad_row_is_named_and_spares_the_rest(tmp_path, cells, fault):
     good = f"1|{T0}|{T0 + 5}|n1|gres/gpu=1\n"
     files = Files(tmp_path, f"JobID|Start|End|NodeList|AllocTRES\n{good}2|{cells}\n")
     assert list(files.held) == ["1"]
-    assert (files.warnings[0].startswith("skipped line 3: "), fault in files.warnings[0]) == (True, True)
+    assert (files.warnings[0].startswith("skipped line 3: "), fault in files.warnings[0]) == (
+        True,
+        True,
+    )
 
 
 HEADER = "Cluster|JobID|User|State|ExitCode|Submit|Start|End|FailedNode|Timelimit|AllocTRES\n"
@@ -156,7 +161,11 @@ def test_an_id_that_is_used_again_is_another_job(tmp_path):
     requeued = record("REQUEUED") + record("COMPLETED", since_s=110)
     again = record("FAILED", since_s=30 * 86_400, user="u2") + record("FAILED", cluster="d")
     held = Files(tmp_path, HEADER + requeued + again).held
-    assert {job: len(attempts) for job, attempts in held.items()} == {"c/7": 2, "c/7#2": 1, "d/7": 1}
+    assert {job: len(attempts) for job, attempts in held.items()} == {
+        "c/7": 2,
+        "c/7#2": 1,
+        "d/7": 1,
+    }
 
 
 def test_dumps_with_different_fields_count_a_job_once(tmp_path):
@@ -185,7 +194,13 @@ def test_times_by_the_column_are_those_read_one_by_one():
 
 
 @settings(max_examples=40, deadline=None)
-@given(st.lists(st.lists(st.sampled_from(["n", "[1-3]", "[08,10]", "[2-1]", ",", "[", "x"]), max_size=4).map("".join)))
+@given(
+    st.lists(
+        st.lists(
+            st.sampled_from(["n", "[1-3]", "[08,10]", "[2-1]", ",", "[", "x"]), max_size=4
+        ).map("".join)
+    )
+)
 def test_host_lists_by_the_column_are_those_read_one_by_one(hostlists):
     hosts, faults = hosts_in(pl.Series(hostlists, dtype=pl.String))
     for hostlist in hostlists:

@@ -5,14 +5,14 @@ import os
 
 import pytest
 import yaml
+from scheduler_samples import T0, accounted_job, at, controller_job, controller_node
+from scheduler_support import Files, read_facts
 
 from flopledger.core.errors import InputError
 from flopledger.ingest.formats import detect
 from flopledger.ingest.source import Source
 
 from samples import TEXT_SAMPLES
-from scheduler_samples import T0, accounted_job, at, controller_job, controller_node
-from scheduler_support import Files, read_facts
 from support import write
 
 
@@ -25,7 +25,11 @@ def test_a_running_job_lasts_its_run_time_and_not_to_its_forecast(tmp_path, layo
     files = Files(tmp_path, layout(controller_job(name="lr=3 Account=other")))
     assert files.held == {"7": [("RUNNING", 4, 3600)]}
     assert files.attempt.gpu_indices == {"n1": {0, 3}, "n2": {0, 3}}
-    assert files.jobs[0].settings.items() >= {("team", "nlp"), ("user", "u1"), ("gpu_model", "h100")}
+    assert files.jobs[0].settings.items() >= {
+        ("team", "nlp"),
+        ("user", "u1"),
+        ("gpu_model", "h100"),
+    }
 
 
 def test_a_waiting_jobs_start_is_a_forecast(tmp_path):

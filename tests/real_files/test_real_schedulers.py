@@ -3,12 +3,12 @@
 from collections import Counter
 
 import pytest
+from scheduler_support import read_facts
 
 from flopledger.core.facts import ALLOCATIONS, JOB_EVENTS
 from flopledger.core.hosts import expand_gpu_indices, expand_hosts
 from flopledger.core.place_facts import PLACE_FACTS
 
-from scheduler_support import read_facts
 from support import DATA, expected, has_note, needs_data, report
 
 pytestmark = needs_data
@@ -51,7 +51,10 @@ def test_accounting_records(name):
     assert Counter(row["state"] for row in rows) == states
 
 
-@pytest.mark.parametrize("name", [name for name in under("sacct", "sacct-json", "k8s") if EXPECTED[name].get("gpu_hours")])
+@pytest.mark.parametrize(
+    "name",
+    [name for name in under("sacct", "sacct-json", "k8s") if EXPECTED[name].get("gpu_hours")],
+)
 def test_gpu_hours_in_the_report(name):
     known = EXPECTED[name]
     columns = ["--columns", known["columns_no_header"]] if "columns_no_header" in known else []
@@ -74,10 +77,14 @@ def test_the_controllers_jobs(name):
     for row, job in zip(rows, known["per_job"], strict=True):
         gpus = row["gpus"] if row["start"] else 0
         found = (row["job"], row["name"], row["state"], row["elapsed_s"], gpus)
-        assert found == tuple(job[k] for k in ("job_id", "name", "state", "run_seconds", "gpus_by_tres"))
+        assert found == tuple(
+            job[k] for k in ("job_id", "name", "state", "run_seconds", "gpus_by_tres")
+        )
         assert len(expand_hosts(row["hosts"])) == job["hosts"]
         assert expand_gpu_indices(row["gpu_indices"] or "") == {
-            host: set(held) for hosts, held in job["gpu_indices"].items() for host in expand_hosts(hosts)
+            host: set(held)
+            for hosts, held in job["gpu_indices"].items()
+            for host in expand_hosts(hosts)
         }
 
 
@@ -91,7 +98,10 @@ def test_the_controllers_jobs(name):
 )
 def test_nodes(name, reasons, gpus):
     frames, _ = facts_of(name)
-    assert (len(frames[PLACE_FACTS]), frames[PLACE_FACTS]["gpus"].sum()) == (EXPECTED[name]["nodes"], gpus)
+    assert (len(frames[PLACE_FACTS]), frames[PLACE_FACTS]["gpus"].sum()) == (
+        EXPECTED[name]["nodes"],
+        gpus,
+    )
     downs = frames[JOB_EVENTS].filter(event="node_down")
     assert sorted(downs["reason"]) == EXPECTED[name].get("reasons", reasons)
 
@@ -99,7 +109,13 @@ def test_nodes(name, reasons, gpus):
 def test_kubernetes_objects():
     document = report(JOBS / "k8s")
     read = {one["path"].rpartition("/")[2]: one for one in document["inputs"]}
-    assert [read[name.removeprefix("k8s/")]["records"] for name in sorted(under("k8s"))] == [1, 1, 3, 1, 4]
+    assert [read[name.removeprefix("k8s/")]["records"] for name in sorted(under("k8s"))] == [
+        1,
+        1,
+        3,
+        1,
+        4,
+    ]
     assert "Evicted (Preempted)" in read["kueue-workload-status-preempted.yaml"]["warnings"][0]
     pending, done, mpi, resumed = document["jobs"]
     assert [(job["state"], job["gpus"]) for job in (pending, done, mpi, resumed)] == [
