@@ -11,6 +11,8 @@ ACTIVITY = Table("activity", {"unit": TEXT, "entry": TEXT, "start_us": INT, "end
 IDLE_AFTER_US = 60 * US_PER_S
 _UNUSED_SHARE = 0.01
 _MISSED_SAMPLES = 5
+_RECURRING = 5
+_STALL_STEPS = 3
 
 
 def counter_activity(metrics: pl.DataFrame) -> pl.DataFrame:
@@ -38,30 +40,40 @@ def counter_activity(metrics: pl.DataFrame) -> pl.DataFrame:
     return ACTIVITY.conform(runs.with_columns(entry=entry).drop_nulls("entry"))
 
 
-def collective_activity(collectives: pl.DataFrame) -> pl.DataFrame:
-    """Time between a process's records is work, unless some are missing or it fell silent."""
+def collective_activity(collectives: pl.DataFrame, *, is_unbroken: bool = False) -> pl.DataFrame:
+    """Time between a process's records is work, unless some are missing or it fell silent.
+
+    Where recording `is_unbroken`, such a silence is a stall, or else a long step.
+    """
     skipped = pl.col("seq").diff().over("process", "comm", "op") > 1
-    records = (
-        collectives.sort("process", "time_us", "comm", "op", "seq")
-        .with_columns(
-            unit="process",
-            end_us="time_us",
-            previous_us=pl.col("time_us").shift(1).over("process"),
-            own_us=pl.col("time_us") - pl.col("duration_us").fill_null(0),
-            is_gap=(skipped & ~pl.col("is_p2p")).fill_null(False),
-        )
-        .with_columns(
-            start_us=pl.when(
-                ~pl.col("is_gap") & (pl.col("end_us") - pl.col("previous_us") < IDLE_AFTER_US)
-            )
-            .then("previous_us")
-            .when(pl.col("duration_us") < IDLE_AFTER_US)
-            .then(pl.max_horizontal("previous_us", "own_us")),
-            entry=pl.lit(Entry.PRODUCTIVE.value),
-        )
-        .drop_nulls("start_us")
+    silence_us = pl.col("end_us") - pl.col("previous_us")
+    records = collectives.sort("process", "time_us", "comm", "op", "seq").select(
+        "duration_us",
+        unit="process",
+        end_us="time_us",
+        previous_us=pl.col("time_us").shift(1).over("process"),
+        own_us=pl.col("time_us") - pl.col("duration_us").fill_null(0),
+        is_gap=(skipped & ~pl.col("is_p2p")).fill_null(False),
     )
-    return ACTIVITY.conform(_runs(records, "entry"))
+    is_heard = ~pl.col("is_gap") & (silence_us < IDLE_AFTER_US)
+    is_stall = pl.lit(False)
+    if is_unbroken and records.select(silence_us.max() >= IDLE_AFTER_US).item():
+        heard_us = pl.when(~pl.col("is_gap")).then(silence_us).fill_null(0)
+        # Silences that recur are steps if they fill most of the time, and else saves or the like.
+        rhythm_us = heard_us.top_k(_RECURRING).min().over("unit")
+        filled = (heard_us.filter(heard_us >= IDLE_AFTER_US).sum() / heard_us.sum()).over("unit")
+        is_stall = heard_us > pl.max_horizontal(IDLE_AFTER_US, _STALL_STEPS * rhythm_us)
+        is_heard |= ~pl.col("is_gap") & (rhythm_us >= IDLE_AFTER_US) & (filled > 0.5)
+    records = records.with_columns(
+        start_us=pl.when(is_heard | is_stall)
+        .then("previous_us")
+        .when(pl.col("duration_us") < IDLE_AFTER_US)
+        .then(pl.max_horizontal("previous_us", "own_us")),
+        entry=pl.when(is_stall)
+        .then(pl.lit(Entry.STALL.value))
+        .otherwise(pl.lit(Entry.PRODUCTIVE.value)),
+    )
+    return ACTIVITY.conform(_runs(records.drop_nulls("start_us"), "entry"))
 
 
 def _runs(rows: pl.DataFrame, value: str) -> pl.DataFrame:

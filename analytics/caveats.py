@@ -48,6 +48,9 @@ def caveats(
             "Counters show only that the GPUs were not idle for a minute. A GPU that is barely "
             "used, or hung in a collective, counts as productive."
         )
+    has_died = any(attempt.has_failed for attempt in job.attempts)
+    if has_died and row.get("goodput_source") in ("collectives", "counters"):
+        yield "Only steps can show what a failure threw away, so lost work counts as productive."
     if not runs and not job.is_scheduled and row.get("gpu_hours") is not None:
         yield "GPU-hours cover only the stretch that these inputs span, not the whole job."
     if runs:

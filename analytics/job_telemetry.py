@@ -21,6 +21,8 @@ from flopledger.core.hosts import short_host
 from flopledger.core.results import GPU_METRICS
 from flopledger.core.traces import PORT_SAMPLES
 
+# Set-up sends some that are too small to be recorded.
+_FIRST_COLLECTIVES = 32
 _WRITTEN_AT_EXIT = (
     "The Inspector wrote its records at exit, so they do not say when anything happened. "
     "Set NCCL_INSPECTOR_DUMP_THREAD_INTERVAL_MICROSECONDS=500."
@@ -51,7 +53,22 @@ class JobTelemetry:
 
     def collective_activity(self) -> pl.DataFrame | None:
         timed = [launch.collectives for launch in self.launches if launch.span_us]
-        return collective_activity(pl.concat(timed, how="diagonal")) if timed else None
+        if not timed:
+            return None
+        return collective_activity(pl.concat(timed, how="diagonal"), is_unbroken=self.is_unbroken)
+
+    @property
+    def is_unbroken(self) -> bool:
+        """The Inspector records from a process's start to its end. The others keep excerpts."""
+        return not self.sampling and not any(one.is_by_rank for one in self.launches)
+
+    def launched_us(self) -> list[int]:
+        """When each launch began whose records are there from its first collectives."""
+        return [
+            launch.span_us[0]
+            for launch in (self.launches if self.is_unbroken else ())
+            if launch.span_us and _first_number(launch) < _FIRST_COLLECTIVES
+        ]
 
     def slow_ranks(self, launch: Launch, gpus: int) -> SlowRanks:
         if self.sampling:
@@ -78,6 +95,12 @@ class JobTelemetry:
             joined.append((start_us, end_us, gpus))
         attempts = [Attempt(start, end, settings={"gpus": str(n)}) for start, end, n in joined]
         return self.recorded.describe(attempts, has_others) if attempts else [Attempt(None, None)]
+
+
+def _first_number(launch: Launch) -> int:
+    """Of its busiest communicator, since one that is seldom used has low numbers at any time."""
+    series = launch.collectives.group_by("comm", "op").agg(pl.len(), pl.col("seq").min())
+    return int(series.sort("len", "seq")["seq"][-1])
 
 
 def job_telemetry(job: Job, facts: Frames, streams: Mapping[int, Stream]) -> JobTelemetry:

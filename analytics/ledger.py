@@ -28,6 +28,9 @@ from flopledger.core.results import Entry, Party
 # Where phases overlap, the earlier of these has the time.
 _PHASE_ORDER = (Entry.RESTORE, Entry.CHECKPOINT, Entry.EVAL, Entry.DATA_WAIT)
 _NOTABLE_SHARE = 0.02
+_TEARDOWN_US = 120 * US_PER_S
+# PyTorch waits 10 minutes for a collective, and older versions 30.
+_LONGEST_TIMEOUT_US = 35 * 60 * US_PER_S
 _HUNG = Account(Entry.STALL, Party.UNKNOWN)
 
 
@@ -48,6 +51,26 @@ class Telemetry:
     collectives: pl.DataFrame | None = None
     counters: pl.DataFrame | None = None
     delays: Sequence[Delay] = ()
+    launched_us: Sequence[int] = ()
+    """The starts of traces that cover their processes' whole lives."""
+
+    def traced_span(self, attempt: Attempt) -> tuple[int | None, int | None]:
+        """Its first collective and its last, each where it is known to have had no others."""
+        own = [at for at in self.launched_us if attempt.overlap_us(at, at) >= 0]
+        if self.collectives is None or not own or not attempt.authority:
+            return None, None
+        first_us, end_us = min(own), attempt.end_us or 0
+        last_us = within(self.collectives, first_us, end_us).select(pl.max("end_us")).item()
+        if last_us is None:
+            return None, None
+        # A longer silence at either end is more likely a launch or a file that is missing.
+        tail_us = _LONGEST_TIMEOUT_US
+        if not attempt.has_failed:
+            tail_us = min(max((last_us - first_us) // 4, _TEARDOWN_US), tail_us)
+        return (
+            first_us if first_us - (attempt.start_us or 0) <= _LONGEST_TIMEOUT_US else None,
+            last_us if attempt.is_stalled or end_us - last_us <= tail_us else None,
+        )
 
 
 class Terms(NamedTuple):
@@ -181,6 +204,12 @@ class _Bookkeeper:
         if not ledger.source and (traced := self._usable(telemetry.collectives)) is not None:
             ledger.source = "collectives"
             self._claim_rows(PRODUCTIVE, traced)
+            self._claim_rows(_HUNG, traced)
+            first_us, last_us = telemetry.traced_span(self._attempt)
+            if first_us:
+                self._claim(self._account(Entry.STARTUP), [self._start_us], [first_us])
+            if last_us and (entry := self._tail_entry()):
+                self._claim(self._account(entry), [last_us], [self._end_us])
         if (counted := self._usable(telemetry.counters)) is not None:
             self._claim_rows(self._account(Entry.IDLE), counted)
             if not ledger.source:

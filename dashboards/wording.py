@@ -19,7 +19,7 @@ def field(label: str, text: str, width: int) -> list[str]:
     return textwrap.wrap(
         printable(text),
         width,
-        initial_indent=label.ljust(LABEL_WIDTH),
+        initial_indent=f"{label} ".ljust(LABEL_WIDTH),
         subsequent_indent=" " * LABEL_WIDTH,
         break_long_words=False,
         break_on_hyphens=False,

@@ -20,7 +20,7 @@ _MAX_NAMED = 8
 
 
 def idle_gpus(case: Case) -> Finding | None:
-    if case.counters is None:
+    if case.activity.counters is None:
         return _never_asked_for(case)
     parts = [rows for at in range(len(case.booked)) if (rows := _idle(case, at)) is not None]
     if not parts or (idle := pl.concat(parts).filter(pl.col("idle_us") > 0)).is_empty():
@@ -56,10 +56,10 @@ def idle_gpus(case: Case) -> Finding | None:
 def _idle(case: Case, at: int) -> pl.DataFrame | None:
     """Each GPU's idle stretches, with the part that no stall, save or start-up explains."""
     attempt, _, gpus, periods = case.booked[at]
-    if case.counters is None or not attempt.is_dated or not periods:
+    if case.activity.counters is None or not attempt.is_dated or not periods:
         return None
     start_us = attempt.start_us or 0
-    rows = within(case.counters, start_us, attempt.end_us or 0)
+    rows = within(case.activity.counters, start_us, attempt.end_us or 0)
     if rows.is_empty() or most_at_once(rows) > gpus:
         return None
     is_idle = pl.col("entry") == Entry.IDLE.value

@@ -1,23 +1,19 @@
 """An event table's rows to jobs and their attempts."""
 
-from collections.abc import Iterator
-
 import polars as pl
 
 from flopledger.analytics.assembly import holdings
 from flopledger.analytics.assembly.allocations import labels_of
+from flopledger.analytics.assembly.event_cuts import PHASES, split_attempts
 from flopledger.analytics.assembly.event_steps import Event, began_us, step_rows
 from flopledger.analytics.assembly.model import STEP_ROWS, Attempt, Authority, Job, Phase, Sign
 from flopledger.analytics.assembly.scheduler_signs import signs_of
 from flopledger.core.failures import cause_of_state, excerpt, read_reason
-from flopledger.core.frames import US_PER_S
 from flopledger.core.hosts import expand_gpu_indices, expand_hosts
 from flopledger.core.results import Entry
 
 # At one instant, work finishes, then its attempt ends, and only then can the next begin.
 _ORDER_AT_A_TIE = {"step": 0, "end": 2, "submit": 3, "start": 4}
-_PHASES = (Entry.CHECKPOINT, Entry.RESTORE, Entry.EVAL, Entry.DATA_WAIT)
-_ONE_START_US = 30 * US_PER_S
 _UNNUMBERED = "The step events have no numbers; each was counted as one step."
 
 
@@ -52,7 +48,7 @@ def _add_attempts(job: Job, events: list[Event]) -> None:
     has_steps = any(event["event"] == "step" for event in events)
     gpus = next((event["gpus"] for event in events if event["gpus"] is not None), None)
     kept_step = 0
-    for group in _split(_ends_last(events)):
+    for group in split_attempts(events):
         gpus = next((e["gpus"] for e in reversed(group) if e["gpus"] is not None), gpus)
         if not (active := [event for event in group if event["event"] != "submit"]):
             job.settings["state"] = "PENDING"
@@ -88,59 +84,6 @@ def _carry_on(earlier: Attempt, attempt: Attempt) -> None:
             attempt.hosts, attempt.gpu_indices = earlier.hosts, earlier.gpu_indices
 
 
-def _restarts(event: Event, last: Event, labels: set[str]) -> bool:
-    """Whether a step belongs to another attempt than the step before."""
-    falls_back = None not in (event["step"], last["step"]) and event["step"] < last["step"]
-    is_resized = None not in (event["gpus"], last["gpus"]) and event["gpus"] != last["gpus"]
-    is_relabelled = bool(event["attempt"] and labels) and event["attempt"] not in labels
-    return falls_back or is_resized or is_relabelled
-
-
-def _split(events: list[Event]) -> Iterator[list[Event]]:
-    """Cut at each start and end, and where the steps show a restart."""
-    group: list[Event] = []
-    last: Event | None = None
-    labels: set[str] = set()
-    is_running, previous = False, ("", 0)
-    for event in events:
-        kind = event["event"]
-        if kind == "step" and last and event["step"] is not None and event["step"] == last["step"]:
-            continue  # a second rank's report of the same step
-        is_soon = previous[0] == kind and event["time_us"] - previous[1] < _ONE_START_US
-        if kind in ("start", "end") and is_soon:
-            continue  # a second host's
-        previous = (kind, event["time_us"])
-        if (kind == "start" and is_running) or (
-            kind == "step" and last and _restarts(event, last, labels)
-        ):
-            queued = len(group)
-            while group[queued - 1]["event"] in ("submit", "restore") and queued > 1:
-                queued -= 1
-            yield group[:queued]
-            group, last = group[queued:], None
-        group.append(event)
-        is_running |= kind != "submit"
-        if kind == "step":
-            last = event
-            labels.update(filter(None, [event["attempt"]]))
-        if kind == "end":
-            yield group
-            group, last, is_running = [], None, False
-    if group:
-        yield group
-
-
-def _ends_last(events: list[Event]) -> list[Event]:
-    """Work that began before an end is that attempt's, though a trainer's clock put it after."""
-    ordered: list[Event] = []
-    for event in events:
-        is_work = event["event"] in ("step", *_PHASES)
-        follows_end = bool(ordered) and ordered[-1]["event"] == "end"
-        is_late = is_work and follows_end and began_us(event) < ordered[-1]["time_us"]
-        ordered.insert(len(ordered) - is_late, event)
-    return ordered
-
-
 def _attempt(events: list[Event], kept_step: int, checkpoints: list[int]) -> Attempt:
     start = next((event for event in events if event["event"] == "start"), None)
     end = events[-1] if events[-1]["event"] == "end" else None
@@ -163,7 +106,7 @@ def _attempt(events: list[Event], kept_step: int, checkpoints: list[int]) -> Att
         phases=[
             Phase(Entry(event["event"]), began_us(event), event["time_us"])
             for event in events
-            if event["event"] in _PHASES
+            if event["event"] in PHASES
         ],
         notes=[] if is_numbered else [_UNNUMBERED],
     )

@@ -1,5 +1,6 @@
 """Judge a job's steps and endings, and draw up its ledger."""
 
+from dataclasses import replace
 from typing import Any
 
 import polars as pl
@@ -22,15 +23,24 @@ def judge(case: Case) -> None:
     """Signs of how an attempt ended must be on it by now."""
     if any(not attempt.steps.is_empty() for attempt in case.attempts):
         _judge_steps(case)
+    case.activity = _activity(case)
     for at, attempt in enumerate(case.attempts):
         case.endings.append(
             ending_of(
                 attempt,
-                attempt.progress_us,
+                attempt.progress_us or case.activity.traced_span(attempt)[1],
                 was_restarted=at + 1 < len(case.attempts),
                 steps_redone=int(case.runs[at].steps["redone"].sum()) if case.runs else 0,
             )
         )
+
+
+def _activity(case: Case) -> Telemetry:
+    activity = Telemetry(counters=case.telemetry.counter_activity())
+    if not case.runs or not all(attempt.is_watched for attempt in case.attempts):
+        activity.collectives = case.telemetry.collective_activity()
+        activity.launched_us = case.telemetry.launched_us()
+    return activity
 
 
 def _judge_steps(case: Case) -> None:
@@ -62,12 +72,7 @@ def _judge_steps(case: Case) -> None:
 def book(case: Case) -> None:
     attempts = case.attempts
     untimed = any(attempt.duration_us is None for attempt in attempts)
-    needs_activity = not case.runs or not all(attempt.is_watched for attempt in attempts)
-    telemetry = Telemetry(
-        collectives=case.telemetry.collective_activity() if needs_activity else None,
-        counters=case.counters,
-        delays=case.delays,
-    )
+    telemetry = replace(case.activity, delays=case.delays)
     ledgers = [
         attempt_ledger(a, case.runs[at].steps if case.runs else None, telemetry, _terms(case, at))
         for at, a in enumerate([] if untimed else attempts)
@@ -90,7 +95,8 @@ def _terms(case: Case, at: int) -> Terms:
     held = 1 if case.held[at] is None else case.held[at] or 0
     own = case.endings[at].charged_to
     before = case.endings[at - 1].charged_to if at else None
-    died_starting = case.attempts[at].steps.is_empty() and own
+    attempt = case.attempts[at]
+    died_starting = attempt.is_watched and attempt.steps.is_empty() and own
     return Terms(
         gpus=held,
         working_gpus=case.working[at] or held,

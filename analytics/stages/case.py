@@ -11,7 +11,7 @@ from flopledger.analytics.causes import Ending
 from flopledger.analytics.findings import Finding
 from flopledger.analytics.goodput import Booked
 from flopledger.analytics.job_telemetry import JobTelemetry
-from flopledger.analytics.ledger import Delay
+from flopledger.analytics.ledger import Delay, Telemetry
 from flopledger.analytics.mfu import Run
 from flopledger.analytics.setup import gpu_counts
 from flopledger.core.frames import S_PER_HOUR, US_PER_S
@@ -52,7 +52,7 @@ class Case:
         self.row = self.result.job
         self.findings = self.result.findings
         self.notes = [*job.notes, *(n for a in job.attempts for n in a.notes), *telemetry.notes]
-        self.counters = telemetry.counter_activity()
+        self.activity = Telemetry()
         self.delays: list[Delay] = []
         self.runs: list[Run] = []
         self.endings: list[Ending] = []
