@@ -44,7 +44,7 @@ def train_step(scenario, rank, step, model, optimizer):
 
 def run_rank(folder, scenario, rank, stopped):
     timeout = timedelta(seconds=60)
-    store = dist.FileStore(str(folder / ".store"), RANKS)
+    store = dist.FileStore(str(folder.with_suffix(".store")), RANKS)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timeout)
     layers = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1))
     model = torch.nn.parallel.DistributedDataParallel(layers)

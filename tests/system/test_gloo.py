@@ -1,0 +1,41 @@
+"""Real PyTorch processes on Gloo, judged from their traces alone and from their dumps alone."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support import only_job
+
+pytestmark = pytest.mark.system
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+PYTHON = CACHE / "flopledger-ci" / "torch" / "bin" / "python"
+PLANTED = {
+    "healthy": [],
+    "slow_rank": [("slow_rank", [2])],
+    "pauses": [("pauses", [1])],
+    "hang": [("hang", [3])],
+    "mismatch": [("hang", [3])],
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    if not PYTHON.exists():
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop(f"PyTorch is not at {PYTHON}; .ci/install-torch puts it there")
+    folder = tmp_path_factory.mktemp("gloo")
+    command = [PYTHON, Path(__file__).with_name("gloo_job.py"), folder, *PLANTED]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return folder
+
+
+@pytest.mark.parametrize("source", ["traces", "dumps", ""], ids=["traces", "dumps", "both"])
+@pytest.mark.parametrize("scenario", PLANTED)
+def test_what_was_planted_is_found_and_nothing_else(runs, scenario, source):
+    job = only_job(runs / scenario / source)
+    assert [(f["kind"], f["ranks"]) for f in job["findings"]] == PLANTED[scenario]
+    assert (job["ranks"], job["gpu_hours"] > 0) == (4, True)
+    assert all(("mismatched" in f["summary"]) == (scenario == "mismatch") for f in job["findings"])
