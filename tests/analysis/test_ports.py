@@ -44,7 +44,9 @@ def test_a_standing_count_and_congestion_like_the_others_are_nothing(evidence):
 
 def test_congestion_far_above_the_others_and_a_lower_rate(evidence):
     text = series(WAIT, "n1", 0, 900) + series(WAIT, "n2", 0, 7)
-    text += series("rate_bytes_per_second", "n1", 25e9) + series("rate_bytes_per_second", "n2", 5e10)
+    text += series("rate_bytes_per_second", "n1", 25e9) + series(
+        "rate_bytes_per_second", "n2", 5e10
+    )
     rate, congestion = evidence(text)
     assert "runs at 200 Gbit/s, and that port of the other hosts at 400" in rate
     assert "900 ticks spent waiting" in congestion
@@ -52,7 +54,9 @@ def test_congestion_far_above_the_others_and_a_lower_rate(evidence):
 
 def test_a_page_with_no_time_or_host_is_its_files_and_says_that_it_cannot_date(evidence):
     (sentence,) = evidence(port_line("link_downed_total", 3))
-    assert sentence.endswith("n1 counted 3 link losses since its counters were reset, at unknown times.")
+    assert sentence.endswith(
+        "n1 counted 3 link losses since its counters were reset, at unknown times."
+    )
 
 
 def test_a_page_an_export_and_otlp_give_the_same_sample(tmp_path):
@@ -71,7 +75,9 @@ def test_a_page_an_export_and_otlp_give_the_same_sample(tmp_path):
 
 
 def test_live_averages_are_kept_for_the_job_that_they_name():
-    points = [point("nccl_bus_bandwidth_gbs", T0, 9.0, slurm_job_id=job) for job in ("77", "unknown")]
+    points = [
+        point("nccl_bus_bandwidth_gbs", T0, 9.0, slurm_job_id=job) for job in ("77", "unknown")
+    ]
     batch = read_metrics(metrics_request(points, "n1"))
     (stream,) = batch.streams.values()
     assert (json.loads(stream["options"])["job"], len(batch.facts[NCCL_LINES][0])) == ("77", 1)

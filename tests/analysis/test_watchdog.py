@@ -100,7 +100,9 @@ def test_two_launches_in_one_log_are_two_hangs_and_two_files_of_one_are_one(tmp_
 def test_calls_in_each_processs_own_file_decide_what_timeouts_cannot(tmp_path):
     write(tmp_path / "job.err", timeouts(0, 3))
     for rank in range(4):
-        write(tmp_path / f"nccl.{rank}", init_line(rank) + call_line(rank) * (8 if rank == 1 else 9))
+        write(
+            tmp_path / f"nccl.{rank}", init_line(rank) + call_line(rank) * (8 if rank == 1 else 9)
+        )
     job = analysed(tmp_path)
     assert ([hang["ranks"] for hang in job["findings"]], job["collectives"]) == ([[1]], 9)
 
@@ -134,7 +136,9 @@ def test_timeouts_in_a_trainers_log_its_stderr_or_a_log_with_no_step(tmp_path):
     write(tmp_path / "b/beside.err", hung)
     write(tmp_path / "c/deep/early/run.log", "\n".join(megatron(last=0).lines) + "\n" + hung)
     jobs = {job["job_id"]: job for job in report(tmp_path)["jobs"]}
-    hangs = {name: [f for f in job["findings"] if f["kind"] == "hang"] for name, job in jobs.items()}
+    hangs = {
+        name: [f for f in job["findings"] if f["kind"] == "hang"] for name, job in jobs.items()
+    }
     assert {name: [hang["ranks"] for hang in own] for name, own in hangs.items()} == {
         "inside": [[2]],
         "beside": [[2]],
@@ -147,10 +151,14 @@ def test_timeouts_in_a_trainers_log_its_stderr_or_a_log_with_no_step(tmp_path):
 def test_live_lines_give_the_facts_of_the_file_and_a_date(tmp_path):
     text = INITS + call_line(0) + timeouts(0, 1)
     records = line_records("/logs/job.err", text.splitlines(), observed_s=T0)
-    (live,) = read_logs(logs_request(records[::-1] * 2, "n0"), line_formats(), None).facts[NCCL_LINES]
+    (live,) = read_logs(logs_request(records[::-1] * 2, "n0"), line_formats(), None).facts[
+        NCCL_LINES
+    ]
     filed = read(write(tmp_path / "job.err", text))[0][NCCL_LINES]
-    assert live.drop("stream", "part", "time").sort("line").equals(
-        filed.drop("stream", "part", "time").sort("line")
+    assert (
+        live.drop("stream", "part", "time")
+        .sort("line")
+        .equals(filed.drop("stream", "part", "time").sort("line"))
     )
     assert set(live["time"].dt.epoch("s")) == {T0}
 

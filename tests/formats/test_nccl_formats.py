@@ -105,7 +105,12 @@ def test_a_transfer_has_its_peer_and_its_communicators_name(tmp_path):
     sent = {"p2p": "Send", "p2p_sn": 3, "p2p_msg_size_bytes": 8, "p2p_exec_time_us": 5}
     text = inspector_line(0, 0, header=header, coll_perf=None, p2p_perf=sent | {"p2p_peer": 1})
     collectives = read(write(tmp_path / "log", text))[0][COLLECTIVES]
-    assert collectives.select("op", "is_p2p", "peer", "description").row(0) == ("Send", True, 1, "PP")
+    assert collectives.select("op", "is_p2p", "peer", "description").row(0) == (
+        "Send",
+        True,
+        1,
+        "PP",
+    )
 
 
 def batch(rank, dropped=0):

@@ -27,7 +27,9 @@ def collectives(folder):
 def test_each_prefix_is_a_kernel_and_arguments_are_optional(tmp_path):
     events = [
         kernel(0, 5, "ncclKernel_Broadcast_RING_LL_Sum_int8_t(ncclDevComm*)"),
-        kernel(10, 6, "ncclDevKernel_Generic(ncclDevComm*)", **in_group("3", (0, 1), "_allgather_base")),
+        kernel(
+            10, 6, "ncclDevKernel_Generic(ncclDevComm*)", **in_group("3", (0, 1), "_allgather_base")
+        ),
         kernel(20, 7, "void at::native::vectorized_elementwise_kernel<4>"),
     ]
     rows = timed(tmp_path / "t", trace(events)).select("op", "group", "size_bytes", "duration_us")
@@ -63,7 +65,9 @@ def test_overlap_counts_concurrent_kernels_once(tmp_path):
 @pytest.mark.parametrize("indent", [None, 1])
 def test_blocks_may_end_anywhere(tmp_path, monkeypatch, indent):
     nested = {"inputs": [{"name": "a"}, {"name": '}, {"ph": "X"'}]}
-    text = json.dumps(json.loads(trace([kernel(9 * n, 5, **nested) for n in range(40)])), indent=indent)
+    text = json.dumps(
+        json.loads(trace([kernel(9 * n, 5, **nested) for n in range(40)])), indent=indent
+    )
     whole, data = timed(tmp_path / "t", text), text.encode()
     for size in (37, 101, 1000):
         pieces = [data[at : at + size] for at in range(0, len(data), size)]
@@ -141,7 +145,9 @@ def stopping(rank, culprit, last_step_us=30 * 10**6):
 def test_a_call_whose_kernel_never_ends_shows_an_nccl_hang(tmp_path):
     config = {"backend": "nccl", "world_size": 4, "pg_config": [{"pg_name": "0", "pg_size": 4}]}
     for rank in range(4):
-        write(tmp_path / str(rank), trace(stopping(rank, 2), distributedInfo=config | {"rank": rank}))
+        write(
+            tmp_path / str(rank), trace(stopping(rank, 2), distributedInfo=config | {"rank": rank})
+        )
     assert hang_in(tmp_path)["ranks"] == [2]
 
 

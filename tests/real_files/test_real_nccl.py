@@ -19,7 +19,14 @@ def of_kind(frame, kind):
 
 
 @pytest.mark.parametrize(
-    "name", ["dlrm_8rank", "two_of_128", "ddp_rank0_of_2.json.gz", "no_rank.json.gz", "devkernel_b200.json.gz"]
+    "name",
+    [
+        "dlrm_8rank",
+        "two_of_128",
+        "ddp_rank0_of_2.json.gz",
+        "no_rank.json.gz",
+        "devkernel_b200.json.gz",
+    ],
 )
 def test_profiler_traces(name):
     known, place = expected("nccl")[f"kineto/{name}"], NCCL / "kineto" / name
@@ -43,7 +50,9 @@ def test_nameless_kernels_are_matched_as_the_reference_matched_them():
     (launch,) = telemetry_of(NCCL / "kineto/dlrm_8rank").launches
     start_us = pl.col("start_us")
     matched = launch.collectives.group_by("comm", "op", "seq").agg(
-        start_us.min(), last=pl.col("rank").get(start_us.arg_max()), skew=start_us.max() - start_us.min()
+        start_us.min(),
+        last=pl.col("rank").get(start_us.arg_max()),
+        skew=start_us.max() - start_us.min(),
     )
     assert matched.sort("start_us").select("last", "skew").rows() == [
         (one["last_to_start"], one["start_skew_us"]) for one in truth
@@ -89,7 +98,9 @@ def test_watchdog_logs(name):
     lines = telemetry.recorded.logs.lines
     timeouts = of_kind(lines, "timeout")
     assert len(timeouts) == truth["occurrences_of_phrase"]
-    said = timeouts.select("comm_rank", "seq", pl.col("op").str.to_uppercase(), "elements", "duration_us")
+    said = timeouts.select(
+        "comm_rank", "seq", pl.col("op").str.to_uppercase(), "elements", "duration_us"
+    )
     assert set(said.rows()) == {
         (one["rank"], one["seq"], one["op"], one["numel_in"], one["ran_ms"] * 1000)
         for one in truth["distinct_timeouts"]
