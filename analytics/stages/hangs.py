@@ -70,7 +70,8 @@ def _name_hosts(case: Case, hang: Hang) -> None:
     )
     hang.hosts = sorted({place.host for place in places})
     if places:
-        hang.evidence += case.telemetry.port_evidence(hang.hosts, start_us, hang.end_us or start_us)
+        during_us = start_us - _SAME_FAULT_US, hang.end_us or start_us
+        hang.evidence += case.telemetry.port_evidence(hang.hosts, *during_us)
         hang.action += f" If they show a fault: {take_out(places, 'a job hung on it')}"
 
 

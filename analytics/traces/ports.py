@@ -65,8 +65,8 @@ def _counted(samples: pl.DataFrame, start_us: int, end_us: int) -> pl.DataFrame:
     series = (*_PORT, "counter")
     dated = samples.filter(pl.col("page") == 0).sort("time_us")
     dated = dated.filter(
-        _TIME.shift(-1).over(series).fill_null(end_us) > start_us,
-        _TIME.shift(1).over(series).fill_null(start_us) < end_us,
+        _TIME.shift(-1).over(series).fill_null(end_us + 1) > start_us,
+        _TIME.shift(1).over(series).fill_null(start_us - 1) < end_us,
     )
     step = pl.when(_VALUE.diff() < 0).then(_VALUE).otherwise(_VALUE.diff())
     during = dated.group_by(series).agg(

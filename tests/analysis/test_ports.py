@@ -97,4 +97,4 @@ def test_stored_counters_support_a_verdict_on_their_host_and_start_none(tmp_path
         write_dump(tmp_path / f"trace_{rank}", {"0": range(4)}, entries[: 9 if rank == 3 else 10])
     (hang,) = only_job(tmp_path)["findings"]
     assert (hang["ranks"], hang["hosts"]) == ([3], ["n1"])
-    assert says(hang, "Port mlx5_0/1 of n1 counted 50 symbol errors")
+    assert says(hang, "Port mlx5_0/1 of n1 counted 90 symbol errors")

@@ -126,7 +126,7 @@ def test_a_schedules_cycles_are_one_attempt_with_the_steps_between(tmp_path):
         events = [span(f"ProfilerStep#{n}", n * STEP_US, STEP_US) for n in steps]
         write_ranks(tmp_path, lambda rank, events=events: events, name=f"{first}_")
     job = analysed(tmp_path)
-    assert (job["attempts"], job["steps"], job["median_step_s"]) == (1, 1003, 0.1)
+    assert (job["attempts"], job["steps"], job["median_step_s"]) == (1, 1003, pytest.approx(0.1))
     assert job["gpu_hours"] == pytest.approx(2 * 100.3 / 3600)
 
 

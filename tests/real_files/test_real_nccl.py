@@ -76,7 +76,9 @@ def test_two_ranks_of_128_give_no_verdict():
 def test_debug_logs(name):
     truth, lines = expected("nccl")[name], read(NCCL / name)[0][NCCL_LINES]
     # The reference counts only the calls that begin a line, and others follow torn text.
-    whole = re.compile(r"[a-z]\w+:\d+:\d+ \[\d\] NCCL INFO \w+: opCount .* stream 0x\w+$")
+    whole = re.compile(
+        rf"{truth['init_complete'][0]['host']}:\d+:\d+ \[\d\] NCCL INFO \w+: opCount "
+    )
     first = [n for n, text in read(NCCL / name)[1].source.lines() if whole.match(text)]
     calls = of_kind(lines, "call")
     counted = calls.filter(pl.col("line").is_in(first), pl.col("part") == 0)
