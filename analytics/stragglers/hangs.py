@@ -75,7 +75,7 @@ def _gloo_timeouts(
 ) -> pl.Series:
     """Gloo retires what timed out just as what finished. But nothing finishes a member short, or
     with members that disagree on what it is."""
-    first_failed = {}
+    first_failed: dict[str, int | None] = {}
     gloo = entries.filter(_IS_COLLECTIVE, pl.col("backend") == "gloo")
     for (group,), own in gloo.partition_by("group", as_dict=True).items():
         last = dict(own.group_by("rank").agg(_SEQ.max()).iter_rows())
@@ -87,7 +87,7 @@ def _gloo_timeouts(
             first_failed[group] = seq
         elif _stopped_short(own, entered):
             beyond = tail.filter(pl.col("seq") > entered, ~pl.col("name").is_in(ROOTED))
-            first_failed[group] = beyond["seq"].min()
+            first_failed[group] = beyond.select(_SEQ.min()).item()
     failed_from = pl.col("group").replace_strict(first_failed, default=None, return_dtype=pl.Int64)
     return entries.select(
         (_FINISHED & _IS_COLLECTIVE & (failed_from <= _SEQ)).fill_null(False)

@@ -34,5 +34,5 @@ def without_impossible(collectives: pl.DataFrame) -> tuple[pl.DataFrame, int]:
     rows = own.join(earlier, on=(*_SERIES, "dump")).filter(
         duration_us > time_us - pl.col("earlier_us") + _SUSPECT_US // 2, is_long
     )["row"]
-    is_possible = ~pl.int_range(pl.len(), dtype=rows.dtype).is_in(rows.implode())
+    is_possible = ~pl.int_range(pl.len()).is_in(rows.cast(pl.Int64).implode())
     return collectives.with_columns(duration_us=pl.when(is_possible).then(duration_us)), len(rows)

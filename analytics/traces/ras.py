@@ -36,7 +36,7 @@ def read_snapshots(rows: pl.DataFrame, streams: Mapping[int, Stream]) -> RasVerd
         return key[1] if key[1] > DATED_US else 0, streams[key[0]].path, key[1]
 
     launches: list[list[pl.DataFrame]] = []
-    for key in sorted(parts, key=order):  # type: ignore[arg-type]
+    for key in sorted(parts, key=order):
         if not (launches and _are_of_one_launch(launches[-1][-1], parts[key])):
             launches.append([])
         launches[-1].append(parts[key])

@@ -96,10 +96,8 @@ class Recorded:
             if hang and hang.start_us:
                 entries = entries.filter(pl.col("time_us") < hang.start_us)
             timed = dump_collectives(groups, entries) if entries["finished"].any() else entries[:0]
-            is_enough = (
-                len(timed) and timed["rank"].unique_counts().min() >= _MIN_DUMPED_COLLECTIVES
-            )
-            launches.append(Launch(timed) if is_enough else None)
+            fewest = min(timed["rank"].unique_counts(), default=0)
+            launches.append(Launch(timed) if fewest >= _MIN_DUMPED_COLLECTIVES else None)
         return launches
 
     def launches(self, inspected: Sequence[Launch]) -> list[Launch]:

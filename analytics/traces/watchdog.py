@@ -32,7 +32,7 @@ def split_episodes(lines: pl.DataFrame, streams: Mapping[int, Stream]) -> list[p
     is_repeat = (pl.col("detail") == FATAL) & pl.col("rank").is_null()
     told = told.filter(~(is_repeat & (pl.col("rank").count().over("stream") > 0)).fill_null(False))
     files = told.partition_by("stream", as_dict=True)
-    for key in sorted(files, key=lambda key: streams[key[0]].path):  # type: ignore[index]
+    for key in sorted(files, key=lambda key: streams[key[0]].path):
         launches = files[key].with_columns(launch=pl.Series(_launch_numbers(files[key])))
         for part in launches.partition_by("launch", include_key=False):
             said = part.filter(_KIND.is_in([Said.TIMEOUT, Said.PROGRESS]))

@@ -174,9 +174,9 @@ class _Rows:
         """Events name no group. But each group has threads of its own, made in the same order."""
         events = self._named("gloo:")
         callers = {event.tid for event, _ in self._steps} | {self._found.pid}
-        threads = sorted({e.tid for e in events if type(e.tid) is int} - callers, key=int)  # type: ignore[arg-type]
+        threads = sorted({e.tid for e in events if type(e.tid) is int} - callers, key=int)
         names = [n for n, g in self._groups.items() if "gloo" in g.get("backend_config", "gloo")]
-        group_of = {}
+        group_of: dict[object, str] = {}
         if len(threads) == _THREADS_OF_A_GLOO_GROUP * len(names):
             group_of = {t: names[n // _THREADS_OF_A_GLOO_GROUP] for n, t in enumerate(threads)}
         return [self._mark(Traced.TIMED, event, group_of.get(event.tid)) for event in events]

@@ -80,7 +80,7 @@ def read_lines(lines: pl.DataFrame, times: TimeReader) -> pl.DataFrame:
     text = pl.col("text")
     rows = [
         fact | {"line": line, "part": digest + part}
-        for line, digest, one in lines.filter(text.str.contains_any(_CLUES))
+        for line, digest, one in lines.filter(text.str.contains_any(list(_CLUES)))
         .select("line", "digest", "text")
         .iter_rows()
         for part, fact in enumerate(_facts(one, times))

@@ -132,7 +132,7 @@ def test_timeouts_in_a_trainers_log_its_stderr_or_a_log_with_no_step(tmp_path):
     hung = INITS + timeouts(0, 1, 3) + signalled(2, 8, 8)
     steps = "\n".join(megatron().lines) + "\n"
     write(tmp_path / "a/inside.log", steps + hung)
-    write(tmp_path / "b/beside.out", "\n".join(megatron(hidden_size=64).lines) + "\n")
+    write(tmp_path / "b/beside.out", "\n".join(megatron(500, 510, from_s=9000).lines) + "\n")
     write(tmp_path / "b/beside.err", hung)
     write(tmp_path / "c/deep/early/run.log", "\n".join(megatron(last=0).lines) + "\n" + hung)
     jobs = {job["job_id"]: job for job in report(tmp_path)["jobs"]}

@@ -77,7 +77,8 @@ def test_debug_logs(name):
     truth, lines = expected("nccl")[name], read(NCCL / name)[0][NCCL_LINES]
     # The reference counts only the calls that begin a line, and others follow torn text.
     whole = re.compile(
-        rf"{truth['init_complete'][0]['host']}:\d+:\d+ \[\d\] NCCL INFO \w+: opCount "
+        rf"{truth['init_complete'][0]['host']}:\d+:\d+ \[\d\] NCCL INFO "
+        r"\w+: opCount \w+ sendbuff \S+ recvbuff \S+ count [\w ]+ \[nranks=\d\] stream 0x[0-9a-f]+$"
     )
     first = [n for n, text in read(NCCL / name)[1].source.lines() if whole.match(text)]
     calls = of_kind(lines, "call")
