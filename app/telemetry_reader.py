@@ -8,10 +8,10 @@ import polars as pl
 from flopledger.analytics.assembly.model import Job
 from flopledger.analytics.assembly.telemetry import Piece
 from flopledger.analytics.sdk.blocks import block_steps, launches_of
-from flopledger.core.facts import COLLECTIVES, RAS_RANKS, RECORDER_GROUPS
+from flopledger.core.facts import COLLECTIVES, RAS_RANKS, RECORDER_ENTRIES, RECORDER_GROUPS
 from flopledger.core.frames import Frames
 from flopledger.core.hosts import short_host
-from flopledger.core.traces import NCCL_LINES, PORT_SAMPLES, TRACE_EVENTS
+from flopledger.core.traces import DATED_US, NCCL_LINES, PORT_SAMPLES, TRACE_EVENTS
 from flopledger.ingest.parsing.times import LATEST_US
 from flopledger.sql.ports import read_ports
 from flopledger.sql.sdk_reads import read_ranks_telemetry
@@ -66,7 +66,7 @@ def _hosts_in(job: Job, frames: Frames) -> set[str]:
     """Port counters only support what traces show, so a job with none has no use for them."""
     named = {
         host
-        for table in (COLLECTIVES, TRACE_EVENTS, NCCL_LINES)
+        for table in (COLLECTIVES, TRACE_EVENTS, NCCL_LINES, RECORDER_GROUPS)
         if table in frames
         for host in frames[table]["host"].drop_nulls().unique()
     }
@@ -76,9 +76,10 @@ def _hosts_in(job: Job, frames: Frames) -> set[str]:
 
 def _traced_us(job: Job, frames: Frames) -> tuple[int, int]:
     times_us = [at for a in job.attempts if a.is_dated for at in (a.start_us, a.end_us)]
-    for table in (COLLECTIVES, TRACE_EVENTS):
+    for table in (COLLECTIVES, TRACE_EVENTS, RECORDER_ENTRIES, NCCL_LINES):
         if table in frames:
             time_us = pl.col("time").dt.epoch("us")
+            time_us = time_us.filter(time_us > DATED_US)
             times_us += frames[table].select(time_us.min(), end=time_us.max()).row(0)
     return min(filter(None, times_us), default=0), max(filter(None, times_us), default=0)
 
