@@ -12,7 +12,7 @@ from flopledger.ingest.parsing.times import TimeReader
 
 _STANDARD_TIME = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-5][0-9]:[0-5][0-9]$"
 _ITEM = r"(?:[^,\s\[\]]|\[[^\[\]]*\])+"
-_ONE_RANGE_LIST = r"^([^\[\]]*)\[([0-9,-]+)\]([^\[\]]*)$"
+_ONE_RANGE_LIST = r"^[^\[\]]*\[[0-9,-]+\]$"
 
 
 def converted(
@@ -64,21 +64,14 @@ def duration_s(text: pl.Expr) -> pl.Expr:
 
 def hosts_in(hostlists: pl.Series) -> tuple[set[str], dict[str, str]]:
     """Every host, and the fault of each bad list. Lists are many, but their ranges are few."""
-    lists = hostlists.drop_nulls().unique().rename("list").to_frame()
-    item, pieces = pl.col("item"), pl.col("parts").struct
-    ranges = (
-        lists.with_columns(item=pl.col("list").str.extract_all(_ITEM))
-        .explode("item")
-        .with_columns(parts=item.str.extract_groups(_ONE_RANGE_LIST))
-        .with_columns(numbers=pieces.field("2").fill_null("").str.split(","))
-        .explode("numbers")
-        .select(
-            "list",
-            item=pl.format("{}[{}]{}", pieces.field("1"), "numbers", pieces.field("3")).fill_null(
-                item
-            ),
-        )
-    )
+    lists = hostlists.drop_nulls().unique().rename("list").to_frame().with_row_index("at")
+    item = pl.col("item")
+    items = lists.select("at", item=pl.col("list").str.extract_all(_ITEM)).explode("item")
+    is_plain = item.str.contains(_ONE_RANGE_LIST)
+    halves = item.str.strip_suffix("]").str.split_exact("[", 1).struct
+    plain = items.filter(is_plain).select("at", stem=halves[0], item=halves[1].str.split(","))
+    plain = plain.explode("item").select("at", item=pl.col("stem") + "[" + item + "]")
+    ranges = pl.concat([plain, items.filter(~is_plain)])
     hosts: set[str] = set()
 
     def size(one: str) -> tuple[int]:
@@ -87,9 +80,9 @@ def hosts_in(hostlists: pl.Series) -> tuple[set[str], dict[str, str]]:
             hosts.difference_update(own)
         return (len(own),)
 
-    sizes = converted(ranges["item"], size, {"size": INT}).with_columns(ranges["list"])
-    totals = sizes.group_by("list").agg(pl.col("size").sum(), pl.col("fault").count())
-    totals = lists.join(totals, on="list", how="left")
+    sizes = converted(ranges["item"], size, {"size": INT}).with_columns(ranges["at"])
+    totals = sizes.group_by("at").agg(pl.col("size").sum(), pl.col("fault").count())
+    totals = lists.join(totals, on="at", how="left")
     is_unbalanced = pl.col("list").str.replace_all(_ITEM, "").str.contains(r"[^, \t]")
     suspect = totals.filter((pl.col("size") > MAX_HOSTS) | (pl.col("fault") > 0) | is_unbalanced)
     faults = {}

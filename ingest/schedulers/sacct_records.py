@@ -8,7 +8,7 @@ from flopledger.ingest.parsing.tables import split_line
 from flopledger.ingest.reading import Reading
 from flopledger.ingest.schedulers.sacct_layout import SacctLayout
 from flopledger.ingest.schedulers.slurm_jobs import SACCT_FIELDS, Record
-from flopledger.ingest.schedulers.slurm_values import JOB_ID
+from flopledger.ingest.schedulers.slurm_values import JOB_ID, STATES
 
 FREE_TEXT = (
     *("submitline", "jobname", "constraints", "workdir", "comment", "admincomment"),
@@ -21,7 +21,7 @@ SHAPES = {
     name: pattern
     for names, pattern in (
         (("jobid", "jobidraw"), rf"{JOB_ID}|[0-9][0-9_.+\[,%-]*\+"),
-        (("state",), r"(?i:[A-Z_]+\+?( by \S*| b?y?\+)?)?"),
+        (("state",), rf"(([A-Z_]+|(?i:{'|'.join(STATES)}))\+?( by \S*| b?y?\+)?)?"),
         (("submit", "start", "end", "eligible"), _TIME),
         (("elapsed", "suspended", "cputime"), r"[0-9:.+-]*|INVALID"),
         (("elapsedraw", "nnodes", "ncpus", "alloccpus", "reqcpus", "uid", "gid"), r"[0-9.,KM+]*"),

@@ -121,7 +121,8 @@ def parse(cells: pl.DataFrame, clock: TimeReader) -> Parsed:
     """`cells` has allocations only. Each distinct value is read once."""
     cells = _complete(cells)
     warnings: list[str] = []
-    times = {name: times_us(own, clock) for name, own in _dated(cells, warnings).to_dict().items()}
+    stacked = times_us(pl.concat(_dated(cells, warnings).get_columns()), clock)
+    times = {name: stacked.slice(at * len(cells), len(cells)) for at, name in enumerate(_TIMES)}
     tres = converted(cells["alloctres"], values.tres_gpus, _GPUS)
     gres = converted(cells["gres"].fill_null(cells["allocgres"]), values.gres_gpus, _GPUS)
     labels = converted(cells["comment"], _labels, JOB_LABELS)
