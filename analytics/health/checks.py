@@ -1,7 +1,8 @@
 """Judge active checks: by their own word, by their shape, against peers and against the past."""
 
+import re
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,6 +51,12 @@ class Trial:
     of_peers: float | None = None
     of_history: float | None = None
     compared: dict[str, float] = field(default_factory=dict)
+    family: str = ""
+    """Nodes whose names differ in more than their last number may be on another network."""
+
+    @property
+    def likeness(self) -> tuple[str, ...]:
+        return self.test, self.setup, self.family
 
     @property
     def subject(self) -> tuple[tuple[str, ...], int | None]:
@@ -69,10 +76,11 @@ def judge(
     trials = [
         _trial(row, streams[row["stream"]].path, known) for row in rows if row["stream"] in streams
     ]
-    alike: dict[tuple[str, str], list[Trial]] = defaultdict(list)
+    _set_families(trials)
+    alike: dict[tuple[str, ...], list[Trial]] = defaultdict(list)
     for trial in trials:
         if trial.verdict in (PASSED, WARNED):
-            alike[trial.test, trial.setup].append(trial)
+            alike[trial.likeness].append(trial)
     for like in alike.values():
         _compare(like)
         for trial in like:
@@ -100,6 +108,16 @@ def _trial(row: Mapping[str, Any], path: str, known: Collection[str]) -> Trial:
         figures=figures,
         compared=compared,
     )
+
+
+def _set_families(trials: list[Trial]) -> None:
+    """Names that share no pattern, such as those of containers or racks, make one family."""
+    spanning = {trial.hosts for trial in trials if len(trial.hosts) > 1}
+    patterns = {hosts: re.sub(r"\d+(?=\D*$)", "#", hosts[0]) for hosts in spanning}
+    sizes = Counter(patterns.values())
+    for trial in trials:
+        if trial.hosts in patterns and sizes[patterns[trial.hosts]] > _MIN_PEERS:
+            trial.family = patterns[trial.hosts]
 
 
 def _check_shape(trial: Trial) -> None:

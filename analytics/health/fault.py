@@ -24,6 +24,8 @@ class Fault:
     meaning: Meaning
     start_us: int | None
     end_us: int | None
+    stretches_us: tuple[tuple[int, int], ...]
+    """When, between its start and its end, it showed."""
     records: int
     evidence: tuple[str, ...]
     streams: frozenset[int]

@@ -10,8 +10,9 @@ from flopledger.core.frames import US_PER_S
 from flopledger.core.xids import CLEANUP_XID, Blame, Severity
 
 _QUIET_US = 300 * US_PER_S
-# A degraded GPU shows it only while it is loaded, so its episodes have longer pauses.
-_QUIET_DEGRADED_US = 1800 * US_PER_S
+# A degraded GPU shows it only while it is loaded, so its incidents have long pauses.
+_QUIET_DEGRADED_US = 6 * 3600 * US_PER_S
+_PAUSE_US = 1800 * US_PER_S
 # One GPU's failure reaches the others of its node within this.
 _SPREAD_US = 60 * US_PER_S
 _MIN_THROTTLE_US = 60 * US_PER_S
@@ -36,7 +37,10 @@ def incidents(symptoms: Iterable[Symptom], indices: Mapping[str, int]) -> list[F
     faults = []
     for (family, clock, is_standing), by_gpu in series.items():
         quiet_us = _QUIET_DEGRADED_US if family else _QUIET_US
-        bursts = [b for own in by_gpu.values() for b in _bursts(own, quiet_us) if _is_lasting(b)]
+        bursts = []
+        for own in by_gpu.values():
+            lasting = [one for part in _bursts(own, _PAUSE_US) if _is_lasting(part) for one in part]
+            bursts += _bursts(lasting, quiet_us) if lasting else []
         for incident in _spread(bursts):
             first = min(incident, key=lambda symptom: symptom.start_us)
             name = (first.node, family, clock, is_standing, first.start_us // US_PER_S)
@@ -119,6 +123,7 @@ def _fault(fault_id: str, incident: Burst, indices: Mapping[str, int]) -> Fault:
         meaning=meaning,
         start_us=min(symptom.start_us for symptom in logged or incident) if is_dated else None,
         end_us=max(symptom.end_us for symptom in incident) if is_dated else None,
+        stretches_us=tuple(_stretches_us(incident)) if is_dated else (),
         records=sum(symptom.records for symptom in incident),
         evidence=tuple(_evidence(lead, incident, logged)),
         streams=frozenset(symptom.stream for symptom in incident),
@@ -128,7 +133,22 @@ def _fault(fault_id: str, incident: Burst, indices: Mapping[str, int]) -> Fault:
     )
 
 
+def _stretches_us(incident: Burst) -> list[tuple[int, int]]:
+    stretches: list[tuple[int, int]] = []
+    for start_us, end_us in sorted((one.start_us, one.end_us) for one in incident):
+        if stretches and start_us - stretches[-1][1] <= _QUIET_US:
+            start_us, end_us = stretches[-1][0], max(stretches.pop()[1], end_us)
+        stretches.append((start_us, end_us))
+    return stretches
+
+
 def _evidence(lead: Symptom, incident: Burst, logged: Burst) -> Iterator[str]:
+    if lead.kind in _THROTTLES:
+        # The first and the last window are only partly throttled.
+        yield incident[len(incident) // 2].text
+        if throttled_us := sum(end - start for start, end in _stretches_us(incident)):
+            yield f"It was seen for {throttled_us / US_PER_S / 60:,.0f} minutes in all."
+        return
     yield lead.text
     lines: Counter[str] = Counter()
     for one in logged:
@@ -137,7 +157,7 @@ def _evidence(lead: Symptom, incident: Burst, logged: Burst) -> Iterator[str]:
     if lines.total() > 1:
         counts = ", ".join(f"{name} × {count:,}" for name, count in lines.most_common())
         yield f"{lines.total():,} kernel lines: {counts}."
-    # One of each other kind that telemetry shows, and the last of a long episode.
+    # The latest of each kind that telemetry shows.
     shown = {(s.kind, s.code): s.text for s in incident if not s.is_logged}
     yield from [text for text in shown.values() if text != lead.text][:_MAX_QUOTED]
     if lead.is_standing:

@@ -33,17 +33,30 @@ class _Test(NamedTuple):
     words: str
     counts: pl.Expr
     """Whether an attempt failed in this way."""
-    is_located: bool = False
-    """Only the culprit answers for a failure, not every host of the attempt."""
+    stratum: pl.Expr
+    """Attempts that share it are taken to fail alike."""
+    exposure: pl.Expr = pl.col("hours")
     is_by_job: bool = False
     """Programs fail by the job and by their user, not by the hour."""
 
 
 _IS_HARDWARE = pl.col("failure") == "hardware"
+_SIZE_CLASS = pl.col("size").log(4).ceil()
 _TESTS = (
-    _Test("hardware failures traced to it", _IS_HARDWARE & pl.col("culprit").is_not_null(), True),
-    _Test("hardware failures of jobs on it", _IS_HARDWARE),
-    _Test("unexplained failures of jobs on it", pl.col("failure") == "unexplained", is_by_job=True),
+    # The failure of a job on one node is always traced, and that of a larger one only sometimes.
+    _Test(
+        "hardware failures traced to it",
+        _IS_HARDWARE & pl.col("culprit").is_not_null(),
+        stratum=pl.col("size") > 1,
+    ),
+    _Test("hardware failures of jobs on it", _IS_HARDWARE, stratum=_SIZE_CLASS),
+    _Test(
+        "unexplained failures of jobs on it",
+        pl.col("failure") == "unexplained",
+        stratum=pl.struct(_SIZE_CLASS, "user").hash(),
+        exposure=1 / pl.col("size"),
+        is_by_job=True,
+    ),
 )
 
 
@@ -57,7 +70,6 @@ def find_lemons(held: pl.DataFrame, places: Places) -> dict[str, Finding]:
     share = (per_node / per_node.max().over("cluster", "host")).fill_null(1)
     held = held.with_columns(
         hours=pl.max_horizontal(pl.col("end_us") - pl.col("start_us"), 1) / HOUR_US * share,
-        size_class=pl.col("size").log(4).ceil(),
     )
     looks = held.select("cluster", "host").n_unique() * len(_TESTS)
     findings = {}
@@ -102,16 +114,12 @@ def _trials(held: pl.DataFrame, test: _Test) -> pl.DataFrame:
         whole_repeats = repeats.filter(pl.len().over("row") == pl.col("size"))["row"]
         held = held.filter(~pl.col("row").is_in(whole_repeats.implode()))
     is_shared = pl.col("culprit").is_null() | pl.lit(test.is_by_job)
-    exposure = pl.lit(1.0) / pl.col("size") if test.is_by_job else pl.col("hours")
     return held.with_columns(
-        has_failed=has_failed, is_shared=is_shared, exposure=exposure
-    ).with_columns(
-        is_charged=pl.col("has_failed") & (is_shared | (pl.col("culprit") == pl.col("host"))),
-        stratum=pl.struct("size_class", "user").hash()
-        if test.is_by_job
-        else pl.lit(0)
-        if test.is_located
-        else pl.col("size_class"),
+        has_failed=has_failed,
+        is_shared=is_shared,
+        is_charged=has_failed & (is_shared | (pl.col("culprit") == pl.col("host"))),
+        exposure=test.exposure,
+        stratum=test.stratum,
     )
 
 
@@ -173,7 +181,7 @@ def _finding(
         f"{trials['hours'].sum():,.0f} hours; the failures hit {failed['job_id'].n_unique():,} "
         f"jobs, and the cluster had {first['total']:,} such.",
         f"Chance would make some node look this bad with a probability of at most {chance:.2g}.",
-        f"Since the last failure it has started {len(since):,} attempts.",
+        f"Attempts that it has begun since the last failure: {len(since):,}.",
     ]
     finding = Finding(
         kind="lemon_node",

@@ -43,7 +43,8 @@ def ties_of(job: Job, attempt: Attempt) -> list[Tie]:
             fatal.append(Tie(fault, True, bool(is_placed), reason))
         # What did not stop it concerns it only if it is sure to have been on its hardware.
         is_hardware = fault.meaning.blame is Blame.HARDWARE
-        if is_placed and is_hardware and (fault.start_us or 0) < attempt.end_us:
+        overlaps = any(attempt.overlap_us(*stretch) >= 0 for stretch in fault.stretches_us)
+        if is_placed and is_hardware and overlaps:
             during.append(Tie(fault, False, True))
     severities = list(Severity)
     cause = max(
@@ -72,11 +73,11 @@ def _holds(job: Job, attempt: Attempt, fault: Fault) -> bool | None:
 
 
 def _reaches(fault: Fault, attempt: Attempt) -> bool:
-    """Telemetry's first sight of it must be well inside: it could be the job before's."""
-    start_us = (attempt.start_us or 0) + (0 if fault.is_logged else _SAMPLE_LAG_US // 2)
-    if fault.is_logged and fault.meaning.blame is not Blame.HARDWARE:
-        return (fault.start_us or 0) >= start_us or (fault.end_us or 0) >= start_us + _SAMPLE_LAG_US
-    return (fault.end_us or 0) >= start_us
+    """What began before it, or telemetry saw only just after, could be the job before's."""
+    start_us, end_us = attempt.start_us or 0, (attempt.end_us or 0) + AFTER_END_US
+    is_own = fault.is_logged and (fault.start_us or 0) >= start_us
+    inside_us = start_us + (0 if is_own else _SAMPLE_LAG_US // 2)
+    return any(first <= end_us and last >= inside_us for first, last in fault.stretches_us)
 
 
 def _stopped_it(fault: Fault, attempt: Attempt) -> str | None:

@@ -18,22 +18,21 @@ _BY_TIME_ALONE = (
 
 
 def tie_faults(case: Case) -> None:
-    findings: dict[str, Finding] = {}
-    for number, attempt in enumerate(case.attempts if case.job.faults else (), 1):
+    if not case.job.faults:
+        return
+    survived, fatal = {}, set()
+    for number, attempt in enumerate(case.attempts, 1):
         for tie in ties_of(case.job, attempt):
             fault = tie.fault
             if not tie.has_stopped_it:
-                findings.setdefault(fault.fault_id, fault.finding(case.job.places))
+                survived[fault.fault_id] = fault
                 continue
-            finding = _fatal_finding(case, tie, number)
-            findings.pop(fault.fault_id, None)
-            findings[f"{fault.fault_id} {number}"] = finding
+            fatal.add(fault.fault_id)
+            case.findings.append(_fatal_finding(case, tie, number))
             cause = Cause.XID if fault.code else Cause.HARDWARE_ERROR
-            summary = fault.summary(case.job.places)
-            attempt.signs.append(
-                Sign(cause, fault.start_us, summary, _PARTIES[fault.meaning.blame])
-            )
-    case.findings += findings.values()
+            summary, party = fault.summary(case.job.places), _PARTIES[fault.meaning.blame]
+            attempt.signs.append(Sign(cause, fault.start_us, summary, party))
+    case.findings += [f.finding(case.job.places) for key, f in survived.items() if key not in fatal]
 
 
 def _fatal_finding(case: Case, tie: Tie, number: int) -> Finding:
