@@ -21,7 +21,7 @@ FALSE_ALARM_RATE = 0.05
 """The most that a fleet with no lemon should be told of one, at any one look."""
 _SURE = 0.001
 _MIN_FAILURES = 3
-_MIN_EXCESS = 2
+_MIN_EXCESS = 1.5
 # A node is told from a companion when the evidence favours it twentyfold.
 _DISTINCT_LOG_ODDS = math.log(20)
 _MAX_GROUP = 8
@@ -138,12 +138,15 @@ def _scores(trials: pl.DataFrame, test: _Test, *, all_hosts: bool = False) -> pl
     scores = (
         trials.with_columns(due=rate * pl.col("exposure"))
         .group_by("host")
-        .agg(pl.col("due").sum().round(9), seen=pl.col("is_charged").sum())
+        .agg(pl.col("due").sum().round(9), seen=pl.col("is_charged").sum(), trials=pl.len())
         .filter(seen > due if all_hosts else (seen >= _MIN_FAILURES) & (seen >= _MIN_EXCESS * due))
         .with_columns(log_odds=(seen * (seen / due).log() + spared.fill_nan(0)).round(9))
     )
-    shares = (scores["due"] / total).clip(0, 1).to_numpy()
-    chance = bdtrc(scores["seen"].to_numpy() - 1, total, shares)
+    # A job fails or it does not, so its node's count is bounded by its jobs, and varies less.
+    draws = scores.select(pl.col("trials") if test.is_by_job else pl.repeat(total, pl.len()))
+    count = draws.to_series().cast(pl.Int64)
+    shares = (scores["due"] / count).clip(0, 1)
+    chance = bdtrc(scores["seen"].to_numpy() - 1, count.to_numpy(), shares.to_numpy())
     return scores.with_columns(chance=pl.Series(chance, dtype=pl.Float64), total=total)
 
 

@@ -85,11 +85,13 @@ def _throttling(windows: pl.DataFrame) -> list[pl.DataFrame]:
     elapsed_s = (pl.col("last_us") - pl.col("earlier_last_us")) / US_PER_S
     # The exporter's default fields have neither the reasons nor the counter.
     looks_hot = pl.col("gpu_temp_c") >= pl.max_horizontal(pl.col("peers_c") + _HOTTER_C, _HOT_C)
+    # One throttled sample among several is a blip.
+    enough = pl.max_horizontal(_THROTTLED_SHARE * pl.col("samples"), pl.col("samples").clip(1, 2))
     conditions = {
-        THERMAL: (pl.col("hot") >= _THROTTLED_SHARE * pl.col("samples"))
+        THERMAL: (pl.col("hot") >= enough)
         | (violated_s >= _VIOLATION_SHARE * elapsed_s)
         | (is_behind & looks_hot),
-        POWER_BRAKE: pl.col("braked") >= _THROTTLED_SHARE * pl.col("samples"),
+        POWER_BRAKE: pl.col("braked") >= enough,
         LOW_POWER_CAP: is_capped
         & is_behind
         & ~looks_hot.fill_null(False)

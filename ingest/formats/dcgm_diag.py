@@ -39,6 +39,7 @@ _SET_UP_WORDS = re.compile(
     r"|cannot open library|processes running",
     re.IGNORECASE,
 )
+_NO_FIGURES: Fact = {"measures": [], "figures": []}
 _MAX_DEPTH = 6
 _MAX_GPU_INDEX = 1023
 
@@ -137,7 +138,12 @@ def _results(diagnostic: Json) -> Iterator[Fact]:
             yield from rows
     if error := diagnostic.get("runtime_error"):
         text = " ".join(str(error).split())[:MAX_ERROR_CHARS]
-        yield {"test": "start", "gpu_index": None, "status": "misconfigured", "errors": [text]}
+        yield {
+            "test": "start",
+            "gpu_index": None,
+            "status": "misconfigured",
+            "errors": [text],
+        } | _NO_FIGURES
 
 
 def _rows(test: str, result: Json) -> Iterator[Fact]:
@@ -182,6 +188,7 @@ def _run_rows(diagnostic: Json, outer: Json, nth: int, reading: Reading) -> list
         "tool": NAME,
         "time": time_us,
         "hosts": hosts,
+        "error_hosts": [],
         # Figures can be compared only on one model of GPU.
         "setup": _device_ids(outer) or check_id(path),
     }

@@ -39,10 +39,16 @@ _MAX_MESSAGE_CHARS = 1000
 
 
 def xid_rows(
-    text: str, *, host: str | None, time_us: int | None, times: TimeReader
+    text: str,
+    *,
+    host: str | None,
+    time_us: int | None,
+    times: TimeReader,
+    read_us: int | None = None,
 ) -> Iterable[Fact]:
     """What one record says. `host` and `time_us` are its sender's, for a line that lacks its own.
 
+    `read_us` is when a collector read it, which can be long after it was written.
     Raises InputError for an Xid line that is cut short.
     """
     if not SIGNATURE.search(text):
@@ -59,6 +65,9 @@ def xid_rows(
         prefix = line[: match.start()][-200:]
         named = kernel_prefix.host(prefix) or host
         dated_us = kernel_prefix.time_us(prefix, times)
+        yearless_us = kernel_prefix.yearless_us(prefix) if dated_us is None else None
+        if dated_us is None and time_us is None and read_us is not None:
+            dated_us = kernel_prefix.written_us(yearless_us, read_us, times)
         rows.append(
             {
                 "kind": kind,
@@ -66,7 +75,7 @@ def xid_rows(
                 "host": named,
                 "pci": f"{match['domain'] or '0000'}:{match['slot']}".lower(),
                 "time": time_us if dated_us is None else dated_us,
-                "yearless": kernel_prefix.yearless_us(prefix) if dated_us is None else None,
+                "yearless": yearless_us,
                 "uptime_s": kernel_prefix.uptime_s(prefix),
                 "prefix": prefix.strip(),
                 **_content(kind, match),

@@ -189,7 +189,7 @@ def _add_xids(batch: Batch, feed: _Feed, records: list[_Record], times: TimeRead
     for text, _, time_us, observed_us in records:
         try:
             rows += kernel_log.xid_rows(
-                text, host=feed.host or None, time_us=time_us or observed_us, times=times
+                text, host=feed.host or None, time_us=time_us, times=times, read_us=observed_us
             )
         except InputError as error:
             batch.reject("bad_kernel_line", error)

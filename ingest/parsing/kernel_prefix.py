@@ -35,6 +35,7 @@ _MONTH_STARTS = (
     "nov ноя",
     "dec dez déc dic дек",
 )
+_MAX_OFFSET_US, _ZONE_STEP_US, _READ_LAG_US = (s * US_PER_S for s in (14 * 3600, 1800, 30))
 _UPTIME = re.compile(r"\[ *(\d{1,9}\.\d{6})\]|^\d{1,3},\d+,(\d{1,15}),")
 # The word before `kernel:` is the host, unless it is the end of the time.
 _HOST = re.compile(r"(?:^|\s)(\w[\w.-]*) (?:kern\.\w+ )?kernel(?::| - )")
@@ -65,6 +66,24 @@ def yearless_us(prefix: str) -> int | None:
     match = _YEARLESS.search(prefix)
     moment = match and _moment(match, ANY_YEAR)
     return round(moment.timestamp() * US_PER_S) if moment else None
+
+
+def written_us(local_us: int | None, read_us: int, times: TimeReader) -> int:
+    """When a line that a collector read at `read_us` was written. `local_us` is its yearless date."""
+    if local_us is None:
+        return read_us
+    local = datetime.fromtimestamp(local_us / US_PER_S, UTC).replace(tzinfo=None)
+    year = datetime.fromtimestamp(read_us / US_PER_S, UTC).year
+    for candidate in range(year + 1, year - 8, -1):
+        with suppress(ValueError, InputError):  # 29 February
+            dated_us = times.epoch_us(local.replace(year=candidate).isoformat())
+            age_us = read_us - dated_us
+            if age_us < -_MAX_OFFSET_US:
+                continue
+            # With no zone given, a line that is just whole half-hours off was read as it came.
+            is_offset = age_us <= _MAX_OFFSET_US and age_us % _ZONE_STEP_US <= _READ_LAG_US
+            return read_us if times.zone_assumed and is_offset else min(dated_us, read_us)
+    return read_us
 
 
 def uptime_s(prefix: str) -> float | None:

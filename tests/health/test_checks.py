@@ -72,13 +72,13 @@ SIZE = f"{2**31}  {2**29}  float"
 @pytest.mark.parametrize(
     "row",
     [
-        f"{SIZE}  sum  -1  63896  34.44  60.26  0  63959  34.30  60.03  0",
-        f"{SIZE}  sum  63896  34.44  60.26  5e-07  63959  34.30  60.03  5e-07",
-        f"{SIZE}  63896  34.44  60.26  N/A  63959  34.30  60.03  N/A",
-        f"{SIZE}  0  63896  34.44  60.26  0e+00  63959  34.30  60.03  0e+00",
-        f"{SIZE}  none  -1  1.6e+07  34.44  60.26  0  1.7e+07  34.30  60.03  N/A  2026-05-01 10:00:00",
-        f"{SIZE}  sum  -1  9.1  34.44  60.26  0  8.1  9.9  9.8  1.2  9.2  34.3  60.03  0  8  9  9  1",
-        f"{SIZE}  sum  -1n1:7:7 [0] NCCL INFO 1 2 3 4\n  9.1  34.44  60.26  0n1:7:7 [0] NCCL INFO x\n",
+        f"{SIZE} sum -1 63896 34.44 60.26 0 63959 34.30 60.03 0",
+        f"{SIZE} sum 63896 34.44 60.26 5e-07 63959 34.30 60.03 5e-07",
+        f"{SIZE} 63896 34.44 60.26 N/A 63959 34.30 60.03 N/A",
+        f"{SIZE} 0 63896 34.44 60.26 0e+00 63959 34.30 60.03 0e+00",
+        f"{SIZE} none -1 1.6e+07 34.44 60.26 0 1.7e+07 34.30 60.03 N/A 2026-05-01 10:00:00",
+        f"{SIZE} sum -1 9.1 34.44 60.26 0 8.1 9.9 9.8 1.2 9.2 34.3 60.03 0 8 9 9 1",
+        f"{SIZE} sum -1n1:7:7 [0] NCCL INFO 1 2 3 4\n 9.1 34.44 60.26 0n1:7:7 [0] NCCL INFO x\n",
     ],
     ids=["2.12", "no-root", "no-op", "no-op-but-root", "timestamps", "iterations", "debug"],
 )
@@ -141,14 +141,25 @@ def test_a_node_is_judged_against_its_own_past(checked):
 
 ECC = "A double-bit error on GPU 2"
 FAILURES = {
-    "1": diag_before_4([{"gpu_ids": "0,1", "status": "PASS"}, {"gpu_ids": "2", "status": "FAIL", "warnings": [ECC]}]),
+    "1": diag_before_4(
+        [
+            {"gpu_ids": "0,1", "status": "PASS"},
+            {"gpu_ids": "2", "status": "FAIL", "warnings": [ECC]},
+        ]
+    ),
     "2": diag_before_4([None, {"gpu_ids": "2", "status": "Fail", "warnings": ECC}]),
-    "3": diag_before_4([{"gpu_id": "2", "status": "Fail", "warnings": [{"warning": ECC, "error_id": 4}]}]),
-    "3-deployment": diag_before_4([{"gpu_id": 2, "status": "Fail", "warnings": [{"warnings": ECC}]}]),
+    "3": diag_before_4(
+        [{"gpu_id": "2", "status": "Fail", "warnings": [{"warning": ECC, "error_id": 4}]}]
+    ),
+    "3-deployment": diag_before_4(
+        [{"gpu_id": 2, "status": "Fail", "warnings": [{"warnings": ECC}]}]
+    ),
     "4": diag_4({2: (4, 2, ECC)}),
     "noise": f"Warning: no host engine {{\n{diag_4({2: (4, 2, ECC)})}exit 226\n",
-    "iterations": json.dumps({"iterations": [json.loads(diag_4()), json.loads(diag_4({2: (4, 2, ECC)}))]}),
-}  # fmt: skip
+    "iterations": json.dumps(
+        {"iterations": [json.loads(diag_4()), json.loads(diag_4({2: (4, 2, ECC)}))]}
+    ),
+}
 
 
 @pytest.mark.parametrize("version", FAILURES)
@@ -159,7 +170,9 @@ def test_each_version_of_the_diagnostic(checked, version):
 
 
 def test_a_diagnostic_that_passes_or_skips_finds_nothing(checked):
-    rows, findings = checked({"a": diag_4(), "b": diag_before_4([{"gpu_id": "0", "status": "Skip"}])})
+    rows, findings = checked(
+        {"a": diag_4(), "b": diag_before_4([{"gpu_id": "0", "status": "Skip"}])}
+    )
     assert (sorted(row["verdict"] for row in rows), findings) == (["incomplete", "passed"], [])
 
 

@@ -112,7 +112,9 @@ def telemetry():
     ]
     # The gauge changed while nobody was looking, and is first seen well into a later job.
     rows += [("gap", 0, at_s, healthy | {"xid_errors": 79 * (at_s > 60)}) for at_s in (0, 60, 4000)]
-    header = "timestamp,host,gpu,pci_bus_id," + ",".join(f"DCGM_FI_DEV_{n.upper()}" for n in healthy)
+    header = "timestamp,host,gpu,pci_bus_id," + ",".join(
+        f"DCGM_FI_DEV_{n.upper()}" for n in healthy
+    )
     return "".join(
         [f"{header}\n"]
         + [
@@ -247,8 +249,13 @@ def test_a_line_can_state_its_own_severity(fleet):
 def test_a_fault_with_no_job_is_a_finding_with_no_job(fleet, module_store):
     found = [f for f in fleet["report"]["findings"] if f["hosts"] == ["spare"]]
     assert [finding["summary"][:6] for finding in found] == ["Xid 62", "Xid 48"]
-    assert [finding["job_id"] for finding in where(fleet["findings"], hosts=["spare"])] == [None] * 2
-    assert "Xid 62 on GPU 0000:9b:00 of spare" in run("report", "--all", "--store", module_store).stdout
+    assert [finding["job_id"] for finding in where(fleet["findings"], hosts=["spare"])] == [
+        None
+    ] * 2
+    assert (
+        "Xid 62 on GPU 0000:9b:00 of spare"
+        in run("report", "--all", "--store", module_store).stdout
+    )
 
 
 def test_a_node_has_a_history(fleet):
@@ -266,5 +273,7 @@ def test_files_and_the_store_give_the_same_report(fleet):
     fresh = report(fleet["folder"])
     for part in ("findings", "reliability"):
         assert fresh[part] == fleet["report"][part] != []
-    findings = [json.dumps([j["findings"] for j in one["jobs"]]) for one in (fresh, fleet["report"])]
+    findings = [
+        json.dumps([j["findings"] for j in one["jobs"]]) for one in (fresh, fleet["report"])
+    ]
     assert findings[0] == findings[1]

@@ -30,7 +30,11 @@ def us(text):
             "off_bus",
             0,
         ),
-        ("NVRM: The NVIDIA GPU 0000:9b:00.0 (PCI ID: 10de:2330) installed in this system has", "off_bus", 0),
+        (
+            "NVRM: The NVIDIA GPU 0000:9b:00.0 (PCI ID: 10de:2330) installed in this system has",
+            "off_bus",
+            0,
+        ),
         ("nvidia-nvswitch3: SXid (PCI:0000:9b:00.0): 12028, Non-fatal, Link 32", "sxid", 12028),
         ("nvidia 0000:9b:00.0: AER: PCIe Bus Error: severity=Corrected, type=Physical", "pcie", 0),
     ],
@@ -44,18 +48,25 @@ def test_each_kind_of_line(text, kind, code):
 @pytest.mark.parametrize(
     "text",
     [
-        "NVRM: The NVIDIA GPU 0000:9b:00.0 (PCI ID: 10de:2330)\nNVRM: installed in this system is not supported",
+        "NVRM: The NVIDIA GPU 0000:9b:00.0 (PCI ID: 10de:2330)\nNVRM: is not supported",
         "NVRM: GPU 0000:9b:00.0: GPU serial number is 1650124014249.",
         "nvme 0000:9b:00.0: PCIe Bus Error: severity=Corrected",
         "nvidia 0000:9b:00.0: enabling device (0000 -> 0002)",
     ],
-)  # fmt: skip
+)
 def test_other_lines_of_the_driver_are_no_faults(text):
     assert rows(text) == []
 
 
 @pytest.mark.parametrize(
-    "date", ["Jul  5 08:26:40", "Jul 05 08:26:40", "7月 05 08:26:40", "juil. 05 08:26:40", "июл 05 08:26:40"]
+    "date",
+    [
+        "Jul  5 08:26:40",
+        "Jul 05 08:26:40",
+        "7月 05 08:26:40",
+        "juil. 05 08:26:40",
+        "июл 05 08:26:40",
+    ],
 )
 def test_a_date_with_no_year_in_any_language(date):
     (row,) = rows(f"{date} n1 kernel: {XID}")
@@ -80,6 +91,20 @@ def test_a_date_with_a_year_in_another_language():
 def test_the_year_comes_from_the_other_inputs(local, zone, expected):
     span = us("2026-12-20T00:00"), us("2027-02-20T00:00")
     assert with_year_us(us(local), span, zone) == (expected and us(expected))
+
+
+@pytest.mark.parametrize(
+    ("date", "zone", "expected"),
+    [
+        ("Dec 30 08:00:00", None, "2026-12-30T08:00:00"),
+        ("Jan  2 18:59:58", None, "2027-01-02T10:00:00"),
+        ("Jan  2 15:00:00", "Asia/Tokyo", "2027-01-02T06:00:00"),
+    ],
+)
+def test_an_old_line_that_a_collector_reads_now_keeps_its_date(date, zone, expected):
+    line, read_us = f"{date} n1 kernel: {XID}", us("2027-01-02T10:00:00")
+    (row,) = xid_rows(line, host=None, time_us=None, times=TimeReader(zone), read_us=read_us)
+    assert row["time"] == us(expected)
 
 
 def test_only_hardware_takes_a_node_out_and_an_unknown_code_does_not():

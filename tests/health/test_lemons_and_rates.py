@@ -48,7 +48,15 @@ def lemons(ran, outages=()):
 def rounds(groups_of, state_of, count=24):
     """A job for each group of nodes in each round of six hours."""
     return [
-        Attempt(f"{n}-{g}", f"u{(n + g) % 5}", hosts, 6 * n * HOUR, (6 * n + 5) * HOUR, state_of(n, hosts), None)
+        Attempt(
+            f"{n}-{g}",
+            f"u{(n + g) % 5}",
+            hosts,
+            6 * n * HOUR,
+            (6 * n + 5) * HOUR,
+            state_of(n, hosts),
+            None,
+        )
         for n in range(count)
         for g, hosts in enumerate(groups_of(n))
     ]
@@ -84,7 +92,9 @@ def test_a_node_that_only_works_more_is_no_lemon():
     def groups(n):
         return [["busy"]] + ([[f"n{k}"] for k in range(10)] if n % 20 == 0 else [])
 
-    assert lemons(rounds(groups, lambda n, h: "NODE_FAIL" if n % 10 == 5 else "COMPLETED", 60)) == []
+    assert (
+        lemons(rounds(groups, lambda n, h: "NODE_FAIL" if n % 10 == 5 else "COMPLETED", 60)) == []
+    )
 
 
 def test_one_crash_that_kills_many_jobs_counts_once():

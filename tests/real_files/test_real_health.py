@@ -5,14 +5,16 @@ import json
 
 import pytest
 
-from support import DATA, T0, event, expected, needs_data, report, write_events
+from support import DATA, event, expected, needs_data, report, write_events
 
 pytestmark = needs_data
 DAY_S = 86_400
 
 
 def test_the_infinitehbd_trace(tmp_path):
-    trace = json.loads(gzip.decompress((DATA / "jobs/traces/infinitehbd-fault-trace.json.gz").read_bytes()))
+    trace = json.loads(
+        gzip.decompress((DATA / "jobs/traces/infinitehbd-fault-trace.json.gz").read_bytes())
+    )
     events = [
         event(
             "node_down" if one["event_type"] == "fault_start" else "node_up",
@@ -51,7 +53,9 @@ def test_only_the_broken_run_of_nccl_tests_is_a_failed_check():
         found = [check for check in document["checks"] if check["path"].endswith(path.name)]
         verdicts = {"failed", "slow"} if path.name.startswith("failed") else {"passed"}
         assert {check["verdict"] for check in found} == verdicts
-        last_rows = [run.get("last_row_out_of_place", {}) for run in facts[f"nccl_tests/{path.name}"]]
+        last_rows = [
+            run.get("last_row_out_of_place", {}) for run in facts[f"nccl_tests/{path.name}"]
+        ]
         assert sorted(check["bus_gb_per_s"] or 0 for check in found) == pytest.approx(
             sorted(row.get("busbw", 0) for row in last_rows), rel=0.03
         )
