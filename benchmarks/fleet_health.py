@@ -26,8 +26,16 @@ STREAM = {"stream": 1, "format": "gpu_metrics", "is_live": True, "options": "{}"
 def write(store: Store, devices: pl.DataFrame, scrapes: range) -> None:
     times = pl.DataFrame({"time": [(START_S + n * SCRAPE_S) * US_PER_S for n in scrapes]})
     samples = devices.join(times, how="cross").with_columns(
-        **{"page": 0, "slice": pl.lit(""), "util": 0.99, "sm_clock_mhz": 1750, "gpu_temp_c": 70},
-        **{"power_w": 690, "clock_events": 4, "xid": 0, "pcie_replays": 0, "row_remap_failed": 0},
+        page=0,
+        slice=pl.lit(""),
+        util=0.99,
+        sm_clock_mhz=1750,
+        gpu_temp_c=70,
+        power_w=690,
+        clock_events=4,
+        xid=0,
+        pcie_replays=0,
+        row_remap_failed=0,
     )
     hosts = devices["host"]
     lines = [
@@ -70,9 +78,8 @@ def measure(gpus: int, hours: int) -> tuple[float, float]:
 
 if __name__ == "__main__":
     count = int(sys.argv[1]) if sys.argv[1:] else 4096
-    print(
-        "| Hours stored | Whole store, CPU s | One pass, CPU s | Pass over whole |\n|---|---|---|---|"
-    )
+    print("| Hours stored | Whole store, CPU s | One pass, CPU s | Pass over whole |")
+    print("|---|---|---|---|")
     for stored_hours in (1, 8):
         whole, one = measure(count, stored_hours)
         print(f"| {stored_hours} | {whole:.2f} | {one:.2f} | {one / whole:.2f} |", flush=True)

@@ -49,7 +49,7 @@ class _Record:
             yield trial.error_hosts or trial.hosts
             return
         verdicts = {host: self._is_worse(host, trial) for host in trial.hosts}
-        proven = [(host,) for host, is_worse in verdicts.items() if is_worse]
+        proven: list[Hosts] = [(host,) for host, is_worse in verdicts.items() if is_worse]
         yield from proven or [tuple(host for host in verdicts if verdicts[host] is None)]
 
     def _is_worse(self, host: str, trial: Trial) -> bool | None:

@@ -37,7 +37,7 @@ def incidents(symptoms: Iterable[Symptom], indices: Mapping[str, int]) -> list[F
     faults = []
     for (family, clock, is_standing), by_gpu in series.items():
         quiet_us = _QUIET_DEGRADED_US if family else _QUIET_US
-        bursts = []
+        bursts: list[Burst] = []
         for own in by_gpu.values():
             lasting = [one for part in _bursts(own, _PAUSE_US) if _is_lasting(part) for one in part]
             bursts += _bursts(lasting, quiet_us) if lasting else []

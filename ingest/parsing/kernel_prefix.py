@@ -69,7 +69,7 @@ def yearless_us(prefix: str) -> int | None:
 
 
 def written_us(local_us: int | None, read_us: int, times: TimeReader) -> int:
-    """When a line that a collector read at `read_us` was written. `local_us` is its yearless date."""
+    """When a line that a collector read at `read_us` was written, given its yearless date."""
     if local_us is None:
         return read_us
     local = datetime.fromtimestamp(local_us / US_PER_S, UTC).replace(tzinfo=None)
