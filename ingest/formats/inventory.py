@@ -67,6 +67,8 @@ def read(reading: Reading) -> Frames:
     for line, cells in tables.rows(reading, layout):
         try:
             fields = {name: cells[at] for name, at in meant.items() if not is_blank(cells[at])}
+            if fields.get("host", "").lower() in ("total", "sum"):
+                continue
             rows += list(_places(fields, reading.times))
             reading.records += 1
         except InputError as error:

@@ -6,7 +6,7 @@ from flopledger.core.frames import Frames
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.schedulers.documents import documents, json_start
 from flopledger.ingest.schedulers.kubernetes_snapshot import Snapshot, find_objects
-from flopledger.ingest.source import Source
+from flopledger.ingest.source import Source, plain_line
 
 _SIGNS = (
     ("apiVersion", "kind", "metadata"),
@@ -14,11 +14,11 @@ _SIGNS = (
     ("metadata", "creationTimestamp", "spec"),
     ("status", "conditions", "lastTransitionTime"),
 )
-_YAML_LINE = re.compile(r"\s|- |---|#|[\w./\"-]+:(\s|$)|$")
+_YAML_LINE = re.compile(r"\s|- |---|#|```|[\w./\"-]+:(\s|$)|$")
 
 
 def recognises(source: Source) -> bool:
-    head = source.head_text
+    head = plain_line(source.head_text)
     if not (signs := [names for names in _SIGNS if all(name in head for name in names)]):
         return False
     is_json = json_start(head) is not None

@@ -78,6 +78,7 @@ def _split(lines: pl.DataFrame, layout: SacctLayout) -> pl.DataFrame:
             n: text.str.slice(spans[at][0], spans[at][1] - spans[at][0]) for n, at in wanted.items()
         }
         fits = [text.str.slice(end, 1).is_in(("", " ")) for _, end in spans[:-1]]
+        fits.append(text.str.len_bytes() == text.str.len_chars())
     elif delimiter == " ":
         return lines.with_columns(is_whole=False)
     else:

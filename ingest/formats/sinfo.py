@@ -11,7 +11,7 @@ from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.schedulers import slurm_nodes
 from flopledger.ingest.schedulers.slurm_nodes import Node
 from flopledger.ingest.schedulers.slurm_values import Gpus, gres_gpus
-from flopledger.ingest.source import Source
+from flopledger.ingest.source import Source, plain_line
 
 _NAMES = {"NODELIST", "HOSTNAMES"}
 _TELLING = {"STATE", "GRES", "REASON", "AVAIL_FEATURES", "FEATURES", "NODES(A/I/O/T)", "AVAIL"}
@@ -41,7 +41,7 @@ def _header(line: str) -> _Header | None:
 
 
 def recognises(source: Source) -> bool:
-    return any(map(_header, source.head_text.split("\n", 30)[:30]))
+    return any(map(_header, plain_line(source.head_text).split("\n", 30)[:30]))
 
 
 def read(reading: Reading) -> Frames:

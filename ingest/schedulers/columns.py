@@ -1,5 +1,6 @@
 """Convert columns of text, and keep the first fault of each row. Nothing here loops over rows."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -51,7 +52,13 @@ def times_us(texts: pl.Series, clock: TimeReader) -> pl.DataFrame:
             .otherwise(0),
         )
     )
-    found = converted(parts["whole"], lambda one: (clock.epoch_us(one),), {"us": INT})
+
+    def read(one: str) -> tuple[int]:
+        if one != "0" and re.fullmatch(r"\d{1,8}([.,]\d*)?", one):
+            raise InputError(f"{one!r} is too small for epoch seconds; is it a spreadsheet's day?")
+        return (clock.epoch_us(one),)
+
+    found = converted(parts["whole"], read, {"us": INT})
     return found.with_columns(pl.col("us") + parts["rest_s"] * US_PER_S)
 
 

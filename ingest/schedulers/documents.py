@@ -9,8 +9,10 @@ import orjson
 
 from flopledger.core.errors import InputError
 from flopledger.ingest.reading import Reading
+from flopledger.ingest.source import plain_line
 
 _OPENING = re.compile(r"^[ \t]*[{\[]\s*[\"{\]}]", re.MULTILINE)
+_FENCE = re.compile(r"^```\w*\r?$", re.MULTILINE)
 # A prompt or one of the tool's warnings may stand above the document.
 _MAX_LINES_ABOVE = 5
 
@@ -27,7 +29,7 @@ def json_start(text: str) -> int | None:
 
 
 def documents(reading: Reading) -> Iterator[Any]:
-    text = reading.source.read_text()
+    text = _FENCE.sub("", plain_line(reading.source.read_text()))
     start = json_start(text)
     return _yaml(text) if start is None else _json(text, start, reading)
 
@@ -70,7 +72,23 @@ def _yaml(text: str) -> Iterator[Any]:
     Loader.add_constructor("tag:yaml.org,2002:value", lambda _, node: node.value)
     text = re.sub(r"\A\s*[$>%] .*", "", text)
     try:
-        yield from yaml.load_all(text, Loader)
+        for document in yaml.load_all(text, Loader):
+            if "*" in text:
+                _check_size(document, 10 * len(text))
+            yield document
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         raise InputError(f"not YAML: {problem}", mark and mark.line + 1) from None
+
+
+def _check_size(document: Any, most_values: int) -> None:
+    """An alias repeats its anchor, so a few lines can stand for a loop, or for billions."""
+    pending = [document]
+    while pending:
+        value = pending.pop()
+        inner = (
+            value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        )
+        pending += inner
+        if (most_values := most_values - len(inner)) < 0:
+            raise InputError("YAML whose aliases repeat without end")

@@ -39,7 +39,8 @@ def conditions(item: Object, status: str | None = "True") -> dict[str, Object]:
 def _container_gpus(container: Object) -> int:
     resources = container.get("resources") or {}
     asked = (resources.get("requests") or {}) | (resources.get("limits") or {})
-    return sum(int(n) for name in GPU_RESOURCES if (n := str(asked.get(name, ""))).isdecimal())
+    counts = (str(asked.get(name, "")).removesuffix(".0") for name in GPU_RESOURCES)
+    return sum(int(count) for count in counts if count.isdecimal())
 
 
 def pod_gpus(spec: Object) -> int:

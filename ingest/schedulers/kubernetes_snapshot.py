@@ -20,7 +20,6 @@ from flopledger.ingest.schedulers.kubernetes_tracker import MALFORMED, Tracker, 
 from flopledger.ingest.schedulers.outages import Event
 
 _MAX_DEPTH = 6
-_MAX_VALUES = 50_000_000
 _TIME_KEYS = re.compile(
     r"creationTimestamp|(start|finish)edAt|(first|last)Timestamp|.*[a-z]Time|time"
 )
@@ -73,9 +72,7 @@ def _latest_s(found: list[Found]) -> int:
     pending: list[Any] = [one.item.get(key) for one in found for key in ("metadata", "status")]
     pending += [one.item for one in found if one.kind == "Event"]
     times = set()
-    for _ in range(_MAX_VALUES):  # YAML's aliases can make a loop
-        if not pending:
-            break
+    while pending:
         value = pending.pop()
         if isinstance(value, list):
             pending += value

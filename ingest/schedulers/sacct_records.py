@@ -40,6 +40,7 @@ _MAX_LINES_IN_A_RECORD = 500
 class RecordSplitter:
     def __init__(self, layout: SacctLayout) -> None:
         self._names, self._delimiter = layout.names, layout.delimiter
+        self._spans = layout.spans
         free = FREE_TEXT + _COMMA_LISTS if layout.delimiter == "," else FREE_TEXT
         self._free = [at for at, name in enumerate(self._names) if name in free]
         self._shapes = [
@@ -96,13 +97,27 @@ class RecordSplitter:
 
     def _cells(self, text: str) -> list[str]:
         if self._delimiter == " ":
-            return _TWO_WORDS.findall(text)
+            return self._in_columns(text) or _TWO_WORDS.findall(text)
         # A spreadsheet quotes what holds its delimiter.
         is_quoted = '"' in text and len(self._delimiter) == 1
         if is_quoted and len(cells := split_line(text, self._delimiter)) == len(self._names):
             return cells
         cells = text.split(self._delimiter)
         return _rejoin_lists(cells) if self._delimiter == "," else cells
+
+    def _in_columns(self, text: str) -> list[str] | None:
+        """sacct pads a field to a number of bytes, and an editor to a number of characters."""
+        ends = [end for _, end in self._spans[:-1]]
+        cuts = list(zip([0, *ends], [*ends, None], strict=True))
+        as_bytes = text.encode(errors="replace").decode("latin-1")
+        for line in (as_bytes, text) if self._spans else ():
+            if all(line[end : end + 1] in ("", " ") for end in ends):
+                cells = [line[start:end] for start, end in cuts]
+                if line is as_bytes:
+                    cells = [cell.encode("latin-1").decode(errors="replace") for cell in cells]
+                if self._misfit(cells) is None:
+                    return cells
+        return None
 
     def _split(self, text: str) -> Record | None:
         cells = self._cells(text)

@@ -92,7 +92,7 @@ def _exit_code(job: Object) -> str:
 
 def _accounted(job: Object) -> Record:
     ids = controller.job_ids(
-        text(job, "job_id"),
+        str(number(job, "job_id") or text(job, "job_id")),
         (number(job, "array.job_id"), number(job, "array.task_id")),
         (number(job, "het.job_id"), number(job, "het.job_offset")),
     )
@@ -139,7 +139,7 @@ def _known_to_controller(job: Object, seen_s: int | None) -> Record:
         (text(job, "tres_per_task"), number(job, "tasks")),
     )
     record |= controller.job_ids(
-        text(job, "job_id"),
+        str(number(job, "job_id") or text(job, "job_id")),
         (number(job, "array_job_id"), number(job, "array_task_id")),
         (number(job, "het_job_id"), number(job, "het_job_offset")),
     )

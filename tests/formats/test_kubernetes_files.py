@@ -131,3 +131,8 @@ def test_a_manifest_is_refused_with_the_remedy(tmp_path):
     manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}, "spec": pod_spec()}
     with pytest.raises(InputError, match="kubectl get"):
         Files(tmp_path, yaml.safe_dump(manifest))
+
+
+def test_yaml_that_holds_itself_is_refused(tmp_path):
+    with pytest.raises(InputError, match="aliases"):
+        Files(tmp_path, "apiVersion: v1\nkind: List\nitems: &all\n- *all\n")

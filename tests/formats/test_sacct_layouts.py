@@ -11,6 +11,7 @@ from scheduler_samples import T0, at
 from scheduler_support import Files
 
 from flopledger.core.errors import InputError
+from flopledger.core.facts import ALLOCATIONS
 from flopledger.core.hosts import expand_hosts
 from flopledger.core.results import Cause, Party
 from flopledger.ingest.parsing.times import TimeReader
@@ -93,6 +94,13 @@ def test_narrow_columns_lose_no_job_and_invent_none(tmp_path):
     ]
 
 
+def test_columns_are_counted_in_bytes(tmp_path):
+    name = "训练 é"
+    text = "".join(fixed()).replace("    my run", " " * (10 - len(name.encode())) + name)
+    files = Files(tmp_path, text)
+    assert (files.held, files.facts[ALLOCATIONS]["name"][0]) == (HELD, name)
+
+
 def test_each_table_of_a_file_has_its_own_header(tmp_path):
     memory = fixed([("7", ""), ("7.batch", "1G")], "JobID,MaxRSS", (12, 10))
     other = "State|JobID|AllocTRES|ElapsedRaw\nFAILED|20|gres/gpu=2|5\n"
@@ -110,6 +118,7 @@ def test_times_with_no_year_leave_the_bill(tmp_path):
     ("cells", "fault"),
     [
         ("2026-02-30T00:00:00|Unknown|n1|gres/gpu=1", "not a time"),
+        ("46170.85|Unknown|n1|gres/gpu=1", "spreadsheet"),
         (f"{T0}|{T0 - 5}|n1|gres/gpu=1", "End is before Start"),
         (f"{T0}|{T0}|n[3-1]|gres/gpu=1", "rising range"),
         (f"{T0}|{T0}|n[1-150000,200000-290000]|gres/gpu=1", "more than 200,000 hosts"),
