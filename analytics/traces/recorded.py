@@ -6,6 +6,7 @@ from functools import cached_property
 
 import polars as pl
 
+from flopledger.analytics.activity import ACTIVITY
 from flopledger.analytics.assembly.model import Attempt, Stream
 from flopledger.analytics.findings import name_ranks
 from flopledger.analytics.stragglers.dump_sets import DumpSet, split_dump_sets
@@ -18,7 +19,8 @@ from flopledger.analytics.traces.profiles import Profile, split_profiles
 from flopledger.analytics.traces.ras import RasVerdict, read_snapshots
 from flopledger.analytics.traces.timing import dump_collectives
 from flopledger.core.facts import RAS_RANKS, RECORDER_ENTRIES, RECORDER_GROUPS
-from flopledger.core.frames import Frames, with_epoch_us
+from flopledger.core.frames import US_PER_S, Frames, with_epoch_us
+from flopledger.core.results import Entry
 from flopledger.core.traces import NCCL_LINES, TRACE_EVENTS
 
 Span = tuple[int, int, int]
@@ -28,6 +30,7 @@ Span = tuple[int, int, int]
 _SHORT_SHARE = 0.25
 # Fewer finished operations than this are the end of a job, and say nothing of its length.
 _MIN_DUMPED_COLLECTIVES = 8
+_LAST_STEP_US = 60 * US_PER_S
 _PROFILED_ONLY = "The job's length, steps and GPU-hours are those of the profiled stretch alone."
 _DUMPED_ONLY = (
     "The dumps hold only the latest operations, so the job's length and GPU-hours are those of "
@@ -111,6 +114,24 @@ class Recorded:
             if is_short and not _overlapping(dumped, inspected):
                 chosen = [*(one for one in chosen if not any(one is r for r in rivals)), dumped]
         return sorted(chosen, key=lambda launch: launch.span_us or (0, 0))
+
+    def stalls(self, launch: Launch) -> pl.DataFrame:
+        """As activity: every rank of a launch stood still from its end to that of its hang."""
+        last_us = (launch.span_us or (0, 0))[1]
+        ends_us = [
+            hang.end_us
+            for hang in (*self.dump_hangs, *(profile.hang for profile in self.profiles))
+            if hang and hang.start_us and hang.end_us and hang.end_us > last_us
+            if abs(hang.start_us - last_us) < _LAST_STEP_US
+        ]
+        if not ends_us:
+            return ACTIVITY.empty()
+        units = launch.collectives.select(unit=pl.col("process").unique())
+        return ACTIVITY.conform(
+            units.with_columns(
+                entry=pl.lit(Entry.STALL.value), start_us=last_us, end_us=min(ends_us)
+            )
+        )
 
     def spans(self, has_others: bool) -> Iterator[Span]:
         for profile in self.profiles:

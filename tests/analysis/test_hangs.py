@@ -185,6 +185,13 @@ def test_gloo_ranks_may_have_enqueued_a_whole_step_beyond_the_culprit(judge):
     assert blamed(judge(everyone(buckets, rank2=buckets[:9]), groups={}), "hang") == [2]
 
 
+def test_the_wait_until_a_timeout_is_booked_as_a_stall(judge):
+    entries = [gloo(seq) for seq in range(1, 13)]
+    job = judge(everyone(entries, rank2=entries[:-1]), groups={})
+    assert job["goodput"] == pytest.approx(10 / 611)
+    assert job["findings"][0]["cost_gpu_hours"] == pytest.approx(4 * 600 / 3600)
+
+
 def test_gloo_cannot_tell_a_missing_dump_from_a_hang_and_says_so(judge):
     job = judge({rank: [gloo(1), gloo(2)] for rank in (0, 1, 3)}, groups={})
     assert job["findings"] == []
