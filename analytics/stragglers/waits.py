@@ -233,7 +233,8 @@ def _silent(waits: Waits) -> Hang | None:
     heads = [ops[0] for _, ops in sorted(waits.pending.items())]
     blocked = Counter(op.key for op in heads)
     suspects = {}
-    for op in waits.distinct(heads):
+    # A member can be past a rooted operation, and have been killed before its own time was up.
+    for op in (op for op in waits.distinct(heads) if nccl_name(op.op) not in ROOTED):
         partners = waits.partners(op) | {op.rank}
         silent = partners - waits.known
         if len(silent) + blocked[op.key] == len(partners) and len(silent) <= blocked[op.key]:

@@ -118,7 +118,9 @@ class _Rows:
         rows = [self._row(Traced.WINDOW, window, seq=found.events)]
         rows += [self._row(Traced.STEP, event, step=step) for event, step in self._steps]
         calls = [self._mark(Traced.CALL, event) for event in self._named("nccl:")]
-        timed = self._kernels({call["op"] for call in calls}) or self._gloo()
+        timed = self._kernels({call["op"] for call in calls})
+        # Beside NCCL, Gloo only does the housekeeping.
+        timed = timed if timed or calls else self._gloo()
         if not timed and (calls or self._info.get("backend")):
             self._reading.warn(
                 "the trace is of a distributed job, but holds no NCCL kernel or Gloo operation; "

@@ -65,6 +65,10 @@ def test_the_one_silent_rank_is_a_weak_suspect(judge):
     assert (hang["ranks"], hang["confidence"]) == ([3], 0.3)
 
 
+def test_a_silent_rank_may_be_past_a_broadcast(judge):
+    assert judge(INITS + timeouts(0, 1, 2, op="BROADCAST"))["ranks"] == []
+
+
 def test_one_nodes_log_does_not_blame_the_other_nodes(judge):
     hang = judge(INITS + timeouts(0, 1))
     assert hang["ranks"] == []
