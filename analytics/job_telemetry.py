@@ -52,10 +52,12 @@ class JobTelemetry:
         return [] if self.ports is None else port_evidence(self.ports, hosts, start_us, end_us)
 
     def collective_activity(self) -> pl.DataFrame | None:
-        timed = [launch.collectives for launch in self.launches if launch.span_us]
+        timed = [launch for launch in self.launches if launch.span_us]
         if not timed:
             return None
-        return collective_activity(pl.concat(timed, how="diagonal"), is_unbroken=self.is_unbroken)
+        records = pl.concat((launch.collectives for launch in timed), how="diagonal")
+        worked = collective_activity(records, is_unbroken=self.is_unbroken)
+        return pl.concat([worked, *map(self.recorded.stalls, timed)])
 
     @property
     def is_unbroken(self) -> bool:
