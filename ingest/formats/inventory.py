@@ -47,7 +47,9 @@ def _is_inventory(titles: list[str]) -> bool:
 
 
 def recognises(source: Source) -> bool:
-    return tables.find_header(source, _is_inventory) is not None
+    return not source.head.startswith((b"{", b"[")) and bool(
+        tables.find_header(source, _is_inventory)
+    )
 
 
 def read(reading: Reading) -> Frames:

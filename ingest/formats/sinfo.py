@@ -17,6 +17,10 @@ _NAMES = {"NODELIST", "HOSTNAMES"}
 _TELLING = {"STATE", "GRES", "REASON", "AVAIL_FEATURES", "FEATURES", "NODES(A/I/O/T)", "AVAIL"}
 _TITLE = r"[A-Z][A-Z_:]*(?:\([A-Z/]+\))?"
 _SPACED = ("REASON", "COMMENT", "OS", "EXTRA")
+_STATE = re.compile(
+    r"(?i)alloc|block|boot|cloud|comp|down|drain|drng|fail|fut|idle|inval|maint|mix|no_?resp"
+    r"|not_resp|npc|perf|plan|plnd|pow|reboot|res|unk"
+)
 _DATE_LINE = re.compile(r"\w{3} \w{3} +\d+ [\d:]+ (\S+ )?\d{4}\s*")
 
 
@@ -97,6 +101,8 @@ def _node(cells: dict[str, str], seen_s: int | None, reading: Reading) -> Node:
     name = cells.get("NODELIST") or cells.get("HOSTNAMES", "")
     if not re.fullmatch(r"[\w.,\[\]-]+", name):
         raise InputError(f"{name[:40]!r} is not a list of nodes")
+    if not _STATE.match(cells.get("STATE") or "idle"):
+        raise InputError(f"{cells['STATE'][:40]!r} is not a node's state")
     # `sinfo -R` lists the nodes that are out, but does not say in which way.
     is_listing_reasons = "REASON" in cells and "TIMESTAMP" in cells
     is_out = is_listing_reasons and cells["REASON"].lower() != "none"

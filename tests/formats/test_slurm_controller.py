@@ -148,6 +148,11 @@ def test_a_node_is_down_from_its_reasons_time(tmp_path, layout):
     assert (files.node_events("node_down", T0), files.warnings) == ([("n1", REASON, 50)], [])
 
 
+def test_other_text_under_a_table_makes_no_node(tmp_path):
+    files = Files(tmp_path, DRAINED["spaces"] + "Setting a new trigger for this\n")
+    assert files.warnings == ["skipped line 4: 'a' is not a node's state"]
+
+
 def test_a_snapshot_with_no_time_says_what_dated_it(tmp_path):
     text = "PARTITION AVAIL TIMELIMIT NODES STATE NODELIST\na* up infinite 2 down* n[1-2]\n"
     path = write(tmp_path / "sinfo", text + "b up infinite 0 n/a\n")
