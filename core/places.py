@@ -182,6 +182,8 @@ class Places:
                 if pods and not any(row.kind == Named.KUBERNETES_NODE for row in rows):
                     return names, pods[-1].pod or names[-1], "no input says which node ran it then"
                 break
+            # Kubernetes itself knows when a pod moved. Telemetry knows only its first and last.
+            current = [row for row in current if not row.gpu] or current
             if _are_rivals(current):
                 return names, names[-1], "pods of that name were on several nodes then"
             host = current[-1].host
@@ -304,5 +306,5 @@ def _nearest(rows: Sequence[_Row], time_us: int | None, within_us: int | None = 
 
 def _are_rivals(rows: Sequence[_Row]) -> bool:
     """Namespaces can each have a pod of one name. In one namespace, the later pod replaces."""
-    latest = {row.pod: short_host(row.host) for row in rows if row.pod}
+    latest = {(row.pod, row.gpu): short_host(row.host) for row in rows if row.pod}
     return len(set(latest.values())) > 1

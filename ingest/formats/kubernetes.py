@@ -38,7 +38,10 @@ def read(reading: Reading) -> Frames:
     reading.require_records("objects")
     for warning in snapshot.warnings:
         reading.warn(warning)
-    return snapshot.frames()
+    frames = snapshot.frames()
+    if not frames and not snapshot.warnings:
+        reading.warn("no pod in it asks for a GPU, so it adds no job")
+    return frames
 
 
 FORMAT = Format("kubernetes", recognises, read)

@@ -11,6 +11,8 @@ from scheduler_support import Files
 from flopledger.core.places import Place
 from flopledger.core.remedies import describe, take_out
 
+from support import ROOT
+
 
 def us(seconds):
     return (T0 + seconds) * 10**6
@@ -141,3 +143,21 @@ def test_dcgm_labels_place_a_pod_and_its_gpu(tmp_path):
     # Inside the pod that GPU is number 0.
     assert places.gpu_of("w-0", us(0), index=0) == "GPU-gpu-7-3"
     assert commands(places.locate("w-1", us(0))) == []
+
+
+def test_telemetry_of_a_pod_that_went_back_and_forth_allows_no_command(tmp_path):
+    rows = (f"{at(n * 600)},{'ab'[n % 2]},0,ml,w-0,90\n" for n in range(4))
+    table = "timestamp,Hostname,gpu,namespace,pod,DCGM_FI_DEV_GPU_UTIL\n" + "".join(rows)
+    places = Files(tmp_path, table).places
+    assert [commands(places.locate("w-0", us(s))) for s in (0, 1200, 1800)] == [
+        ["kubectl cordon a"],
+        [],
+        ["kubectl cordon b"],
+    ]
+
+
+def test_the_manuals_inventory(tmp_path):
+    table = re.search(r"```csv\n(.*?)```", (ROOT / "docs" / "places.md").read_text(), re.DOTALL)[1]
+    places = Files(tmp_path, table).places
+    found = [places.locate("worker-6", us(days * 86_400)) for days in (-60, 0)]
+    assert [(place.host, place.rack) for place in found] == [("metal-07", "r1"), ("metal-07", "r4")]
