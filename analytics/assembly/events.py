@@ -77,6 +77,7 @@ def _carry_on(earlier: Attempt, attempt: Attempt) -> None:
         earlier.state = "RESIZING"
     if attempt.authority is Authority.EVIDENCE:
         attempt.start_us = max(attempt.start_us or 0, earlier.end_us or 0)
+        attempt.end_us = max(attempt.end_us or 0, attempt.start_us)
         attempt.authority = earlier.authority
         if earlier.authority is Authority.EVENTS:
             earlier.end_us = attempt.start_us
