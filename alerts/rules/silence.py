@@ -69,26 +69,28 @@ class TelemetrySilent(Rule, frozen=True, kw_only=True):
             for g in sorted(self._gaps(scene), key=lambda g: g.since_us)
             if g.due_us <= soon_us and not _is_down(g, scene)
         ]
+        held: dict[tuple[str, int | None], list[_Gap]] = defaultdict(list)
         for together in _begun_together(gaps):
-            by_holder: dict[str | None, list[_Gap]] = defaultdict(list)
-            for gap in together:
-                by_holder[_holder(gap, scene)].append(gap)
-            is_one_job = len(by_holder) == 1 and None not in by_holder
+            holders = [_holder(gap, scene) for gap in together]
+            is_one_job = len(set(holders)) == 1 and None not in holders
             if len(together) >= self.nodes_for_one_incident and not is_one_job:
                 clusters = {scene.node(gap.host).cluster for gap in together}
                 cluster = clusters.pop() if len(clusters) == 1 else None
                 yield self._of_gaps(Subject(cluster=cluster, rule=self.name), together)
                 continue
-            for gap in by_holder.pop(None, ()):
-                yield self._of_gaps(scene.node(gap.host), [gap])
-            for job_id, own in by_holder.items():
-                run = scene.runs[job_id or ""]
-                symptom = self._of_gaps(run.subject, own)
-                attempt = run.attempt_at(symptom.since_us)
-                ends_us = filter(None, (symptom.until_us, ended_us(attempt) if attempt else None))
-                yield structs.replace(
-                    symptom, until_us=min(ends_us, default=None), needs_progress=bool(run.progress)
-                )
+            for gap, job_id in zip(together, holders, strict=True):
+                if job_id is None:
+                    yield self._of_gaps(scene.node(gap.host), [gap])
+                else:
+                    held[job_id, gap.until_us and together[0].since_us].append(gap)
+        for (job_id, _), own in held.items():
+            run = scene.runs[job_id]
+            symptom = self._of_gaps(run.subject, own)
+            attempt = run.attempt_at(own[-1].since_us)
+            ends_us = filter(None, (symptom.until_us, ended_us(attempt) if attempt else None))
+            yield structs.replace(
+                symptom, until_us=min(ends_us, default=None), needs_progress=bool(run.progress)
+            )
 
     def _gaps(self, scene: Scene) -> Iterator[_Gap]:
         for feed in scene.feeds.values():
