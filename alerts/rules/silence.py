@@ -20,11 +20,11 @@ _MISSED_SCRAPES = 3
 _ON_THE_NODE = "Check the node, its collector and its GPU exporter: `flopledger doctor`."
 _ON_THE_WAY = "Check the way from the collectors to the service: `flopledger doctor`."
 _PAST_GAPS = """
-SELECT g.host AS host, gap.1 AS start, gap.2 AS end FROM (
+SELECT g.host AS host, gap.1 AS start, gap.2 AS end, usual_s FROM (
     SELECT gpu, arraySort(groupArray(assumeNotNull(time))) AS times,
         arrayZip(arrayPopBack(times), arrayPopFront(times)) AS pairs,
         arrayMap(p -> (p.1, p.2, dateDiff('second', p.1, p.2)), pairs) AS gaps,
-        arrayReduce('median', arrayMap(one -> one.3, gaps)) AS usual_s,
+        arrayAvg(one -> one.3, gaps) AS usual_s,
         arrayFilter(one -> one.3 > greatest({for_s}, {scrapes} * usual_s), gaps) AS long
     FROM gpu_metrics WHERE time >= {since} AND gpu IN (SELECT gpu FROM sampled) GROUP BY gpu
 ) AS m ARRAY JOIN long AS gap JOIN sampled AS g ON m.gpu = g.gpu
@@ -93,20 +93,21 @@ class TelemetrySilent(Rule, frozen=True, kw_only=True):
             )
 
     def _gaps(self, scene: Scene) -> Iterator[_Gap]:
+        def wait_us(usual_s: float) -> int:
+            return us(max(self.for_s, _MISSED_SCRAPES * usual_s))
+
         for feed in scene.feeds.values():
             since_us, received_us = feed["last_sample_us"], feed["last_received_us"]
             # A provider's metrics come minutes late.
             heard_us = received_us if received_us <= scene.now_us else since_us
-            wait_s = max(self.for_s, _MISSED_SCRAPES * (feed["usual_gap_s"] or 0))
-            yield _Gap(since_us, heard_us + us(wait_s), None, feed["host"])
+            if feed["usual_gap_s"] is not None:
+                yield _Gap(since_us, heard_us + wait_us(feed["usual_gap_s"]), None, feed["host"])
         if scene.is_replay:
             since = time_literal(scene.since_us)
             gaps = _PAST_GAPS.format(for_s=self.for_s, scrapes=_MISSED_SCRAPES, since=since)
             for row in scene.rows(f"WITH sampled AS ({_SAMPLED}) {gaps}"):
-                since_us = row["start_us"]
-                yield _Gap(
-                    since_us, since_us + us(self.for_s), row["end_us"], short_host(row["host"])
-                )
+                due_us = row["start_us"] + wait_us(row["usual_s"])
+                yield _Gap(row["start_us"], due_us, row["end_us"], short_host(row["host"]))
 
     def _of_gaps(self, subject: Subject, gaps: Sequence[_Gap]) -> Symptom:
         hosts, since_us = sorted(gap.host for gap in gaps), gaps[0].since_us

@@ -1,6 +1,6 @@
 """Pages over a simulated fleet, held against what was planted in it.
 
-Usage: python benchmarks/alerts.py [--gpus 4096] [--days 7] [--seed 1000] [--tick SECONDS]
+Usage: python benchmarks/paging.py [--gpus 4096] [--days 7] [--seed 1000] [--tick SECONDS]
 
 By default the fleet is imported and replayed. With --tick it is sent as OTLP instead, and the
 service's own analysis and rules run at each tick of a simulated clock: keep that fleet small.
@@ -14,7 +14,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
@@ -47,6 +47,7 @@ NO_RULE = (
     *("stage_imbalance", "sequence_imbalance", "expert_imbalance"),
     *("placement", "data_stall", "preemption"),
 )
+STEADY = replace(SPARSE, has_steady_scrapes=True)
 OF_A_NODE = ("gpu_fault", "lemon_node")
 # One that begins in the last hour may not be due yet, and a page can follow an end by as much.
 MARGIN_S = 3600
@@ -137,9 +138,9 @@ def main() -> None:
     history = fleet(flags.seed, flags.gpus, flags.days)
     with tempfile.TemporaryDirectory() as folder:
         if flags.tick:
-            notices = list(lived(history, SPARSE, Path(folder), flags.tick, read_settings()))
+            notices = list(lived(history, STEADY, Path(folder), flags.tick, read_settings()))
         else:
-            notices = replayed(history, SPARSE, Path(folder))
+            notices = replayed(history, STEADY, Path(folder))
     sys.exit(report(history, notices))
 
 
@@ -151,7 +152,7 @@ def report(history: History, notices: Sequence[Notice]) -> bool:
         if one.pages or one.incident.start_s < history.end_s - MARGIN_S:
             by_kind[one.incident.kind].append(one)
     print(
-        "| Planted | Incidents | Paged once | More | Not | By | Median s to page | Longest | Node's own |"
+        "| Planted | Times | Paged once | More | Not | By | Median s | Longest s | Node's own |"
     )
     print("|---" * 9 + "|")
     for kind, own in sorted(by_kind.items(), key=lambda item: (item[0] in NO_RULE, item[0])):
