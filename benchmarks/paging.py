@@ -151,9 +151,7 @@ def report(history: History, notices: Sequence[Notice]) -> bool:
     for one in planted:
         if one.pages or one.incident.start_s < history.end_s - MARGIN_S:
             by_kind[one.incident.kind].append(one)
-    print(
-        "| Planted | Times | Paged once | More | Not | By | Median s | Longest s | Node's own |"
-    )
+    print("| Planted | Times | Paged once | More | Not | By | Median s | Longest s | Node's own |")
     print("|---" * 9 + "|")
     for kind, own in sorted(by_kind.items(), key=lambda item: (item[0] in NO_RULE, item[0])):
         counts = [min(len(one.pages), 2) for one in own]

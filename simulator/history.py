@@ -18,6 +18,7 @@ from flopledger.simulator.scheduler import Scheduler
 
 _SCRAPES_AT_ONCE = 20_000
 _CLOSE_SCRAPE_S = 30
+_STEADY_SCRAPE_S = 120
 _CLOSE_MARGIN_S = 300
 
 
@@ -83,7 +84,10 @@ class Records:
         count, every_s = scheduler.cluster.hosts, self.recording.scrape_s
         grids = [(np.arange(count), _ticks(from_s, to_s, every_s))]
         runs = [run for run in self.history.runs if run.scheduler is scheduler]
-        if every_s > _CLOSE_SCRAPE_S:
+        if self.recording.has_steady_scrapes:
+            watched = [attempt.hosts for run in runs for attempt in _idle_or_silent(run)]
+            grids += [(hosts, _ticks(from_s, to_s, _STEADY_SCRAPE_S)) for hosts in watched]
+        elif every_s > _CLOSE_SCRAPE_S:
             for hosts, first_s, last_s in (span for run in runs for span in _incident_spans(run)):
                 span = max(first_s - _CLOSE_MARGIN_S, from_s), min(last_s + _CLOSE_MARGIN_S, to_s)
                 grids.append((hosts, _ticks(*span, _CLOSE_SCRAPE_S)))
@@ -126,6 +130,11 @@ def _between(frame: pl.DataFrame, column: str, from_s: float, to_s: float) -> pl
 
 def _ticks(from_s: float, to_s: float, every_s: int) -> Ints:
     return np.arange(math.ceil(from_s / every_s), math.ceil(to_s / every_s)) * every_s
+
+
+def _idle_or_silent(run: Run) -> list[Attempt]:
+    is_idle = any(fault.kind == "idle_gpus" for fault in run.job.faults)
+    return run.attempts if is_idle else [attempt for attempt, _, _ in run.silences]
 
 
 def _incident_spans(run: Run) -> Iterator[tuple[Ints, float, float]]:

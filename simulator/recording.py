@@ -34,6 +34,9 @@ class Recording:
     """As `flopledger env` sets it. NCCL 2.30's own default is 8192."""
     dump_interval_us: int = 500
     scrape_s: int = 30
+    has_steady_scrapes: bool = False
+    """With sparse scrapes, a host that ever idles or goes silent is scraped closely all the time.
+    Otherwise the end of each spell of close scrapes looks like a lost collector."""
     log_every: int = 1
     seed: int = 0
 
