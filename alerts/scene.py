@@ -19,7 +19,8 @@ from flopledger.sql.store import Store
 
 Row = dict[str, Any]
 
-_JOB_COLUMNS = "job_id, cluster, user, team, state, gpus, mfu, is_live"
+_IS_FATAL = "ifNull(fault_id, '') IN (SELECT fault_id FROM faults WHERE severity = 'critical')"
+_JOB_COLUMNS = "job_id, cluster, user, team, state, gpus, is_live"
 
 
 @dataclass
@@ -118,7 +119,8 @@ class Scene:
         queries = {
             "attempts": f"SELECT * FROM attempts WHERE {dated} ORDER BY start, attempt",
             "progress": f"SELECT * FROM progress WHERE {own} ORDER BY end",
-            "findings": f"SELECT * FROM findings WHERE {own} AND start IS NOT NULL",
+            "findings": f"SELECT *, {_IS_FATAL} AS is_fatal FROM findings "
+            f"WHERE {own} AND start IS NOT NULL",
             "periods": "SELECT job_id, entry, start, end, gpu_seconds FROM ledger_periods "
             f"WHERE {dated} AND entry != 'unknown' AND end >= {time_literal(self.since_us)}",
         }

@@ -171,7 +171,8 @@ def _culprit(run: Run, scene: Scene, attempt: Row, from_us: int, to_us: int) -> 
     for kind in ("gpu_fault", "hang"):
         for finding in run.findings:
             is_then = max(from_us - _LEAD_US, attempt["start_us"]) <= finding["start_us"] <= to_us
-            is_its = is_then or finding["attempt"] == attempt["attempt"]
+            could_stop_it = kind == "hang" or finding["is_fatal"]
+            is_its = (is_then and could_stop_it) or finding["attempt"] == attempt["attempt"]
             if finding["kind"] == kind and is_its and (suspects := scene.suspects(finding)):
                 return suspects
     return Suspects()
