@@ -74,10 +74,11 @@ def lateness(blocks: pl.DataFrame, calls: pl.DataFrame | None, size: int) -> pl.
         usual_us=(own_us + pl.col("wait_us")).median().over("block"),
         odd_us=pl.when(is_enough).then((own_us - own_us.median().over("block")).abs()),
     )
-    called = _late_calls(calls, size) if calls is not None else None
-    if called is not None:
+    called_us = pl.lit(None, pl.Float64)
+    if calls is not None:
+        called = _late_calls(calls, size)
         blocks = blocks.join(called, on=("rank", "block"), how="left", maintain_order="left")
-    called_us = pl.col("each_us") * count if called is not None else pl.lit(None, pl.Float64)
+        called_us = pl.col("each_us") * count
     explained_us = pl.col("waited_us") + pl.col("paused_us")
     # Where the calls are on record they say who was last, and an odd length alone does not.
     late_us = pl.coalesce(called_us, "odd_us")
@@ -87,11 +88,8 @@ def lateness(blocks: pl.DataFrame, calls: pl.DataFrame | None, size: int) -> pl.
     )
 
 
-def _late_calls(calls: pl.DataFrame, size: int) -> pl.DataFrame | None:
-    """A victim is late elsewhere too, but not in the group that it shares with the culprit."""
-    # A pipeline's stages call at different times by design, and a host runs ahead of its GPU.
-    if calls.is_empty() or calls["is_p2p"].any() or calls["gpu_model"].ne("").any():
-        return None
+def _late_calls(calls: pl.DataFrame, size: int) -> pl.DataFrame:
+    """The calls are of one group."""
     operation = ("group", "seq")
     present = pl.len().over(operation)
     return (
@@ -99,10 +97,8 @@ def _late_calls(calls: pl.DataFrame, size: int) -> pl.DataFrame | None:
         .filter(present > 1, 2 * present > pl.col("comm_size").fill_null(0))
         .with_columns(each_us=above_the_others(pl.col("time_us"), *operation))
         # Calls that overlap compute are all late by the same delay, so they must not be summed.
-        .group_by("rank", "index", "group")
-        .agg(pl.col("each_us").max())
         .group_by("rank", "index")
-        .agg(pl.col("each_us").min())
+        .agg(pl.col("each_us").max())
         .group_by("rank", block=pl.col("index") // size)
         .agg(pl.col("each_us").mean())
     )

@@ -29,13 +29,16 @@ _US_PER_HOUR = US_PER_S * S_PER_HOUR
 class Timings:
     findings: list[Finding] = field(default_factory=list)
     delays: list[Delay] = field(default_factory=list)
+    explained_ranks: set[int] = field(default_factory=set)
+    """Those that are late because of their data or their garbage collection."""
+    stepping_us: float = 0
     could_tell: bool = False
     """Every rank's calls were on record for long enough to show a slow one."""
 
 
 def judge_timings(launch: SdkLaunch, late: pl.DataFrame, places: Places, gpus: int) -> Timings:
     """`late` comes from `lateness`."""
-    judge = _Judge(launch, late.filter(pl.col("index") > 0), places, gpus)  # the first warms up
+    judge = _Judge(launch, late, places, gpus)
     if not judge.late.is_empty():
         judge.slow_ranks()
         judge.slow_loaders()
@@ -76,9 +79,12 @@ def joined(findings: Sequence[Finding]) -> list[Finding]:
 
 class _Judge:
     def __init__(self, launch: SdkLaunch, late: pl.DataFrame, places: Places, gpus: int) -> None:
-        self.launch, self.late, self.places, self.gpus = launch, late, places, gpus
+        self.launch, self.places, self.gpus = launch, places, gpus
         self.found = Timings()
-        self.stepping_us = float(late.unique("block")["usual_us"].sum())
+        # The first step warms up, and is not judged.
+        self.late = late.filter(pl.col("index") > 0)
+        self.stepping_us = float(self.late.unique("block")["usual_us"].sum())
+        self.found.stepping_us = float(late.unique("block")["usual_us"].sum())
 
     def slow_ranks(self) -> None:
         shown = self.late.drop_nulls("late_us").with_columns(
@@ -148,6 +154,7 @@ class _Judge:
         own = self.late.join(slow, on="rank", how="semi")
         delay_us = float(own.group_by("block").agg(waited_us.max())["waited_us"].sum())
         who = name_ranks(slow["rank"].to_list())
+        self.found.explained_ranks.update(slow["rank"])
         self.found.findings.append(
             Finding(
                 kind="data_stall",
@@ -180,6 +187,7 @@ class _Judge:
         # When all ranks do it in turn, none is to blame.
         blamed = most if 2 * len(most) <= len(totals) else most.clear()
         ranks = blamed["rank"].to_list()
+        self.found.explained_ranks.update(most["rank"])
         who = name_ranks(ranks) if ranks else "the ranks in turn"
         extent = self._extent()
         longest_us = self.launch.ranks["longest_gc_us"].sort()[-1]

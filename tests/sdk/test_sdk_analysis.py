@@ -42,7 +42,9 @@ class Result:
         self.jobs, self.attempts = found[JOBS].to_dicts(), found[ATTEMPTS].to_dicts()
         self.job, self.steps, self.findings = self.jobs[0], found[STEPS], found[FINDINGS].to_dicts()
         totals = found[LEDGER].group_by("entry").agg(pl.col("gpu_seconds").sum() / self.job["gpus"])
-        self.ledger = {entry: round(seconds, 3) for entry, seconds in totals.rows() if seconds > 0.001}
+        self.ledger = {
+            entry: round(seconds, 3) for entry, seconds in totals.rows() if seconds > 0.001
+        }
         self.notes = " ".join(self.job["notes"])
 
     def of_kind(self, kind):
@@ -117,7 +119,10 @@ def test_another_slurm_job_on_the_same_hosts_is_not_joined():
 
 
 def test_two_runs_in_one_allocation_redo_nothing_of_each_other():
-    runs = [Launch(start_s=s, run=name, job="77").steps(range(5)).end() for s, name in ((0, "a"), (20, "b"))]
+    runs = [
+        Launch(start_s=s, run=name, job="77").steps(range(5)).end()
+        for s, name in ((0, "a"), (20, "b"))
+    ]
     found = Result(*runs, allocations=[allocation("77", 0, 40)])
     assert (len(found.jobs), found.job["steps"], found.job["repeated_steps"]) == (1, 10, 0)
 
@@ -127,7 +132,10 @@ def test_a_launch_that_lost_a_rank_is_not_completed_from_the_next():
     second.own[3]["opened_us"] = second.started_us  # the next launch's first to speak
     lines = first.lines()[:3]
     first.lines = lambda: lines
-    assert [(a["first_step"], a["last_step"]) for a in Result(first, second).attempts] == [(0, 2), (3, 5)]
+    assert [(a["first_step"], a["last_step"]) for a in Result(first, second).attempts] == [
+        (0, 2),
+        (3, 5),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +153,13 @@ def test_a_rollback_in_place_loses_the_steps_since_the_checkpoint():
     launch = Launch().steps(range(5)).phase("checkpoint", 4, 1).steps(range(5, 8))
     found = Result(launch.phase("restore", 4, 2).steps(range(5, 10)).end())
     assert (found.job["attempts"], found.job["repeated_steps"]) == (2, 3)
-    assert found.ledger == {"startup": 10, "productive": 10.1, "lost_work": 3.03, "checkpoint": 1, "restore": 2}
+    assert found.ledger == {
+        "startup": 10,
+        "productive": 10.1,
+        "lost_work": 3.03,
+        "checkpoint": 1,
+        "restore": 2,
+    }
 
 
 def test_steps_whose_records_were_dropped_still_count():
@@ -208,7 +222,7 @@ def test_a_slow_loader_is_data_wait_and_no_slow_rank():
     found = Result(Launch(8).steps(range(20), wait=only(5, 0.5)).end())
     assert (found.blamed, found.ledger["data_wait"], "straggler" in found.ledger) == ([], 10, False)
     (finding,) = found.of_kind("data_stall")
-    assert (finding["ranks"], "rank 5" in finding["summary"]) == ([], True)
+    assert (finding["ranks"], "Rank 5 on n2 waited" in str(finding["evidence"])) == ([], True)
 
 
 @pytest.mark.parametrize(
@@ -230,7 +244,9 @@ def test_ranks_that_sum_their_steps_still_give_exact_tokens_phases_and_blame():
     launch = Launch(16, block_steps=4)
     launch.steps(range(64), tokens=lambda rank, step: rank + step, slow=only(5, 0.1))
     found = Result(launch.phase("checkpoint", 63, 7, only=6).end())
-    assert found.steps["tokens"].sum() == pytest.approx(sum(r + s for r in range(16) for s in range(64)))
+    assert found.steps["tokens"].sum() == pytest.approx(
+        sum(r + s for r in range(16) for s in range(64))
+    )
     assert (found.ledger["checkpoint"], found.blamed) == (7, [("slow_rank", [5])])
     assert found.ledger["straggler"] == pytest.approx(6.4, rel=0.02)
 

@@ -24,7 +24,9 @@ NAME = "it's a run'); DROP TABLE jobs --%s"
 
 def received(lines):
     marked = attributes({"flopledger.format": "sdk"})
-    request = logs_request([{"body": {"stringValue": line}, "attributes": marked} for line in lines])
+    request = logs_request(
+        [{"body": {"stringValue": line}, "attributes": marked} for line in lines]
+    )
     return read_logs(request, (), None)
 
 
