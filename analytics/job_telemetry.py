@@ -7,7 +7,7 @@ import polars as pl
 
 from flopledger.analytics.activity import collective_activity, counter_activity
 from flopledger.analytics.assembly.model import Attempt, Job, Stream
-from flopledger.analytics.sdk.telemetry import RankTelemetry, rank_telemetry
+from flopledger.analytics.sdk.telemetry import RankTelemetry, rank_telemetry, traced_launches
 from flopledger.analytics.stragglers.dump_sets import DumpSet
 from flopledger.analytics.stragglers.launches import Launch, record_coverage, split_launches
 from flopledger.analytics.stragglers.sampling import Sampling, find_slow_ranks_in_sample

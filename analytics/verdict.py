@@ -64,9 +64,9 @@ def missing_inputs(job: Job, telemetry: JobTelemetry, ledger: Counter[Entry]) ->
     stalled = ledger[Entry.STALL] > _SMALL_LOSS * ledger.total()
     wanted = (
         (_STEPS, not has_steps),
-        (_DUMPS, stalled and not telemetry.dump_sets),
+        (_DUMPS, stalled and not (telemetry.dump_sets or telemetry.sdk)),
         (_SCHEDULER, not job.is_scheduled),
-        (_COLLECTIVES, not telemetry.launches),
+        (_COLLECTIVES, not (telemetry.launches or any(len(one.calls) for one in telemetry.sdk))),
         (_COUNTERS, telemetry.metrics is None),
     )
     return [text for text, is_missing in wanted if is_missing]
