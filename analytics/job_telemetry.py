@@ -124,6 +124,10 @@ def job_telemetry(job: Job, facts: Frames, streams: Mapping[int, Stream]) -> Job
         _add_collectives(found, rows[COLLECTIVES])
     found.launches += recorded.launches(found.launches)
     found.notes += recorded.notes(bool(found.launches))
+    if found.sdk:
+        found.launches = traced_launches(found.sdk, found.launches)
+        found.ranks = max(found.ranks or 0, *(one.launch.world_size for one in found.sdk))
+        found.collectives = found.collectives or sum(one.collectives for one in found.sdk) or None
     return found
 
 
