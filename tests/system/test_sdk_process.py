@@ -1,4 +1,4 @@
-"""What the SDK does to the process around it: a dead endpoint, signals, fork and other providers."""
+"""What the SDK does to its process: a dead endpoint, signals, fork and other providers."""
 
 import json
 import os
@@ -69,8 +69,8 @@ def test_with_the_endpoint_dead_it_warns_once_and_exits_within_5_s(tmp_path, how
     assert warning.startswith(f"flopledger: cannot write to 127.0.0.1:{port}, and training goes on")
 
 
-# A mutex that its holder locks again: a wait in C that no signal interrupts, like a hung collective.
-STUCK_IN_C = "mutex = ctypes.create_string_buffer(64); [ctypes.CDLL(None).pthread_mutex_lock(mutex) for _ in 'ab']"
+# A mutex locked twice: a wait in C that no signal interrupts, like a hung collective.
+STUCK_IN_C = "list(map(ctypes.CDLL(None).pthread_mutex_lock, [ctypes.c_buffer(64)] * 2))"
 
 
 @pytest.mark.parametrize("waiting", ["time.sleep(60)", STUCK_IN_C], ids=["in Python", "in C"])
@@ -146,11 +146,11 @@ def test_it_obeys_otel_variables_and_leaves_the_applications_providers_alone(tmp
 
     text = """
     from opentelemetry import logs, metrics, trace
-    providers = lambda: (logs.get_logger_provider(), metrics.get_meter_provider(), trace.get_tracer_provider())
-    before = providers()
+    getters = logs.get_logger_provider, metrics.get_meter_provider, trace.get_tracer_provider
+    before = [get() for get in getters]
     with flopledger_sdk.Run('r') as run:
         train(run)
-    assert providers() == before
+    assert [get() for get in getters] == before
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -68,7 +68,9 @@ def train(service, folder, name, *flags, restarts=0):
 def check_against_its_own_clock(service, folder, name, record_property, *slow_rank):
     command = [sys.executable, EXAMPLE / "own_clock.py", folder, *slow_rank]
     own = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    query = f"SELECT entry, sum(gpu_seconds) / 4 AS s FROM ledger WHERE job_id = '{name}' GROUP BY entry"
+    query = (
+        f"SELECT entry, sum(gpu_seconds) / 4 AS s FROM ledger WHERE job_id = '{name}' GROUP BY 1"
+    )
     ledger = {row["entry"]: row["s"] for row in service.rows(query)}
     errors = {
         entry: abs(ledger.get(entry, 0) - own["ledger"].get(entry, 0)) / own["length_s"]
@@ -174,6 +176,7 @@ def test_a_callback_in_its_real_trainer(with_callbacks, name):
         )
     ]
     assert [row[1:] for row in rows if row[0] == "step"] == [(n, 64) for n in range(1, 7)]
-    assert [step for kind, step, _ in rows if kind == "checkpoint"] == [2, 4, 6]
+    # Lightning saves step 4 again as it resumes.
+    assert {step for kind, step, _ in rows if kind == "checkpoint"} == {2, 4, 6}
     assert [step for kind, step, _ in rows if kind == "restore"] == [4]
     assert [value for kind, _, value in rows if kind == "loss"] == pytest.approx(losses[name])
