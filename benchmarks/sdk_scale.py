@@ -66,7 +66,7 @@ def main() -> None:
     each_s = (time.process_time() - began_s) / len(alone)
     rate = sum(1 / _rows.send_period_s(rank, ranks) for rank in range(ranks))
     print(
-        f"Reading    {each_s * 1e3:.1f} ms a request, {rate:.0f} a second: {each_s * rate:.0%} of a core"
+        f"Reading    {each_s * 1e3:.1f} ms × {rate:.0f} requests/s: {each_s * rate:.0%} of a core"
     )
 
     with tempfile.TemporaryDirectory() as folder, open_store(folder, create=True) as store:
@@ -84,9 +84,7 @@ def main() -> None:
     print(
         f"Stored     {rows:,} rows, {rows / ranks / flags.steps:.1%} of one for each rank and step"
     )
-    print(
-        f"Analysis   {pass_s:.1f} CPU-seconds a pass, {pass_s / flags.steps:.2%} of the job's length"
-    )
+    print(f"Analysis   {pass_s:.1f} CPU-s a pass, {pass_s / flags.steps:.2%} of the job's length")
     print(f"data_wait  {waited / ranks / flags.steps:.1%} of the ledger, where 10.0% was planted")
     print(
         f"Memory     {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:,.0f} MiB at most"

@@ -46,6 +46,7 @@ class Launch:
         self.rows, self.calls = defaultdict(list), defaultdict(list)
         self.index = 0
         self.has_calls = True
+        self.is_timed = False
         self.chance = random.Random(start_s)
 
     def _row(self, rank, kind, step, start_us, end_us, **more):
@@ -81,8 +82,16 @@ class Launch:
                 )
                 called_us = ready_us + self.skew_us.get(rank, 0)
                 self.calls[rank].append(entry(self.index + 1, called_us))
+                if self.is_timed:
+                    self._time_on_gpu(self.calls[rank][-1], end_us - S // 200 - ready_us)
             self.now_us, self.index = end_us, self.index + 1
         return self
+
+    def _time_on_gpu(self, call, duration_us):
+        """As NCCL's entries are with TORCH_NCCL_ENABLE_TIMING=1."""
+        call |= {"profiling_name": "nccl:all_reduce", "state": "completed"}
+        call["duration_ms"] = duration_us / 1e3
+        call["time_discovered_completed_ns"] = call["time_created_ns"] + duration_us * 1000
 
     def phase(self, kind, step, seconds, only=None):
         for rank in range(self.world_size):

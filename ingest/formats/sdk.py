@@ -70,13 +70,15 @@ class Records:
         return status
 
     def frames(self) -> Frames:
-        ranks = SDK_RANKS.from_rows(self.ranks).sort("serial")
+        """Built in one call each, because a large job sends a hundred small requests a second."""
+        in_order = sorted(self.ranks, key=lambda row: row["serial"])
+        latest = {(row["job"], row["process"], row["settings"]): row for row in in_order}
         frames = {
-            SDK_RANKS: ranks.unique(("job", "process", "settings"), keep="last"),
-            SDK_STEPS: SDK_STEPS.from_rows(self.rows),
-            SDK_COLLECTIVES: pl.concat([SDK_COLLECTIVES.empty(), *self.calls]),
+            table: pl.DataFrame(rows, table.columns)
+            for table, rows in ((SDK_RANKS, list(latest.values())), (SDK_STEPS, self.rows))
+            if rows
         }
-        return {table: frame for table, frame in frames.items() if not frame.is_empty()}
+        return frames | ({SDK_COLLECTIVES: pl.concat(self.calls)} if self.calls else {})
 
 
 def recognises(source: Source) -> bool:

@@ -6,6 +6,7 @@ import polars as pl
 
 from flopledger.core.errors import InputError
 from flopledger.core.facts import job_voice, pause_voice
+from flopledger.core.frames import ID
 from flopledger.core.sdk import PHASES, SDK_FORMAT
 from flopledger.ingest.formats.sdk import Records
 from flopledger.ingest.otlp.batch import Batch
@@ -26,9 +27,11 @@ def add_sdk_records(batch: Batch, texts: Sequence[str]) -> None:
             batch.hear(job_voice(status["job"]), status["time"])
             if status["doing"] in PHASES:
                 batch.hear(pause_voice(status["job"]), status["time"])
+    # One stream for a run, however many ranks and attempts it has.
+    runs = {row["job"] for row in records.ranks}
+    streams = {run: batch.stream(SDK_FORMAT, "", writer=run) for run in runs}
+    for run, stream in streams.items():
+        batch.streams[stream]["path"] = f"the SDK in {run}"
     for table, frame in records.frames().items():
-        # One stream for a run, however many ranks and attempts it has.
-        for run in frame["job"].unique():
-            stream = batch.stream(SDK_FORMAT, "", writer=run)
-            batch.streams[stream]["path"] = f"the SDK in {run}"
-            batch.add(table, frame.filter(pl.col("job") == run), stream)
+        own = pl.Series("stream", [streams[run] for run in frame["job"]], ID)
+        batch.facts[table].append(frame.replace_column(0, own))

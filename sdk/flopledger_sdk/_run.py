@@ -95,7 +95,7 @@ class Run:
 
     def watch(self, batches: Iterable[Batch]) -> Iterable[Batch]:
         """The same batches, with the wait for each one timed. Length and attributes carry over."""
-        if isinstance(batches, Iterator):
+        if hasattr(type(batches), "__next__"):
             return _WatchedIterator(batches, self._recorder)
         return (_WatchedSized if isinstance(batches, Sized) else _Watched)(batches, self._recorder)
 

@@ -199,6 +199,24 @@ def test_a_slow_rank_is_named_and_priced_whatever_the_clocks(world_size):
     assert found.job["slowdown"] == pytest.approx(46.8 / 40.8, abs=0.02)
 
 
+@pytest.mark.parametrize(
+    ("fault", "blamed", "entry"),
+    [(None, [], None), ("slow", [("slow_rank", [3])], "straggler"), ("wait", [], "data_wait")],
+)
+def test_collectives_timed_on_gpus_go_to_the_attribution_and_a_loss_counts_once(
+    fault, blamed, entry
+):
+    launch = Launch(8, gpu_model="NVIDIA H100 80GB HBM3")
+    launch.is_timed = True
+    launch.steps(range(90), noise_s=0.005, **({fault: only(3, 0.2)} if fault else {})).end()
+    for calls in launch.calls.values():
+        del calls[40:50]  # between two samples
+    found = Result(launch)
+    assert found.blamed == blamed
+    lost_s = {name: found.ledger[name] for name in {"straggler", "data_wait"} & set(found.ledger)}
+    assert lost_s == pytest.approx({entry: 18} if entry else {}, rel=0.15)
+
+
 def test_noise_and_lone_slow_steps_blame_nobody():
     chance = random.Random(3)
     bursts = lambda rank, step: chance.random() < 0.1  # noqa: E731
