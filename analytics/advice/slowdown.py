@@ -102,9 +102,12 @@ def _ratios(level: pl.DataFrame, before: pl.DataFrame) -> tuple[float, float]:
 def _finding(case: Case, rows: pl.DataFrame, stretch: _Stretch) -> Finding | None:
     slow = rows[stretch.first : stretch.end]
     step_ratio, ratio = _ratios(slow, stretch.before)
-    # The last change can be nearer the end than a cut may be.
+    # A cut can be a few rows off, most of all near an end.
     before_us = float(slow.select(pl.col("each_us").median()).item()) / step_ratio
-    slow = slow[int((slow["each_us"] > before_us * ratio**0.5).arg_max() or 0) :]
+    is_slow = (slow["each_us"] > before_us * ratio**0.5).arg_true()
+    if ratio < _SLOWER or is_slow.is_empty():
+        return None
+    slow = slow[is_slow[0] : is_slow[-1] + 1 if stretch.end < len(rows) else None]
     first, last = slow.row(0, named=True), slow.row(-1, named=True)
     lost_us = float(slow["free_us"].sum()) * (1 - 1 / ratio)
     lasts = stretch.end == len(rows)
