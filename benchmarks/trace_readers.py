@@ -34,7 +34,8 @@ import pathlib, resource, sys, time
 files = sorted(pathlib.Path(sys.argv[1]).iterdir())
 began_s = time.perf_counter()
 {work}
-peaks_kb = [resource.getrusage(who).ru_maxrss for who in (0, -1)]
+own_kb = pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+peaks_kb = int(own_kb), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
 print(time.perf_counter() - began_s, max(peaks_kb) * 1024 / 1e6)
 """
 OURS = TIMED.format(imports="from trace_readers import read", work="for f in files: read(f)")

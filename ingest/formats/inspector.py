@@ -79,7 +79,7 @@ class _Record(msgspec.Struct, gc=False):
     dump_stats: _Losses | None = None
 
 
-_DECODER = msgspec.json.Decoder(_Record)
+_DECODER = msgspec.json.Decoder(_Record, strict=False)
 
 
 def recognises(source: Source) -> bool:

@@ -266,6 +266,10 @@ def _start_us(event: Event) -> float:
 
 def _whole(value: object, highest: int = MAX_COUNT // 16) -> int | None:
     """Every argument is optional, so one that makes no sense is only unknown."""
+    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 20:
+        value = int(value)
+    elif isinstance(value, float) and value.is_integer():
+        value = int(value)
     return value if type(value) is int and 0 <= value < highest else None
 
 
