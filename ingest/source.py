@@ -143,7 +143,7 @@ class Source:
                 return
             while block := file.read(size_bytes):
                 block += file.readline(_CHUNK_BYTES)
-                if b"\x1b" in block or b"\0" in block or b"\xef" in block:
+                if any(byte in block for byte in b"\x1b\0\xef\xa0"):
                     block = plain_line(self._decode(block)).encode()
                 yield block or b" "
 
