@@ -90,7 +90,9 @@ class Recorded:
     def hangs(self, job_ranks: int | None) -> list[Hang]:
         traced = [profile.hang for profile in self.profiles]
         logged = self.logs.hangs(job_ranks) if self.logs else []
-        return merged([self.dump_hangs, self.ras.hangs, traced, logged])
+        # Dumps that were taken again while the job hung show the same first wait.
+        dumped = {hang.start_us: hang for hang in self.dump_hangs if hang}
+        return merged([dumped.values(), self.ras.hangs, traced, logged])
 
     @cached_property
     def _dump_launches(self) -> list[Launch | None]:

@@ -17,7 +17,7 @@ from flopledger.core.operations import BATCH, RECV, SEND, element_bytes, nccl_na
 from flopledger.core.traces import TRACE_EVENTS, Traced
 from flopledger.ingest.parsing.chrome_trace import Args, ChromeTrace, Event
 from flopledger.ingest.parsing.times import checked_us
-from flopledger.ingest.parsing.values import MAX_COUNT
+from flopledger.ingest.parsing.values import MAX_COUNT, count
 from flopledger.ingest.reading import Fact, Format, Reading
 from flopledger.ingest.source import Source
 
@@ -266,11 +266,10 @@ def _start_us(event: Event) -> float:
 
 def _whole(value: object, highest: int = MAX_COUNT // 16) -> int | None:
     """Every argument is optional, so one that makes no sense is only unknown."""
-    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 20:
-        value = int(value)
-    elif isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return value if type(value) is int and 0 <= value < highest else None
+    try:
+        return None if value is None else count(value, "an argument", highest)
+    except InputError:
+        return None
 
 
 def _input_bytes(args: Args) -> int | None:

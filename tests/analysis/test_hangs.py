@@ -110,6 +110,14 @@ def test_dumps_of_two_hangs_stay_apart_though_one_lacks_a_rank(tmp_path):
     assert [hang["ranks"] for hang in analysed(tmp_path)["findings"]] == [[2], [1]]
 
 
+def test_dumps_taken_twice_in_one_hang_give_one_finding(tmp_path):
+    for pending in (1, 2):
+        for rank in range(4):
+            entries = [done(1), *(waiting(2 + n) for n in range(pending if rank else 0))]
+            write_dump(tmp_path / f"take{pending}" / f"trace_{rank}", WORLD, entries)
+    assert [hang["ranks"] for hang in analysed(tmp_path)["findings"]] == [[0]]
+
+
 def test_a_live_snapshot_brings_its_host_stack_and_wait():
     config = {"0": {"ranks": "[0, 1]"}}
     snapshots = [

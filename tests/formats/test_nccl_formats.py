@@ -15,7 +15,7 @@ from flopledger.simulator.formats.flight_recorder import recorder_entry, write_d
 
 from samples import inspector_line
 from storeless import analysed, read, telemetry_of
-from support import T0, has_note, only_job, report, run, write
+from support import T0, has_note, only_job, run, write
 from trace_samples import average_lines
 
 
@@ -38,7 +38,7 @@ def test_a_pickle_that_names_a_class_is_refused_and_not_run(tmp_path):
 
 def test_a_dumps_rank_is_the_last_number_in_its_name(tmp_path):
     write_dump(tmp_path / "nccl_trace_rank_container-node02_5.json", {"0": range(6)}, [])
-    assert only_job(tmp_path)["ranks"] == 6
+    assert telemetry_of(tmp_path).dump_sets[0].groups["rank"].to_list() == [5]
 
 
 def test_a_dump_whose_name_gives_no_possible_rank_is_refused(tmp_path):
@@ -143,21 +143,21 @@ def test_averages_give_ranks_and_bandwidth_and_say_that_they_name_no_rank(tmp_pa
 def test_a_batch_inherits_its_header(tmp_path):
     opening = json.loads(inspector_line(0, 0, coll_perf=None)) | {"dump_stats": {"dropped": 0}}
     batch = [inspector_line(0, seq, header=None, metadata=None) for seq in range(3)]
-    document = report(write(tmp_path / "n1-pid70.log", json.dumps(opening) + "\n" + "".join(batch)))
-    assert (document["jobs"][0]["collectives"], document["inputs"][0]["skipped"]) == (3, 0)
+    _, reading = read(write(tmp_path / "log", json.dumps(opening) + "\n" + "".join(batch)))
+    assert (reading.records, reading.skipped) == (3, 0)
 
 
 def test_a_torn_last_line_is_named_and_the_rest_are_kept(tmp_path):
     text = "".join(inspector_line(0, seq) for seq in range(4))[:-30]
-    (read,) = report(write(tmp_path / "n1-pid70.log", text))["inputs"]
-    assert (read["records"], read["skipped"]) == (3, 1)
-    assert read["warnings"][0].startswith("skipped line 4: not JSON")
+    _, reading = read(write(tmp_path / "log", text))
+    assert (reading.records, reading.skipped) == (3, 1)
+    assert reading.warnings()[0].startswith("skipped line 4: not JSON")
 
 
 def test_an_impossible_duration_is_dropped_and_counted(tmp_path):
     text = inspector_line(0, 0) + inspector_line(0, 1, duration_us=2**64 - 5)
-    (read,) = report(write(tmp_path / "n1-pid70.log", text))["inputs"]
-    assert "1 operations have an impossible length" in read["warnings"][0]
+    _, reading = read(write(tmp_path / "log", text))
+    assert "1 operations have an impossible length" in reading.warnings()[0]
 
 
 def test_missing_records_lower_coverage(tmp_path):
