@@ -32,6 +32,7 @@ STAGES = (
     energy.measure_energy,
     advice.advise,
     finish.forecast,
+    stragglers.weigh_restarts,
     summary.describe,
 )
 

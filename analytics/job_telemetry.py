@@ -10,8 +10,7 @@ from flopledger.analytics.assembly.model import Attempt, Job, Stream
 from flopledger.analytics.sdk.telemetry import RankTelemetry, rank_telemetry, traced_launches
 from flopledger.analytics.stragglers.dump_sets import DumpSet
 from flopledger.analytics.stragglers.launches import Launch, record_coverage, split_launches
-from flopledger.analytics.stragglers.sampling import Sampling, find_slow_ranks_in_sample
-from flopledger.analytics.stragglers.slow_rank import SlowRanks, find_slow_ranks
+from flopledger.analytics.stragglers.sampling import Sampling
 from flopledger.analytics.traces.impossible import without_impossible
 from flopledger.analytics.traces.ports import port_evidence
 from flopledger.analytics.traces.recorded import Recorded
@@ -71,11 +70,6 @@ class JobTelemetry:
             for launch in (self.launches if self.is_unbroken else ())
             if launch.span_us and _first_number(launch) < _FIRST_COLLECTIVES
         ]
-
-    def slow_ranks(self, launch: Launch, gpus: int) -> SlowRanks:
-        if self.sampling:
-            return find_slow_ranks_in_sample(launch, gpus, self.sampling)
-        return find_slow_ranks(launch, gpus)
 
     def counter_activity(self) -> pl.DataFrame | None:
         return None if self.metrics is None else counter_activity(self.metrics)

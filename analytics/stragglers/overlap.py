@@ -1,39 +1,41 @@
-"""Keep a slow rank's price right where gradients are exchanged during the backward pass.
+"""Recover each rank's work where transfers run beside compute, as in DDP and FSDP.
 
-There, peers go on computing while a bucket waits, so their waits add up to more than they lose.
-The forward pass has no bucket in it, and the wait that follows it shows how slow the rank is.
+There, a rank that is ahead goes on computing while its transfer waits, so its gaps understate its
+work, and a slow rank's lead would be counted again at each transfer. The work before an operation
+is at least the gap, and at most the time since the last operation began. For the rank that is
+last, the two nearly agree. For the others, the step's first stretch of work, which all begin
+together, says where between them it lies.
 """
 
-import polars as pl
+import numpy as np
 
-from flopledger.analytics.stragglers.rhythm import is_long_silence
-from flopledger.analytics.stragglers.windows import BULK_BYTES
+from flopledger.analytics.stragglers.robust import Flags, Floats, filled, median, ratio
 
-_MAX_MISTIMED_SHARE = 0.05
-# Beyond this the rank is slow somewhere else than in the forward pass, which then says nothing.
-_MAX_OVERCOUNT = 5
+_OPENING_SHARE = 0.3
 
 
-def lost_share_of_waits(regular: pl.DataFrame, process: str, stretch: pl.DataFrame) -> float:
-    """How much of the waiting for `process`, in the windows of `stretch`, held its peers back."""
-    bulk = regular.filter(pl.col("bytes") >= BULK_BYTES).join(stretch, on="window", how="semi")
-    if bulk.select("comm", "op").n_unique() != 1:
-        return 1.0
-    duration_us, work_us = pl.col("duration_us"), pl.col("work_us")
-    own = (
-        bulk.with_columns(peers_waited_us=duration_us.quantile(0.5, "higher").over("seq"))
-        .filter(pl.col("process") == process)
-        .sort("seq")
-        .with_columns(work_us=pl.col("time_us").diff() - duration_us)
-        .filter(pl.col("seq").diff() == 1)
-    )
-    # Records that were written in batches seem to start before the last one ended.
-    mistimed = own.select((work_us < -duration_us / 2).mean()).item()
-    if mistimed is None or mistimed > _MAX_MISTIMED_SHARE:
-        return 1.0
-    forward = own.filter(work_us > 0).filter(is_long_silence(work_us))
-    behind = forward.select(((pl.col("peers_waited_us") - duration_us) / work_us).median()).item()
-    waited = float(stretch["delay_us"].sum()) / float(stretch["length_us"].sum())
-    if behind is None or not 0 < behind < waited < behind * _MAX_OVERCOUNT:
-        return 1.0
-    return float(behind / waited)
+def triggers(gaps_s: Floats, material_s: float) -> Flags:
+    """The slots that some rank reaches by working, and not only by finishing the one before."""
+    return np.asarray(np.fmax.reduce(median(gaps_s, axis=0), axis=1) > material_s)
+
+
+def opening_slot(gaps_s: Floats, is_trigger: Flags) -> int:
+    usual_s = filled(median(median(gaps_s, axis=0), axis=1), 0)
+    return int(np.argmax(is_trigger & (usual_s >= _OPENING_SHARE * np.median(usual_s[is_trigger]))))
+
+
+def true_work_s(gaps_s: Floats, start_s: Floats, is_trigger: Flags, tolerance_s: float) -> Floats:
+    opening = opening_slot(gaps_s, is_trigger)
+    pace = ratio(gaps_s[:, opening], median(gaps_s[:, opening], axis=1)[:, None])
+    pace = filled(pace, median(pace, axis=0), 1).clip(0.2)
+    work_s, earlier = gaps_s.copy(), opening
+    for slot in np.flatnonzero(is_trigger[opening + 1 :]) + opening + 1:
+        least_s, beat_s = gaps_s[:, slot], start_s[:, slot] - start_s[:, earlier]
+        # An operation that had to queue began later than the work that follows it.
+        most_s = np.where(gaps_s[:, earlier] > tolerance_s, beat_s, np.inf)
+        last = filled(least_s - beat_s, -np.inf).argmax(axis=1)[:, None]
+        of_the_last_s = median(np.take_along_axis(beat_s / pace, last, axis=1))
+        usual_s = np.fmax(np.fmin(of_the_last_s, median(most_s / pace)), median(least_s / pace))
+        work_s[:, slot] = np.maximum(np.fmin(usual_s * pace, most_s), least_s)
+        earlier = slot
+    return work_s

@@ -1,264 +1,271 @@
-"""Stage two: find the ranks that are persistently slow.
+"""Find the ranks whose own work persistently takes longer than that of their like.
 
-Ranks in step spend the same time in all, so the one that works longest communicates least. Its
-victims arrive late elsewhere, but have waited for it first. A rank is therefore blamed only if,
-over all its communicators together, it waits less than its peers in every one of them.
+Victims arrive late too, but their time goes into waiting, which is not counted as work. Where some
+waiting is not recorded it does look like work, and then only ranks that wait alike are compared.
 """
 
-import math
-import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
 
-import polars as pl
+import numpy as np
 
-from flopledger.analytics.findings import DIRECT, INDIRECT, Finding
-from flopledger.analytics.ledger import Delay
-from flopledger.analytics.stragglers import windows
-from flopledger.analytics.stragglers.launches import Launch, linked_comms
-from flopledger.analytics.stragglers.overlap import lost_share_of_waits
-from flopledger.core.frames import S_PER_HOUR, US_PER_S
+from flopledger.analytics.findings import DIRECT, INDIRECT
+from flopledger.analytics.stragglers.causes import Cause, Verdict, share_of_time, share_out
+from flopledger.analytics.stragglers.pace import expert_slots, material_slots, pace
+from flopledger.analytics.stragglers.persistence import (
+    MIN_Z,
+    Stretch,
+    noise,
+    ramp_start,
+    stretches,
+)
+from flopledger.analytics.stragglers.robust import (
+    Flags,
+    Floats,
+    Ints,
+    filled,
+    median,
+    median_of_others,
+    ratio,
+)
+from flopledger.analytics.stragglers.trace import Stage, Trace, World
 
-MIN_SHARE = 0.02
-MIN_WINDOWS = 5
-MIN_Z = 6
-# Healthy GPUs differ a little for good, and among thousands some differ most.
-_MIN_SPREADS = 4
-_MIN_RANKS_FOR_SPREAD = 16
-_MAX_LUCK = 1e-3
-_MAX_LUCK_WHEN_NOISY = 1e-5
-_MAD_TO_SIGMA = 1.4826
+MIN_EXCESS = 0.03
+_MIN_COST = 0.02
+_MANY_SLOTS = 4
 
-_TOO_FEW = "The NCCL records are too few, or from too few ranks, to judge whether a rank is slow."
 _PIPELINE = (
     "One rank is late in each of several groups that no record links, as in a pipeline with one "
     "slow stage replica. Which is the source cannot be told without point-to-point records "
     "(Inspector from NCCL 2.30), so nobody is blamed."
 )
-_NOBODY = "No rank is persistently slower than its peers in the NCCL records."
-_BLURRED = "The NCCL records single out no slow rank, but are too few or too noisy to rule one out."
-_UNTIMED = "The NCCL records single out no slow rank, but without their times they can miss one."
 _WHOLE_GROUP = (
     "No single rank is slow, but all the ranks of one group are persistently late together. That "
-    "is a slow host or a replica with more work; the NCCL records cannot tell which."
+    "is a slow host, a replica with more work, or waiting that is not recorded; a profiler trace "
+    "of those ranks can tell which."
+)
+_NOBODY = "No rank is persistently slower than its peers in the traces."
+_BLURRED = "The traces single out no slow rank, but are too few or too noisy to rule one out."
+_PEERLESS = "Some ranks have no traced peer that does the same work, so they cannot be judged."
+_SLOW_ADVICE = "Check the GPU's clocks and temperature, and what else runs on its host."
+_NARROW_ADVICE = (
+    "The time goes in one part of the step, so look at what that process does there (loading "
+    "data, logging, a busy CPU) before suspecting its GPU."
 )
 
 
 @dataclass
-class SlowRanks:
-    findings: list[Finding] = field(default_factory=list)
-    delays: list[Delay] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+class _Suspect:
+    stage: int
+    member: int
+    proc: int
+    stretch: Stretch
+    excess: Floats
+    """By step."""
+    fixed_s: Floats
+    """By step and slot: its work at the pace of its like."""
+    level: float
+    is_broad: bool
+    """It is slow throughout the step, as a GPU is."""
+    is_drifting: bool
 
 
-class _Suspect(NamedTuple):
-    process: str
-    windows: pl.DataFrame
-    """Those of its slow stretch."""
-    share: float
-    z: float
-
-
-def find_slow_ranks(launch: Launch, gpus: int) -> SlowRanks:
-    records = windows.timed_records(launch)
-    if records.is_empty():
-        return SlowRanks(notes=[_TOO_FEW])
-    regular = windows.regular_collectives(records, is_timed=bool(launch.span_us))
-    peers = _peer_groups(records, regular)
-    leads = _leads(windows.process_windows(records, regular), peers).join(
-        windows.window_lengths(records).filter(pl.col("length_us") > 0), on="window"
-    )
-    if leads["window"].n_unique() < MIN_WINDOWS:
-        return SlowRanks(notes=[_TOO_FEW])
-    leads = leads.sort("process", "window")
-    suspects = _suspects(leads)
+def find_slow_ranks(trace: Trace, world: World) -> Verdict:
+    suspects: list[_Suspect] = []
+    notes: list[str] = []
+    views = [_views(stage, trace.usual_step_s) for stage in trace.stages]
+    for at, stage in enumerate(trace.stages):
+        own, doubt = _in_stage(trace, at, *views[at])
+        suspects += own
+        notes += [doubt] if doubt else []
+        notes += [_PEERLESS] if len(stage.members) < 2 else []
+    if _could_be_victims(trace, suspects, [against_all for against_all, _ in views]):
+        return Verdict([], world, (_PIPELINE,))
+    replicas = _slow_replicas(trace, suspects)
+    suspects = [suspect for suspect in suspects if suspect.proc not in replicas]
+    # What merely looks like work holds nobody back, so removing it saves nothing.
+    if narrow := [suspect for suspect in suspects if not suspect.is_broad]:
+        saved_s = trace.saving(world, _without(world, narrow))
+        suspects = [
+            one
+            for one in suspects
+            if one.is_broad or share_of_time(trace, saved_s, *one.stretch[1:3]) >= _MIN_COST
+        ]
     if not suspects:
-        return SlowRanks(notes=[_why_nobody(leads) if launch.span_us else _UNTIMED])
-    if _could_be_one_pipeline(suspects, peers, records):
-        return SlowRanks(notes=[_PIPELINE])
-    if launch.span_us:
-        suspects = [_less_overlap(suspect, regular) for suspect in suspects]
-    return _priced(suspects, launch, peers, gpus)
-
-
-def _peer_groups(records: pl.DataFrame, regular: pl.DataFrame) -> pl.DataFrame:
-    """Members of the communicators whose ranks do like work.
-
-    Those move real data, carry no sends, and are of a kind that every process has. That leaves
-    out the groups that span pipeline stages, where unequal work is by design.
-    """
-    with_p2p = records.filter("is_p2p").select("comm").unique()
-    bulk = regular.filter(pl.col("bytes") >= windows.BULK_BYTES).join(
-        with_p2p, on="comm", how="anti"
-    )
-    members = bulk.select("process", "comm", "comm_size").unique()
-    everyone = pl.col("process").n_unique().over("comm_size") >= 0.9 * regular["process"].n_unique()
-    return members.filter(everyone).filter(pl.len().over("comm") > 1).select("process", "comm")
-
-
-def _leads(times: pl.DataFrame, peers: pl.DataFrame) -> pl.DataFrame:
-    """How much less than its peers each process communicated, in each window.
-
-    `lead_us` is the least over its groups, and over waiting and all communication: a slow link
-    shortens a rank's waits, but lengthens its transfers by as much.
-    """
-
-    def below_the_others(name: str) -> pl.Expr:
-        value = pl.col(name)
-        lower, higher = value.quantile(0.5, "lower"), value.quantile(0.5, "higher")
-        others = pl.when(value < higher).then(higher).otherwise(lower)
-        return (others - value).over("comm", "window")
-
-    return (
-        peers.join(times, on="process")
-        .filter(pl.len().over("comm", "window") > 1)
-        .with_columns(waited=below_the_others("wait_us"), in_all=below_the_others("comm_us"))
-        .with_columns(lead_us=pl.min_horizontal("waited", "in_all"))
-        .group_by("process", "window")
-        .agg(
-            pl.col("lead_us").min(),
-            in_any_group_us=pl.col("lead_us").max(),
-            delay_us=pl.col("in_all").mean(),
+        is_clear = all(
+            min(_least_visible(view) for view in own if view is not None) < 0.06 for own in views
         )
+        return Verdict([], world, tuple(dict.fromkeys(notes)) or (_NOBODY if is_clear else _BLURRED,))
+    fixed = _without(world, suspects)
+    groups = _by_host(trace, suspects)
+    causes = [_cause(trace, group) for group in groups]
+    weights_s = [np.max([_excess_s(world, one) for one in group], axis=0) for group in groups]
+    share_out(causes, weights_s, trace.saving(world, fixed))
+    return Verdict(causes, fixed)
+
+
+def _views(stage: Stage, step_s: float) -> tuple[Floats, Floats | None]:
+    """Each rank's excess over the rest of its stage, and over its tensor group."""
+    own = pace(stage, step_s, ~expert_slots(stage, step_s))
+    mates = None if stage.mates is None else ratio(own, stage.mates.median_of_others(own)) - 1
+    return ratio(own, median_of_others(own)) - 1, mates
+
+
+def _least_visible(excess: Floats) -> float:
+    seen = float(median(np.sum(~np.isnan(excess), axis=0).astype(float)))
+    return MIN_Z * noise(excess) / np.sqrt(seen) if seen else np.inf
+
+
+def _in_stage(
+    trace: Trace, at: int, against_all: Floats, against_mates: Floats | None
+) -> tuple[list[_Suspect], str | None]:
+    stage = trace.stages[at]
+    found: dict[int, _Suspect] = {}
+    late = stretches(against_all, MIN_EXCESS)
+    if against_mates is None or not stage.hides_waits:
+        for stretch in late:
+            others = np.delete(np.arange(len(stage.members)), stretch.column)
+            if suspect := _suspect(trace, at, stretch, against_all, others):
+                found[suspect.member] = suspect
+    if against_mates is not None and stage.mates is not None:
+        # Unrecorded waiting lengthens everyone's work, and so shrinks the excess.
+        for stretch in stretches(against_mates, MIN_EXCESS * (0.7 if stage.hides_waits else 1)):
+            mates = np.setdiff1d(stage.mates.with_item(stretch.column), [stretch.column])
+            if suspect := _suspect(trace, at, stretch, against_mates, mates):
+                found.setdefault(suspect.member, suspect)
+    unsure = _unsure_groups(trace, stage, found)
+    kept = [suspect for member, suspect in found.items() if member not in unsure]
+    is_group_late = unsure or (stage.hides_waits and against_mates is not None and len(late) > 1)
+    return kept, _WHOLE_GROUP if is_group_late else None
+
+
+def _suspect(
+    trace: Trace, at: int, stretch: Stretch, excess: Floats, peers: Ints
+) -> _Suspect | None:
+    stage, member = trace.stages[at], stretch.column
+    if _is_its_part(trace, stage, stretch, excess):
+        return None
+    ramp = ramp_start(excess[:, member], trace.steps.astype(float))
+    if ramp is not None:
+        stretch = stretch._replace(first=min(ramp, stretch.first))
+    during = slice(stretch.first, stretch.last)
+    peers = peers[np.linspace(0, len(peers) - 1, min(len(peers), 65)).astype(int)]
+    own_s = stage.whole_s[:, :, member]
+    like_s = np.median(stage.whole_s[:, :, peers], axis=2)
+    level, fixed_s = stretch.level, own_s.copy()
+    fixed_s[during] = like_s[during]
+    material = material_slots(stage, trace.usual_step_s) & ~expert_slots(stage, trace.usual_step_s)
+    by_slot = median(ratio(stage.work_s[during, :, member], like_s[during]), axis=0)[material] - 1
+    slow_share = np.mean(filled(by_slot, level) >= level / 3) if material.any() else 1.0
+    proc = int(stage.members[member])
+    is_broad = bool(slow_share > 0.5)
+    return _Suspect(
+        at, member, proc, stretch, excess[:, member], fixed_s, level, is_broad, ramp is not None
     )
 
 
-def _jitter(lead_us: str) -> pl.Expr:
-    """Differences between neighbouring windows measure the noise, whatever a rank's level."""
-    return (pl.col(lead_us) / pl.col("length_us")).diff().over("process").abs() / math.sqrt(2)
+def _is_its_part(trace: Trace, stage: Stage, stretch: Stretch, excess: Floats) -> bool:
+    """The ranks that hold the same part of the model in other replicas take as long."""
+    hosts = trace.hosts[stage.members]
+    for groups in stage.replicas:
+        group = groups.with_item(stretch.column)
+        is_one_host = len(set(hosts[group])) == 1 < len(set(hosts)) and len(stage.replicas) > 1
+        others = excess[stretch.first : stretch.last, group[group != stretch.column]]
+        if not is_one_host and median(median(others, axis=0)) > stretch.level / 2:
+            return True
+    return False
 
 
-def _why_nobody(leads: pl.DataFrame) -> str:
-    """Finding nobody clears the ranks only if a slow one would have shown."""
-    # Not the median: lost records leave most windows exact, and a few far off.
-    noise = leads.select(_jitter("lead_us").pow(2).mean().sqrt()).item() or 0.0
-    if MIN_Z * noise / math.sqrt(leads["window"].n_unique()) > 2 * MIN_SHARE:
-        return _BLURRED
-    together = _suspects(leads.with_columns(lead_us="in_any_group_us"))
-    return _WHOLE_GROUP if len(together) > 1 else _NOBODY
+def _unsure_groups(trace: Trace, stage: Stage, found: dict[int, _Suspect]) -> set[int]:
+    """A whole tensor group may just have more data, unless it is a host or a pipeline's stage."""
+    unsure: set[int] = set()
+    if stage.mates is None or not found:
+        return unsure
+    hosts = trace.hosts
+    is_slow: Flags = np.isin(np.arange(len(hosts)), [suspect.proc for suspect in found.values()])
+    for member, suspect in found.items():
+        if all(mate in found for mate in stage.mates.with_item(member).tolist()):
+            is_host = bool(hosts[suspect.proc]) and is_slow[hosts == hosts[suspect.proc]].all()
+            if not (suspect.is_broad and (is_host or trace.shows_pipeline)):
+                unsure.add(member)
+    return unsure
 
 
-def _suspects(leads: pl.DataFrame) -> list[_Suspect]:
-    leads = leads.with_columns(share=pl.col("lead_us") / pl.col("length_us"))
-    share = pl.col("share")
-    noise = max(_MAD_TO_SIGMA * (leads.select(_jitter("lead_us").median()).item() or 0.0), 1e-6)
-    levels = leads.group_by("process").agg(share.median())
-    least_share = MIN_SHARE
-    if len(levels) >= _MIN_RANKS_FOR_SPREAD:
-        # Where half the ranks are slow, as one host of two, only the fast ones show the spread.
-        of_all = _MAD_TO_SIGMA * (share - share.median()).abs().median()
-        of_the_fast = 3 * (share.quantile(0.4) - share.min())
-        spread = levels.select(pl.min_horizontal(of_all, of_the_fast)).item()
-        least_share = max(MIN_SHARE, _MIN_SPREADS * spread)
-
-    suspects = []
-    possible = leads.filter((share >= least_share).sum().over("process") >= MIN_WINDOWS)
-    for (process,), own in possible.group_by("process", maintain_order=True):
-        first, last = _best_stretch(own["share"].to_list(), least_share / 2)
-        stretch = own[first:last]
-        level, typical, late = stretch.select(
-            level=pl.col("lead_us").sum() / pl.col("length_us").sum(),
-            typical=share.median(),
-            late=(share >= least_share).sum(),
-        ).row(0)
-        z = min(level, typical) * math.sqrt(len(stretch)) / noise
-        if late >= MIN_WINDOWS and min(level, typical) >= least_share and z >= MIN_Z / 2:
-            suspects.append(_Suspect(process, stretch, level, z))
-    if not suspects:
-        return []
-    suspected = pl.concat(suspect.windows for suspect in suspects)
-    others = leads.join(suspected, on=("process", "window"), how="anti")
-    return [suspect for suspect in suspects if not _could_be_luck(suspect, others, leads)]
+def _could_be_victims(trace: Trace, suspects: list[_Suspect], excess: list[Floats]) -> bool:
+    """Unrecorded waiting makes a slow rank's neighbours in the pipeline look slow too."""
+    for suspect in suspects:
+        stage, stretch = trace.stages[suspect.stage], suspect.stretch
+        if stage.hides_waits and stage.mates is None:
+            for at, other in enumerate(excess):
+                levels = median(other[stretch.first : stretch.last], axis=0)
+                if at != suspect.stage and np.any(levels > stretch.level / 3):
+                    return True
+    return False
 
 
-def _could_be_luck(suspect: _Suspect, others: pl.DataFrame, leads: pl.DataFrame) -> bool:
-    """Where pauses or long batches fall on ranks at random, some rank has a run of them."""
-    shares = suspect.windows["share"]
-    bar = shares.sort()[len(shares) // 2] / 2
-    chance = (float((others["share"] >= bar).sum()) + 1) / (len(others) + 2)
-    held, late = len(shares), int((shares >= bar).sum())
-    tail = sum(
-        math.comb(held, n) * chance**n * (1 - chance) ** (held - n) for n in range(late, held + 1)
-    )
-    tries = leads["process"].n_unique() * (leads["window"].n_unique() - held + 1)
-    # Lost records make the size of a lead noisy, and then its constancy must do the proving.
-    return tail * tries > (_MAX_LUCK if suspect.z >= MIN_Z else _MAX_LUCK_WHEN_NOISY)
+def _slow_replicas(trace: Trace, suspects: list[_Suspect]) -> set[int]:
+    """Replicas that are slow in every stage, on several hosts, have more data to get through."""
+    if not suspects or not trace.shows_pipeline:
+        return set()
+    replica, hosts = (trace.processes[name].to_numpy() for name in ("replica", "host"))
+    is_slow = np.isin(np.arange(len(replica)), [suspect.proc for suspect in suspects])
+    whole: set[int] = set()
+    for one in set(replica[is_slow]):
+        own = replica == one
+        if own.any() and is_slow[own].mean() > 0.7 and len({*hosts[own]} - {""}) != 1:
+            whole.update(np.flatnonzero(own).tolist())
+    return whole
 
 
-def _best_stretch(shares: Sequence[float], allowance: float) -> tuple[int, int]:
-    """The run of windows whose shares, less the allowance, have the largest sum."""
-    best, best_sum = (0, 1), -math.inf
-    first, total = 0, 0.0
-    for at, share in enumerate(shares):
-        if total <= 0:
-            first, total = at, 0.0
-        total += share - allowance
-        if total > best_sum:
-            best, best_sum = (first, at + 1), total
-    return best
+def _without(world: World, suspects: list[_Suspect]) -> World:
+    changed = {at: world.work_s[at].copy() for at in {suspect.stage for suspect in suspects}}
+    for suspect in suspects:
+        changed[suspect.stage][:, :, suspect.member] = suspect.fixed_s
+    return world.with_work(changed)
 
 
-def _could_be_one_pipeline(
-    suspects: list[_Suspect], peers: pl.DataFrame, records: pl.DataFrame
-) -> bool:
-    """Unrecorded waiting looks like work, and makes a slow rank's neighbours look slow too."""
-    if records["is_p2p"].any():
-        return False
-    island = linked_comms(peers)
-    theirs = peers.filter(pl.col("process").is_in([suspect.process for suspect in suspects]))
-    return len({island[comm] for comm in theirs["comm"]}) > 1
+def _excess_s(world: World, suspect: _Suspect) -> Floats:
+    own_s = world.work_s[suspect.stage][:, :, suspect.member]
+    return np.asarray((own_s - suspect.fixed_s).sum(axis=1))
 
 
-def _less_overlap(suspect: _Suspect, regular: pl.DataFrame) -> _Suspect:
-    lost_share = lost_share_of_waits(regular, suspect.process, suspect.windows)
-    waits = suspect.windows.with_columns(pl.col("delay_us") * lost_share)
-    return suspect._replace(windows=waits)
+def _by_host(trace: Trace, suspects: list[_Suspect]) -> list[list[_Suspect]]:
+    groups: dict[str | int, list[_Suspect]] = {}
+    for suspect in sorted(suspects, key=lambda suspect: (-suspect.level, suspect.proc)):
+        groups.setdefault(trace.processes["host"][suspect.proc] or suspect.proc, []).append(suspect)
+    return list(groups.values())
 
 
-def _priced(suspects: list[_Suspect], launch: Launch, peers: pl.DataFrame, gpus: int) -> SlowRanks:
-    """The job waits only for the slowest, so suspects share that one delay in each window."""
-    delay_us = pl.col("delay_us").clip(0)
-    charges = pl.concat(suspect.windows for suspect in suspects).with_columns(
-        charge_us=(delay_us * (delay_us.max() / delay_us.sum()).over("window")).fill_nan(0)
-    )
-    result = SlowRanks()
-    ranks = launch.global_ranks()
-    for suspect in sorted(suspects, key=lambda suspect: (-suspect.share, suspect.process)):
-        own = charges.filter(pl.col("process") == suspect.process)
-        charge_us = round(own["charge_us"].sum())
-        groups = len(peers.filter(pl.col("process") == suspect.process))
-        finding = _finding(suspect, ranks.get(suspect.process), groups, bool(launch.span_us))
-        finding.cost_gpu_hours = charge_us * gpus / US_PER_S / S_PER_HOUR
-        if launch.span_us:
-            finding.start_us, finding.end_us = own["start_us"][0], own["end_us"][-1]
-            result.delays.append(Delay(own["start_us"][0], own["end_us"][-1], charge_us))
-        result.findings.append(finding)
-    return result
-
-
-def _finding(suspect: _Suspect, rank: int | None, groups: int, is_timed: bool) -> Finding:
-    host = suspect.process.rpartition(" pid ")[0]
-    who = f"The process {suspect.process}" if rank is None else f"Rank {rank} on {host}"
-    late = int((suspect.windows["share"] >= MIN_SHARE).sum())
-    delay_s = float(suspect.windows["delay_us"].sum()) / US_PER_S
-    share = delay_s * US_PER_S / float(suspect.windows["length_us"].sum())
-    extent = f"{share:.0%} of the time" if is_timed else f"{delay_s:,.1f} s in all"
+def _cause(trace: Trace, group: list[_Suspect]) -> Cause:
+    worst = group[0]
+    stage, stretch = trace.stages[worst.stage], worst.stretch
+    during = slice(stretch.first, stretch.last)
+    waits_s = median(stage.wait_s[during], axis=0)
+    excess = worst.excess[during]
     evidence = [
-        f"{suspect.process} spent the least time in communication, as a slow rank does, and held "
-        f"its peers back by {delay_s:,.1f} s.",
-        f"It is behind its peers in each of its {groups} group(s), in {late} of "
-        f"{len(suspect.windows)} windows of time.",
+        f"Its own work took {worst.level:.1%} longer than that of like ranks, and was longer in "
+        f"{np.sum(excess > 0):,} of {np.sum(~np.isnan(excess)):,} steps.",
+        f"It waited {waits_s[worst.member]:,.3f} s a step for others, where a typical rank of its "
+        f"stage waited {median(waits_s):,.3f} s.",
     ]
-    if rank is None:
-        evidence.append("No traced communicator spans the job, so its global rank is unknown.")
-    return Finding(
-        kind="slow_rank",
-        summary=f"{who} is slow, and the others wait for it {extent}.",
-        action=f"Check the clocks, temperature and other processes on {host}, and restart without "
-        f"it: sbatch {shlex.quote(f'--exclude={host}')}",
-        confidence=DIRECT if suspect.z >= 2 * MIN_Z else INDIRECT,
-        ranks=[] if rank is None else [rank],
-        hosts=[host],
+    what = f"slow by {worst.level:.0%}"
+    if worst.is_drifting:
+        latest = float(median(excess[-3:])) * worst.level / stretch.level
+        what = f"slowing down, by {latest:.0%} so far"
+    elif stretch.first > 1:
+        evidence.append(f"It kept pace for the first {stretch.first:,} steps that were judged.")
+    is_in_one_place = (
+        not worst.is_broad and material_slots(stage, trace.usual_step_s).sum() >= _MANY_SLOTS
+    )
+    is_whole_group = stage.mates is not None and len(group) >= stage.mates.sizes.max()
+    is_plain = not (trace.trusts_clocks or stage.overlaps or is_whole_group)
+    return Cause(
+        "drift" if worst.is_drifting else "slow_rank",
+        DIRECT if is_plain and stretch.z >= 2 * MIN_Z else INDIRECT,
+        min(suspect.stretch.first for suspect in group),
+        max(suspect.stretch.last for suspect in group),
+        procs=sorted(suspect.proc for suspect in group),
+        what=what,
+        advice=_NARROW_ADVICE if is_in_one_place else _SLOW_ADVICE,
+        suspects_hardware=not is_in_one_place,
         evidence=evidence,
     )

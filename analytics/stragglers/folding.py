@@ -1,0 +1,334 @@
+"""Lay a stage's records out by step, place in the step, and rank.
+
+Like ranks run the same program in each step, so a record's number says which of the step's
+operations it is, however many others were lost. Each rank is read on its own clock.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from flopledger.analytics.stragglers.layout import BULK_BYTES, Layout, Role, is_bulk
+from flopledger.analytics.stragglers.rhythm import MAX_HOLE, MIN_STEPS, step_edges
+from flopledger.analytics.stragglers.robust import (
+    Flags,
+    Floats,
+    Groups,
+    Ints,
+    filled,
+    mean,
+    median,
+    quantile,
+    ratio,
+    rolling_median,
+)
+from flopledger.core.frames import US_PER_S
+
+_SAMPLE = 256
+_MAX_SWEEPS = 64
+# An array may be this much larger than the records in it.
+_MAX_SPARSENESS = 20
+_REDUCTIONS = ("ReduceScatter", "AllReduce")
+
+
+class Slot(NamedTuple):
+    """One operation of the step."""
+
+    kind: int
+    op: str
+    turn: int
+    """Its place among the step's operations that share its counter."""
+    peer: int | None
+    is_bulk: bool
+
+
+@dataclass
+class Folded:
+    """Arrays are by step, slot and member, and hold NaN where a record is missing."""
+
+    members: Ints
+    steps: Ints
+    """Their numbers, which skip what was not sampled."""
+    slots: list[Slot]
+    start_s: Floats
+    duration_s: Floats
+    size_bytes: Floats
+    follows_stray: Flags
+    """By step and slot: some operation outside the usual program came just before."""
+    begin_s: Floats
+    end_s: Floats
+    """When each step began and ended, on the clock of a typical member."""
+    ahead_s: Floats
+    """By member: about how far its clock is ahead of that."""
+    jitter_s: float
+    """How far a record's time can be from its operation's end."""
+
+    def of_steps(self, at: Ints) -> "Folded":
+        names = ("steps", "start_s", "duration_s", "size_bytes", "follows_stray")
+        return replace(self, **{n: getattr(self, n)[at] for n in (*names, "begin_s", "end_s")})
+
+
+class _Series(NamedTuple):
+    """The records of one stage that share a counter."""
+
+    kind: int
+    rows: pl.DataFrame
+    member: Ints
+    seq: Ints
+    end_s: Floats
+    duration_s: Floats
+
+
+class _Cuts(NamedTuple):
+    steps: Ints
+    """Row i of `at_s` is the end of this step."""
+    at_s: Floats
+    last_seq: Floats
+    """The pacing series' last number in each step."""
+    jitter_s: float
+
+
+def pacing_series(rows: pl.DataFrame, layout: Layout) -> dict[int, tuple[int, str]]:
+    """For each stage, the kind and counter that mark its steps: the gradients', if they show."""
+    seq = pl.col("seq")
+    series = (
+        rows.with_columns(is_bulk=is_bulk(pl.col("size_bytes")))
+        .group_by("stage", "kind", "counter", "comm")
+        .agg(
+            count=seq.filter("is_bulk").n_unique(),
+            lasted_us=pl.col("end_us").max() - pl.col("end_us").min(),
+        )
+        .group_by("stage", "kind", "counter")
+        .agg(pl.col("count", "lasted_us").median())
+        .filter(pl.col("count") >= MIN_STEPS)
+        .filter(pl.col("lasted_us") >= pl.col("lasted_us").max().over("stage") / 2)
+    )
+    best: dict[int, tuple[bool, bool, bool, int, int, int, str]] = {}
+    for stage, kind, counter, count, _ in series.iter_rows():
+        role, size = layout.kinds[kind].role, layout.kinds[kind].size
+        key = (role != Role.DATA, counter not in _REDUCTIONS, role == Role.OTHER)
+        ranked = (*key, round(np.log2(count)), -size, kind, counter)
+        best[stage] = min(best.get(stage, ranked), ranked)
+    return {stage: ranked[-2:] for stage, ranked in best.items()}
+
+
+def fold(
+    rows: pl.DataFrame, strays: pl.DataFrame, pacing: tuple[int, str], layout: Layout
+) -> Folded | None:
+    """`rows` are one stage's, with `end_us` counted from the launch. None if no rhythm shows."""
+    members = np.flatnonzero(layout.stage_of == rows["stage"][0])
+    series = {
+        key: _Series(
+            key[0],
+            own,
+            np.searchsorted(members, own["proc"].to_numpy()),
+            own["seq"].to_numpy(),
+            own["end_us"].to_numpy() / US_PER_S,
+            own["duration_us"].to_numpy() / US_PER_S,
+        )
+        for key, own in sorted(rows.partition_by("kind", "counter", as_dict=True).items())
+    }
+    cuts = _cuts(series[pacing], Groups(layout.column(pacing[0])[members]))
+    if cuts is None:
+        return None
+    shape = (len(cuts.steps) - 1, len(members))
+    strays = strays.filter(pl.col("proc").is_in(members))
+    stray_member = [np.searchsorted(members, strays["proc"].to_numpy())]
+    stray_s = [strays["end_us"].to_numpy() / US_PER_S]
+    slots: list[Slot] = []
+    blocks = []
+    is_irregular = np.diff(cuts.steps) != 1
+    for key, own in series.items():
+        if key == pacing:
+            step = np.searchsorted(cuts.last_seq, own.seq) - 1
+        else:
+            step = _step_of(cuts, own.member, own.end_s)
+        turn, turns, is_off = _turns(own, step, cuts.steps[1:], shape)
+        fits = turn >= 0
+        stray_member.append(own.member[~fits])
+        stray_s.append(own.end_s[~fits])
+        if not fits.any() or turns * shape[0] * shape[1] > _MAX_SPARSENESS * len(rows):
+            continue
+        block = np.full((3, shape[0], turns, shape[1]), np.nan)
+        values = (own.end_s - own.duration_s, own.duration_s, own.rows["size_bytes"].to_numpy())
+        for at, value in enumerate(values):
+            block[at, step[fits], turn[fits], own.member[fits]] = value[fits]
+        own_slots = _slots(own, turn, rows.select(pl.col("size_bytes").max()).item())
+        seen = [slot.turn for slot in own_slots]
+        slots += own_slots
+        blocks.append(block if len(seen) == turns else block[:, :, seen])
+        if any(slot.is_bulk for slot in own_slots):
+            is_irregular |= is_off
+    if not slots:
+        return None
+    start_s, duration_s, size_bytes = np.concatenate(blocks, axis=2)
+    del blocks
+    order = _in_order(start_s - cuts.at_s[:-1, None, :])
+    start_s = start_s[:, order]
+    seen_share = np.mean(~np.isnan(start_s), axis=(1, 2))
+    usual_share = quantile(seen_share[seen_share > 0], 0.75)
+    edges_s = median(cuts.at_s, axis=1)
+    folded = Folded(
+        members,
+        cuts.steps[1:],
+        [slots[at] for at in order],
+        start_s,
+        duration_s[:, order].astype(np.float32),
+        size_bytes[:, order].astype(np.float32),
+        _after_strays(start_s, cuts, np.concatenate(stray_member), np.concatenate(stray_s)),
+        edges_s[:-1],
+        edges_s[:-1] + median(np.diff(cuts.at_s, axis=0), axis=1),
+        median(cuts.at_s - edges_s[:, None], axis=0),
+        cuts.jitter_s,
+    )
+    return folded.of_steps(np.flatnonzero(~is_irregular & (seen_share >= usual_share / 2)))
+
+
+def _cuts(pacing: _Series, groups: Groups) -> _Cuts | None:
+    """Each member's own time for the end of each step, within the step's last collective."""
+    seqs, at = np.unique(pacing.seq, return_inverse=True)
+    end_s, duration_s = np.full((2, len(seqs), len(groups.of)), np.nan)
+    end_s[at, pacing.member], duration_s[at, pacing.member] = pacing.end_s, pacing.duration_s
+    sizes = np.zeros(len(seqs))
+    np.maximum.at(sizes, at, pacing.rows["size_bytes"].to_numpy())
+    silence_s = median(end_s[1:] - duration_s[1:] - end_s[:-1], axis=1)
+    silence_s = np.append(np.where(np.diff(seqs) <= MAX_HOLE, silence_s, np.nan), np.nan)
+    steps, places = step_edges(seqs, silence_s, sizes)
+    if len(steps) < MIN_STEPS - 1:
+        return None
+    # A scalar that follows the gradients can be written together with them, so it marks no time.
+    for _ in range(MAX_HOLE if np.median(np.diff(places)) > 1 else 0):
+        places = places - ((sizes[places] < min(BULK_BYTES, sizes.max())) & (places > 0))
+    end_s, transfer_s = end_s[places], np.fmin.reduce(duration_s[places], axis=1)
+    # A collective ends on all its ranks at once, which shows how far each clock is ahead.
+    ahead_s = np.zeros(end_s.shape[1])
+    for _ in range(3):
+        shared_s = median(end_s - ahead_s, axis=1)
+        ahead_s = filled(median(end_s - shared_s[:, None], axis=0), 0)
+    apart_s = end_s - ahead_s - groups.median_of_others(end_s - ahead_s)
+    every = np.unique(np.concatenate([steps - 1, steps, steps + 1]))
+    step_s = float(median(np.diff(shared_s) / np.diff(steps)))
+    if not step_s > 0:
+        return None
+    beyond = every - np.clip(every, steps[0], steps[-1])
+    at_s = (np.interp(every, steps, shared_s) + beyond * step_s)[:, None] + ahead_s
+    known = np.searchsorted(every, steps)
+    at_s[known] = filled(end_s, at_s[known])
+    at_s -= median(transfer_s) / 2
+    turns = median(np.diff(seqs[places]) / np.diff(steps))
+    last_seq = np.round(np.interp(every, steps, seqs[places]) + beyond * turns)
+    jitter_s = float(filled(quantile(np.abs(apart_s), 0.95), 0)) / 2
+    return _Cuts(every, np.maximum.accumulate(at_s), last_seq, jitter_s)
+
+
+def _step_of(cuts: _Cuts, member: Ints, at_s: Floats) -> Ints:
+    """The row between whose cuts each time falls: -1 before the first, and past the last after."""
+    first_s, last_s = cuts.at_s[0], cuts.at_s[-1]
+    width_s = float((last_s - first_s).max()) + 2
+    # Laid end to end, all members' cuts are one sorted array.
+    lined_s = (cuts.at_s - first_s + np.arange(len(first_s)) * width_s).T.ravel()
+    own_s = np.clip(at_s - first_s[member], -0.5, width_s - 1) + member * width_s
+    return np.searchsorted(lined_s, own_s) - 1 - member * len(cuts.steps)
+
+
+def _turns(
+    series: _Series, step: Ints, numbers: Ints, shape: tuple[int, int]
+) -> tuple[Ints, int, Flags]:
+    """Each record's turn in its step or -1, the turns in a step, and the steps that had more."""
+    inside = (step >= 0) & (step < shape[0])
+    step, member, seq = np.clip(step, 0, shape[0] - 1), series.member, series.seq
+    first, last = np.full(shape, np.inf), np.full(shape, -np.inf)
+    np.minimum.at(first, (step[inside], member[inside]), seq[inside].astype(float))
+    np.maximum.at(last, (step[inside], member[inside]), seq[inside].astype(float))
+    first[np.isinf(first)] = last[np.isinf(last)] = np.nan
+    # A counter that is ahead of its siblings' is so at both ends of a step; a loss moves one.
+    early = quantile(first - median(first, axis=1)[:, None], 0.15, axis=0)
+    late = -quantile(median(last, axis=1)[:, None] - last, 0.15, axis=0)
+    ahead = filled(np.where(early > 0, early, np.minimum(late, 0)), 0)
+    first, last = first - ahead, last - ahead
+    opening = quantile(first, 0.1, axis=1)
+    strides = np.where(np.diff(numbers) == 1, np.diff(opening), np.nan)
+    is_seen = ~np.isnan(opening)
+    is_live = np.append(np.diff(numbers) == 1, True) | is_seen
+    if np.sum(~np.isnan(strides)) < 2 or is_seen.sum() < 0.55 * is_live.sum():
+        return np.full(len(seq), -1), 0, np.zeros(shape[0], bool)
+    values, counts = np.unique(strides[~np.isnan(strides)], return_counts=True)
+    turns = max(int(values[counts.argmax()]), 1)
+    base = opening - numbers * turns
+    smooth = base.copy()
+    smooth[is_seen] = rolling_median(base[is_seen], 5)
+    # No operation of a step comes before its first.
+    base = np.where(base < smooth, _unless_it_overflows(base, smooth, last, numbers, turns), smooth)
+    base += numbers * turns
+    is_off = (first < base[:, None]) | (last >= base[:, None] + turns)
+    fits = inside & ~is_off[step, member]
+    turn = np.where(fits, seq - ahead[member] - filled(base, 0)[step], -1).astype(np.int64)
+    return turn, turns, is_off.sum(axis=1) > np.sum(~np.isnan(first), axis=1) / 2
+
+
+def _unless_it_overflows(
+    base: Floats, smooth: Floats, last: Floats, numbers: Ints, turns: int
+) -> Floats:
+    return np.where(quantile(last, 0.9, axis=1) < base + (numbers + 1) * turns, base, smooth)
+
+
+def _slots(series: _Series, turn: Ints, largest_bytes: int) -> list[Slot]:
+    size_bytes = pl.col("size_bytes").max()
+    rows = (
+        series.rows.with_columns(turn=turn)
+        .filter(pl.col("turn") >= 0)
+        .group_by("turn", "op", "peer")
+        .agg(size_bytes, pl.len())
+        .sort("turn", "len", "op", "peer")
+        .unique("turn", keep="last", maintain_order=True)
+        .select("op", "turn", "peer", "size_bytes")
+    )
+    bulk = pl.DataFrame({"size_bytes": [*rows["size_bytes"], largest_bytes]}).select(
+        is_bulk(pl.col("size_bytes"))
+    )
+    return [
+        Slot(series.kind, op, at, peer, flag)
+        for (op, at, peer, _), flag in zip(rows.iter_rows(), bulk.to_series(), strict=False)
+    ]
+
+
+def sample(values: Floats) -> Floats:
+    """By slot, at most a few hundred of the pairs of step and member, evenly spread."""
+    steps, _, members = values.shape
+    at = np.arange(steps * members)
+    if len(at) > _SAMPLE:
+        at = np.random.default_rng(0).choice(len(at), _SAMPLE, replace=False)
+    return values[at // members, :, at % members].T
+
+
+def _in_order(start_s: Floats) -> Ints:
+    """Sorted by typical start; neighbours are then compared where one rank recorded both."""
+    seen_s = sample(start_s)
+    order = np.argsort(filled(median(seen_s, axis=1), mean(mean(start_s, 2), 0)), kind="stable")
+    calm = 0
+    for sweep in range(_MAX_SWEEPS):
+        at = np.arange(sweep % 2, len(order) - 1, 2)
+        apart_s = seen_s[order[at + 1]] - seen_s[order[at]]
+        at = at[ratio(np.sum(apart_s < 0, axis=1), np.sum(~np.isnan(apart_s), axis=1)) > 0.5]
+        order[at], order[at + 1] = order[at + 1], order[at]
+        calm = 0 if len(at) else calm + 1
+        if calm == 2:
+            break
+    return order
+
+
+def _after_strays(start_s: Floats, cuts: _Cuts, member: Ints, at_s: Floats) -> Flags:
+    steps, slots, members = start_s.shape
+    step = _step_of(cuts, member, at_s)
+    inside = (step >= 0) & (step < steps)
+    step, member, at_s = step[inside], member[inside], at_s[inside]
+    chosen = np.unique(step * members + member, return_index=True)[1]
+    # One stray for each step and member would miss a second place, so all are used when few.
+    if len(step) * slots <= 4 * start_s.size:
+        chosen = np.arange(len(step))
+    is_later = start_s[step[chosen], :, member[chosen]] >= at_s[chosen, None] - cuts.jitter_s
+    hit = np.zeros(start_s.shape, bool)
+    hit[step[chosen], is_later.argmax(axis=1), member[chosen]] = is_later.any(axis=1)
+    return np.asarray(hit.mean(axis=2) >= 0.2)
