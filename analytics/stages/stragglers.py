@@ -7,7 +7,7 @@ import polars as pl
 from flopledger.analytics.findings import Finding
 from flopledger.analytics.ledger import Delay
 from flopledger.analytics.stages.case import Case
-from flopledger.analytics.stragglers.attribution import Attribution, attribute_launch
+from flopledger.analytics.stragglers.attribution import Attribution, attribute_launch, attribute_ops
 from flopledger.analytics.stragglers.heat import rank_work
 from flopledger.analytics.stragglers.restarts import Verdicts, follow_faults, weigh_restart
 from flopledger.analytics.stragglers.witnesses import add_gpu_evidence
@@ -35,6 +35,7 @@ def find_stragglers(case: Case) -> None:
         (attribute_launch(launch, places, pauses_us), launch.ranks)
         for launch in case.telemetry.launches
     ]
+    judged += [(attribute_ops(rows), rows["world_size"][0]) for rows in case.telemetry.op_traces]
     verdicts, notes = [], []
     for number, (found, ranks) in enumerate(judged, 1):
         priced = findings_of(found, places, max(case.gpus or 0, ranks))
@@ -59,6 +60,10 @@ def _corroborate(case: Case, found: Attribution, priced: Priced) -> None:
     finding = priced.finding
     if finding.hosts and case.telemetry.metrics is not None:
         add_gpu_evidence(finding, case.telemetry.metrics, case.job.places)
+    if finding.kind == "slow_link" and finding.start_us and finding.end_us:
+        searched = found.processes["host"].gather(priced.cause.searched).unique().sort()
+        hosts = finding.hosts or [case.job.places.host_of(host, finding.end_us) for host in searched]
+        finding.evidence[1:1] = case.telemetry.port_evidence(hosts, finding.start_us, finding.end_us)
 
 
 def _placed(case: Case, found: Attribution, priced: list[Priced]) -> pl.DataFrame:

@@ -15,7 +15,9 @@ from flopledger.analytics.stragglers.collective_trace import MistimedError, coll
 from flopledger.analytics.stragglers.launches import Launch
 from flopledger.analytics.stragglers.layout import Layout, infer_layout
 from flopledger.analytics.stragglers.links import find_slow_links
+from flopledger.analytics.stragglers.op_trace import UnusableTraceError, op_trace
 from flopledger.analytics.stragglers.records import Records, number_records
+from flopledger.analytics.stragglers.rhythm import MIN_STEPS
 from flopledger.analytics.stragglers.slow_rank import find_slow_ranks
 from flopledger.analytics.stragglers.spikes import find_spikes
 from flopledger.analytics.stragglers.trace import Trace, World
@@ -67,7 +69,8 @@ def attribute_launch(
     """`pauses_us` are the checkpoints and evaluations that other inputs tell of."""
     records = number_records(launch)
     found = Attribution(records.processes, span_us=launch.span_us)
-    if records.rows.is_empty() or len(records.processes) < 2:
+    marked_steps = launch.collectives["step"].drop_nulls().n_unique()
+    if records.rows.is_empty() or len(records.processes) < 2 or 0 < marked_steps < MIN_STEPS:
         found.notes = [_TOO_FEW]
         return found
     layout = infer_layout(records.rows, len(records.processes))
@@ -94,6 +97,15 @@ def attribute_launch(
     elif not trace.is_exact and found.causes:
         found.notes.append(_INEXACT)
     return found
+
+
+def attribute_ops(rows: pl.DataFrame) -> Attribution:
+    """`rows` are one file's PIPELINE_OPS."""
+    try:
+        trace = op_trace(rows)
+    except UnusableTraceError as error:
+        return Attribution(pl.DataFrame(schema={"host": pl.String}), notes=[str(error)])
+    return attribute(trace)
 
 
 def attribute(

@@ -54,6 +54,8 @@ def collective_trace(records: Records, layout: Layout) -> Trace | None:
         hosts = records.processes["host"].to_numpy()
         stages = {stage: with_waits(folded, layout, hosts) for stage, folded in stages.items()}
     for folded in stages.values():
+        if records.has_exact_times:
+            folded.jitter_s = 0.0
         if folded.jitter_s > _MAX_JITTER_SHARE * median(folded.end_s - folded.begin_s):
             raise MistimedError
     stages = _on_common_steps(stages)

@@ -21,6 +21,8 @@ class Records:
     strays: pl.DataFrame
     """`proc` and `end_us` of operations that cannot be matched, and are not work either."""
     has_durations: bool
+    has_exact_times: bool
+    """Its times are those of the operations, and not of when they were written."""
 
 
 def number_records(launch: Launch) -> Records:
@@ -40,6 +42,7 @@ def number_records(launch: Launch) -> Records:
     is_usable = (pl.col("comm") != "") & (is_timed if has_durations else True)
     # Where the start is known, it is exact, while `time` can be when the record was written.
     end_us = pl.coalesce(pl.col("start_us") + pl.col("duration_us"), "time_us")
+    is_exact = not has_durations or rows["start_us"].count() > 0.9 * len(rows)
     rows = rows.select(
         *(name for name in _COLUMNS if name not in ("proc", "comm", "end_us", "duration_us")),
         proc=pl.col("process").cast(pl.Enum(processes["process"])).to_physical().cast(pl.Int64),
@@ -50,7 +53,7 @@ def number_records(launch: Launch) -> Records:
     ).with_columns(pl.col("comm").cast(pl.Int64))
     usable = rows.filter("is_usable").select(_COLUMNS)
     strays = rows.filter(~pl.col("is_usable")).select("proc", "end_us")
-    return Records(processes, _join_exchanges(usable), strays, has_durations)
+    return Records(processes, _join_exchanges(usable), strays, has_durations, is_exact)
 
 
 def _join_exchanges(rows: pl.DataFrame) -> pl.DataFrame:

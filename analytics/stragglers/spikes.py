@@ -12,6 +12,8 @@ from flopledger.analytics.stragglers.robust import Flags, Floats, Ints, filled, 
 from flopledger.analytics.stragglers.trace import Trace, World
 
 _MIN_EVENTS = 3
+# Shorter ones are the operating system's.
+_MIN_PAUSE_S = 0.03
 _MIN_MEMBERS = 6
 _MIN_SIGMAS = 8
 # Smaller ones count only toward a culprit, whose test allows for chance.
@@ -76,6 +78,9 @@ def find_spikes(trace: Trace, world: World, is_explained: Flags) -> Verdict:
 
     culprits = _culprits(trace, spikes.where(~spikes.with_stage))
     is_culprits = np.isin(spikes.proc, culprits) & ~spikes.with_stage
+    for proc in culprits:
+        is_own = is_culprits & (spikes.proc == proc)
+        is_culprits &= ~is_own | (spikes.excess_s >= _least_s(spikes.excess_s[is_own]))
     first_replica = trace.processes["replica"].fill_null(0).to_numpy() == 0
     is_writer = culprits == [0] or (len(culprits) > 1 and first_replica[culprits].all())
     if culprits and is_writer and _is_periodic(trace, spikes.where(is_culprits)):
@@ -85,7 +90,10 @@ def find_spikes(trace: Trace, world: World, is_explained: Flags) -> Verdict:
         names = np.array([host or str(proc) for proc, host in enumerate(hosts)])[spikes.proc]
         own = [spikes.where(is_culprits & (names == name)) for name in np.unique(names[is_culprits])]
         charge([_pauses(trace, one) for one in own], own, _MIN_COST_OF_ONE_RANK)
-    rest = spikes.where(~is_culprits & spikes.is_plain)
+    rest = spikes.where(~is_culprits & spikes.is_plain & (spikes.excess_s >= _MIN_PAUSE_S))
+    if trace.trusts_clocks:
+        # With no durations, a slow transfer looks like a stall on all its ranks.
+        rest = rest.where(~rest.with_stage)
     if len(np.unique(rest.step)) >= _MIN_EVENTS:
         is_shared = rest.with_stage.mean() > 0.5
         in_first_stage = trace.shows_pipeline and np.mean(rest.stage == 0) > 0.9
@@ -159,13 +167,18 @@ def _culprits(trace: Trace, spikes: _Spikes) -> list[int]:
     culprits = []
     for proc in procs[counts >= _MIN_EVENTS].tolist() if processes > 1 else []:
         sizes_s = spikes.excess_s[is_own & (spikes.proc == proc)]
-        least_s = np.sort(sizes_s)[-_MIN_EVENTS] / 2
+        least_s = _least_s(sizes_s)
         own = int(np.sum(sizes_s >= least_s))
         every = int(np.sum(spikes.excess_s >= least_s))
         luck = binomial_tail(own, every, 1 / processes) * processes
         if luck <= (0.02 if own >= 0.8 * every else 1e-3):
             culprits.append(proc)
     return culprits
+
+
+def _least_s(sizes_s: Floats) -> float:
+    """A rank's much smaller spikes are noise beside its real pauses."""
+    return float(np.sort(sizes_s)[-_MIN_EVENTS]) / 2
 
 
 def _is_periodic(trace: Trace, spikes: _Spikes) -> bool:

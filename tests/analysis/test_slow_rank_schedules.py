@@ -5,10 +5,8 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from flopledger.simulator.nccl_files import write_inspector
-from flopledger.simulator.ranks import Operation
-
-from support import T0, blamed, has_note, only_job
+from support import T0, blamed, has_note
+from toy_ranks import Operation, judge_operations, kinds
 
 BUCKET_BYTES = 25 * 2**20
 
@@ -88,62 +86,67 @@ class Trainer:
         return self
 
 
-@pytest.fixture
-def judge(tmp_path):
-    def job(trainer, **noise):
-        write_inspector(tmp_path, trainer.operations, **noise)
-        return only_job(tmp_path)
-
-    return job
+def judge(trainer, **noise):
+    return judge_operations(trainer.operations, **noise)
 
 
 @pytest.mark.parametrize("steps", [7, 12])
-def test_a_short_pipelined_run_blames_no_victim(judge, steps):
+def test_a_short_pipelined_run_blames_no_victim(steps):
     assert blamed(judge(Trainer(16, [12]).pipelined(steps)), "slow_rank") == [12]
 
 
-def test_a_ring_that_kept_few_of_the_sends_blames_no_victim(judge):
+def test_a_ring_that_kept_few_of_the_sends_blames_no_victim():
     trainer = Trainer(16, [6]).pipelined(150, buckets=1).written_at_exit(ring=128)
     assert blamed(judge(trainer), "slow_rank") == [6]
 
 
-def test_only_the_first_of_many_buckets_waits(judge):
+def test_only_the_first_of_many_buckets_waits():
     assert blamed(judge(Trainer(4, [3]).blocking(20, buckets=32)), "slow_rank") == [3]
 
 
 @pytest.mark.parametrize("schedule", [Trainer.blocking, Trainer.overlapped])
-def test_waits_that_overlap_compute_are_not_in_the_price(judge, schedule):
+def test_waits_that_overlap_compute_are_not_in_the_price(schedule):
     trainer, twin = schedule(Trainer(8, [3]), 30), schedule(Trainer(8), 30)
     lost_gpu_s = 8 * (max(trainer.compute_s) - max(twin.compute_s))
     assert judge(trainer)["ledger"]["straggler"] == pytest.approx(lost_gpu_s, rel=0.15)
 
 
-def test_a_long_halt_hides_no_slow_rank(judge):
+def test_a_long_halt_hides_no_slow_rank():
     trainer = Trainer(8, [3]).blocking(20)
     trainer.compute_s = [now_s + 600 for now_s in trainer.compute_s]
     assert blamed(judge(trainer.blocking(20)), "slow_rank") == [3]
 
 
-def test_one_slow_host_of_two(judge):
+def test_one_slow_host_of_two():
     job = judge(Trainer(16, range(8, 16)).blocking(20))
     assert blamed(job, "slow_rank") == list(range(8, 16))
 
 
-def test_clocks_that_are_minutes_apart(judge):
+def test_clocks_that_are_minutes_apart():
     job = judge(Trainer(16, [9]).pipelined(20), clock_skew_s=300)
     assert blamed(job, "slow_rank") == [9]
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_pauses_on_ranks_at_random_make_none_of_them_slow(judge, seed):
+def test_pauses_on_ranks_at_random_make_none_of_them_slow(seed):
     trainer = Trainer(8, seed=seed)
     for _ in range(50):
         trainer.compute_s[trainer.chance.randrange(8)] += 0.5
         trainer.blocking(1)
-    assert judge(trainer)["findings"] == []
+    assert kinds(judge(trainer)) == [("pauses", [])]
 
 
-def test_noisy_records_do_not_clear_the_ranks(judge):
+def test_lost_records_hide_no_slow_rank():
     job = judge(Trainer(16, [9], by=1.1).pipelined(10), lost_share=0.2)
-    assert job["findings"] == []
+    assert kinds(job) == [("slow_rank", [9])]
+
+
+def test_noisy_records_do_not_clear_the_ranks():
+    trainer = Trainer(8)
+    for _ in range(10):
+        trainer.pace = [trainer.chance.uniform(1, 1.5) for _ in range(8)]
+        trainer.pace[3] *= 1.05
+        trainer.blocking(1)
+    job = judge(trainer)
+    assert blamed(job, "slow_rank") == []
     assert has_note(job, "too few or too noisy")
