@@ -17,6 +17,7 @@ from flopledger.analytics.traces.recorded import Recorded
 from flopledger.core.facts import COLLECTIVES, GPU_DEVICES
 from flopledger.core.frames import Frames, with_epoch_us
 from flopledger.core.hosts import short_host
+from flopledger.core.pipeline_ops import PIPELINE_OPS
 from flopledger.core.results import GPU_METRICS
 from flopledger.core.traces import PORT_SAMPLES
 
@@ -34,6 +35,7 @@ class JobTelemetry:
     recorded: Recorded = field(default_factory=Recorded)
     ports: pl.DataFrame | None = None
     sdk: list[RankTelemetry] = field(default_factory=list)
+    op_traces: list[pl.DataFrame] = field(default_factory=list)
     metrics: pl.DataFrame | None = None
     gpu_models: list[str] = field(default_factory=list)
     sampling: Sampling | None = None
@@ -116,6 +118,9 @@ def job_telemetry(job: Job, facts: Frames, streams: Mapping[int, Stream]) -> Job
         if sampled := [lengths for s in job.streams if (lengths := streams[s].sampling_us)]:
             found.sampling = Sampling(*max(sampled))
         _add_collectives(found, rows[COLLECTIVES])
+    if PIPELINE_OPS in rows:
+        found.op_traces = rows[PIPELINE_OPS].sort("stream").partition_by("stream")
+        found.ranks = max(trace["world_size"][0] for trace in found.op_traces)
     found.launches += recorded.launches(found.launches)
     found.notes += recorded.notes(bool(found.launches))
     if found.sdk:

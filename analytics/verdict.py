@@ -62,11 +62,12 @@ _COUNTERS = "DCGM or nvidia-smi samples, for the GPU's model and idle time."
 def missing_inputs(job: Job, telemetry: JobTelemetry, ledger: Counter[Entry]) -> list[str]:
     has_steps = any(not attempt.steps.is_empty() for attempt in job.attempts)
     stalled = ledger[Entry.STALL] > _SMALL_LOSS * ledger.total()
+    is_traced = telemetry.launches or telemetry.op_traces
     wanted = (
         (_STEPS, not has_steps),
         (_DUMPS, stalled and not (telemetry.dump_sets or telemetry.sdk)),
         (_SCHEDULER, not job.is_scheduled),
-        (_COLLECTIVES, not (telemetry.launches or any(len(one.calls) for one in telemetry.sdk))),
+        (_COLLECTIVES, not (is_traced or any(len(one.calls) for one in telemetry.sdk))),
         (_COUNTERS, telemetry.metrics is None),
     )
     return [text for text, is_missing in wanted if is_missing]

@@ -11,6 +11,7 @@ from flopledger.analytics.sdk.blocks import block_steps, launches_of
 from flopledger.core.facts import COLLECTIVES, RAS_RANKS, RECORDER_ENTRIES, RECORDER_GROUPS
 from flopledger.core.frames import Frames
 from flopledger.core.hosts import short_host
+from flopledger.core.pipeline_ops import PIPELINE_OPS
 from flopledger.core.traces import DATED_US, NCCL_LINES, PORT_SAMPLES, TRACE_EVENTS
 from flopledger.ingest.parsing.times import LATEST_US
 from flopledger.sql.ports import read_ports
@@ -49,7 +50,7 @@ class TelemetryReader:
             frames[COLLECTIVES] = self._store.read_traces(streams, start_us, end_us)
         if dumps := self._pieces(job, RECORDER_GROUPS.name):
             frames.update(self._store.read_dumps([piece.stream for piece in dumps]))
-        for table in (TRACE_EVENTS, NCCL_LINES, RAS_RANKS):
+        for table in (TRACE_EVENTS, NCCL_LINES, RAS_RANKS, PIPELINE_OPS):
             if pieces := self._pieces(job, table.name):
                 frames[table] = self._store.read_keys(table, "stream", [p.stream for p in pieces])
         if hosts := _hosts_in(job, frames):

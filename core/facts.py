@@ -10,6 +10,7 @@ import polars as pl
 
 from flopledger.core.frames import FLAG, ID, INT, REAL, TEXT, TIME, Table
 from flopledger.core.gpu_fields import GPU_FIELDS
+from flopledger.core.pipeline_ops import PIPELINE_OPS
 from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.core.sdk import SDK_TABLES
 from flopledger.core.traces import NCCL_LINES, PORT_SAMPLES, TRACE_EVENTS
@@ -392,6 +393,7 @@ FACT_TABLES = (
     RAS_RANKS,
     *SDK_TABLES,
     PLACE_FACTS,
+    PIPELINE_OPS,
     TRACE_EVENTS,
     NCCL_LINES,
     PORT_SAMPLES,

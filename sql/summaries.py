@@ -20,6 +20,7 @@ from flopledger.core.facts import (
     Kind,
 )
 from flopledger.core.frames import ID, REAL, Frames
+from flopledger.core.pipeline_ops import PIPELINE_OPS
 from flopledger.core.sdk import SDK_RANKS, SDK_STEPS
 from flopledger.core.traces import DATED_US, NCCL_LINES, TRACE_EVENTS, Said
 
@@ -55,6 +56,8 @@ def spans_of(facts: Frames) -> pl.DataFrame:
             spans = frame.group_by("stream").agg(
                 *_EXTENT, pl.col("host").min(), mark=pl.col("rank").first()
             )
+        elif table is PIPELINE_OPS:
+            spans = frame.select("stream").unique()
         elif table in (NCCL_LINES, RAS_RANKS):
             spans = _reports_spans(frame)
         elif table is GPU_SAMPLES:

@@ -9,6 +9,7 @@ from flopledger.simulator.formats.flight_recorder import recorder_entry
 from flopledger.simulator.megatron_log import MegatronLog
 
 import health_samples
+import pipeline_samples
 import sdk_records
 import trace_samples
 import trainer_samples
@@ -120,6 +121,7 @@ TEXT_SAMPLES = {
     "prometheus_api": json.dumps(
         prometheus_reply([(T0 + n, 600 + n) for n in range(5)], gpu="0", Hostname="n1")
     ),
+    "bytedance_meta": pipeline_samples.META,
     "dcgm_table": "timestamp,host,gpu,tensor_active,power_w\n"
     + "".join(f"{T0 + n},n1,0,0.5,{600 + n}\n" for n in range(5)),
     "event_table": "job,time,event,step,duration_s,gpus\n"
@@ -152,5 +154,6 @@ TEXT_SAMPLES = {
 SAMPLES = [
     *((name, text.encode()) for name, text in TEXT_SAMPLES.items()),
     ("flight_recorder", pickle.dumps(_dump(), 2)),
+    ("bytedance_trace", pipeline_samples.sample()),
     ("tensorboard", trainer_samples.megatron_events(last=5)),
 ]

@@ -13,6 +13,7 @@ from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.assembly.side_by_side import separate_jobs
 from flopledger.core.facts import COLLECTIVES, RECORDER_GROUPS
 from flopledger.core.frames import US_PER_S, Table, with_epoch_us
+from flopledger.core.pipeline_ops import PIPELINE_OPS
 from flopledger.core.traces import NCCL_LINES, TRACE_EVENTS
 
 _ONE_HANG_US = 1800 * US_PER_S
@@ -56,6 +57,11 @@ def bind(jobs: list[Job], pieces: Sequence[Piece], streams: Mapping[int, Stream]
             if name not in forced:
                 made.append(forced.setdefault(name, Job(name)))
             _give(piece, forced[name])
+            continue
+        if piece.source == PIPELINE_OPS.name:
+            # It holds all the ranks of a job, and no date that could tie it to another input.
+            made.append(Job(PurePosixPath(stream.path).name.partition(".")[0] or "stdin"))
+            _give(piece, made[-1])
             continue
         # The numbers in a trace's own name are its rank or its process.
         is_named = piece.gpu or stream.format in _NAMED_AFTER_THEIR_JOB

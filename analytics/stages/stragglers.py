@@ -62,8 +62,12 @@ def _corroborate(case: Case, found: Attribution, priced: Priced) -> None:
         add_gpu_evidence(finding, case.telemetry.metrics, case.job.places)
     if finding.kind == "slow_link" and finding.start_us and finding.end_us:
         searched = found.processes["host"].gather(priced.cause.searched).unique().sort()
-        hosts = finding.hosts or [case.job.places.host_of(host, finding.end_us) for host in searched]
-        finding.evidence[1:1] = case.telemetry.port_evidence(hosts, finding.start_us, finding.end_us)
+        hosts = finding.hosts or [
+            case.job.places.host_of(host, finding.end_us) for host in searched
+        ]
+        finding.evidence[1:1] = case.telemetry.port_evidence(
+            hosts, finding.start_us, finding.end_us
+        )
 
 
 def _placed(case: Case, found: Attribution, priced: list[Priced]) -> pl.DataFrame:
@@ -116,11 +120,14 @@ def _add_figures(case: Case, judged: list[Attribution]) -> None:
         else:
             continue
         took_s, needed_s = took_s + own_s, needed_s + own_s * (1 - max(share, 0))
-    if needed_s > 0:
+    is_priced = all(cause.delay_s is not None for found in judged for cause in found.causes)
+    if needed_s > 0 and is_priced:
         case.row["slowdown"] = float(took_s / needed_s)
     traces = [found.trace for found in judged if found.trace]
     if traces and all(attempt.steps.is_empty() for attempt in case.attempts):
-        counts = (len(t.steps) if t.end_us is None else t.steps[-1] - t.steps[0] + 1 for t in traces)
+        counts = (
+            len(t.steps) if t.end_us is None else t.steps[-1] - t.steps[0] + 1 for t in traces
+        )
         case.row.setdefault("steps", int(sum(counts)))
         case.row.setdefault("median_step_s", float(median(s for t in traces for s in t.step_s)))
 

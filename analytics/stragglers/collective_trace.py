@@ -91,7 +91,9 @@ def _on_common_steps(stages: dict[int, Folded]) -> dict[int, Folded]:
     lead = max(stages.values(), key=lambda folded: len(folded.steps))
     step_s = float(median(lead.end_s - lead.begin_s))
     for stage, folded in stages.items():
-        nearest = np.searchsorted(lead.end_s, folded.end_s - step_s / 2).clip(0, len(lead.steps) - 1)
+        nearest = np.searchsorted(lead.end_s, folded.end_s - step_s / 2).clip(
+            0, len(lead.steps) - 1
+        )
         shifts, votes = np.unique(lead.steps[nearest] - folded.steps, return_counts=True)
         shift, by_last = shifts[votes.argmax()], lead.steps[-1] - folded.steps[-1]
         # Further apart than that, it is the clocks that differ.
@@ -112,7 +114,9 @@ def _count_waits(
             waits_s[stage][:, slots] -= party.transfer_s[:, :, own]
             offset += len(own)
             if party.link is not None:
-                transfers.links[party.link].exposed_share = 1 - programs[stage].is_hidden[slots].mean()
+                transfers.links[party.link].exposed_share = (
+                    1 - programs[stage].is_hidden[slots].mean()
+                )
     for stage, program in programs.items():
         wait_s = waits_s[stage][:, [kernel[0] for kernel in program.kernels]].clip(0)
         wait_s = np.where(np.isnan(wait_s), mean(wait_s, axis=0), wait_s)

@@ -38,7 +38,9 @@ def with_waits(folded: Folded, layout: Layout, hosts: NDArray[Any]) -> Folded:
 def _ahead_s(folded: Folded, hosts: NDArray[Any]) -> Floats:
     """How late a rank is at every one of its calls, if the rest of its host is as late."""
     late_s = median(folded.start_s - median(folded.start_s, axis=2)[..., None], axis=0)
-    always_s = filled(np.take_along_axis(late_s, np.abs(filled(late_s, 1e9)).argmin(0)[None], 0), 0)[0]
+    always_s = filled(
+        np.take_along_axis(late_s, np.abs(filled(late_s, 1e9)).argmin(0)[None], 0), 0
+    )[0]
     if len(set(hosts)) == 1 and hosts[0]:
         return np.zeros_like(always_s)
     # With no hosts named, neighbouring ranks are the ones that may share a clock.

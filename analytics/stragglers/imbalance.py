@@ -31,7 +31,8 @@ def _evened(stage: Stage, work_s: Floats, kept: float) -> Floats:
     if stage.mates is not None:
         own_s = np.nanmean(stage.mates.split(work_s), axis=-1)[..., stage.mates.of]
     mean_s = work_s.mean(axis=2, keepdims=True)
-    return filled(work_s * ratio(mean_s + kept * (own_s - mean_s), own_s), work_s)
+    even_s = filled(work_s * ratio(mean_s + kept * (own_s - mean_s), own_s), work_s)
+    return np.where(stage.holds_experts[:, None], work_s, even_s)
 
 
 def find_expert_imbalance(trace: Trace, world: World) -> Verdict:

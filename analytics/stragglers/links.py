@@ -4,7 +4,7 @@ A slow GPU arrives late and then transfers as fast as any. A slow link lengthens
 even for the last to arrive. One group cannot show which of its links it is; groups that cross can.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,9 @@ from flopledger.analytics.stragglers.trace import Link, Trace, World
 _MIN_EXCESS = 0.4
 _MIN_COST_UNLOCATED = 0.005
 _MAX_NAMED = 8
+_FAST = 1.15
+# More than two 800 Gb/s ports carry: hosts that reach it share an NVLink domain.
+_NVLINK_BYTES_PER_S = 2e11
 _LOCAL_ROLES = (Role.TENSOR, Role.EXPERT)
 
 Names = NDArray[Any]
@@ -47,7 +50,9 @@ def find_slow_links(trace: Trace, world: World, domains: Names) -> Verdict:
     for own in (misplaced, broken):
         if not own:
             continue
-        cause = _placement(trace, own, domains) if own is misplaced else _slow_link(trace, own, domains)
+        cause = (
+            _placement(trace, own, domains) if own is misplaced else _slow_link(trace, own, domains)
+        )
         fixed = _without(world, own, trace.links)
         cause.delay_s = trace.saving(world, fixed)
         least = -1 if cause.hosts else _MIN_COST_UNLOCATED
@@ -78,7 +83,9 @@ def _are_alike(one: Link, other: Link) -> bool:
 def _slow_groups(trace: Trace, at: int) -> list[_Slow]:
     link = trace.links[at]
     cost_s = _cost_s(link)
-    pooled_s = np.concatenate([_cost_s(k) for k in trace.links if k is link or _are_alike(link, k)], 1)
+    pooled_s = np.concatenate(
+        [_cost_s(k) for k in trace.links if k is link or _are_alike(link, k)], 1
+    )
     # One bad host slows every rail that it is on, so the fast groups set the standard.
     like_s = np.fmin(quantile(cost_s, 0.3, axis=1), quantile(pooled_s, 0.3, axis=1))
     excess = ratio(cost_s, like_s[:, None]) - 1
@@ -150,8 +157,12 @@ def _listed(trace: Trace, procs: Ints) -> str:
 
 def _placement(trace: Trace, slow: list[_Slow], domains: Names) -> Cause:
     named, times, first, last = _tally(trace, slow)
-    worst = max(slow, key=lambda one: (trace.links[one.link].role in _LOCAL_ROLES, one.stretch.level))
-    on_rails = trace.links[worst.link].role not in _LOCAL_ROLES and _crosses_rails(trace, worst.procs)
+    worst = max(
+        slow, key=lambda one: (trace.links[one.link].role in _LOCAL_ROLES, one.stretch.level)
+    )
+    on_rails = trace.links[worst.link].role not in _LOCAL_ROLES and _crosses_rails(
+        trace, worst.procs
+    )
     how = "cross rails" if on_rails else "span more NVLink domains than their like"
     return Cause(
         "placement",
@@ -170,9 +181,10 @@ def _all_split(trace: Trace, domains: Names) -> list[Cause]:
     room = max(Counter(domains).values())
     for link in trace.links:
         if link.role in _LOCAL_ROLES and all(domains) and len(link.groups[0]) <= room:
-            bytes_per_s = median(ratio(link.size_bytes, link.transfer_s)) * len(link.groups[0])
-            # No network port is that fast, so those hosts share an NVLink domain.
-            if min(_spread(group, domains) for group in link.groups) > 1 and bytes_per_s < 4e11:
+            shares = len(link.groups[0]) if link.op in ("AllGather", "ReduceScatter") else 1
+            bytes_per_s = median(ratio(link.size_bytes, link.transfer_s)) * shares
+            is_slow = 0 < bytes_per_s < _NVLINK_BYTES_PER_S
+            if is_slow and min(_spread(group, domains) for group in link.groups) > 1:
                 cause = Cause("placement", INDIRECT, 0, len(trace.steps))
                 cause.what = f"Every {link.role} group spans hosts, though it would fit in one"
                 cause.advice = "Order the ranks so that each such group stays within one host."
@@ -201,11 +213,13 @@ def _slow_link(trace: Trace, slow: list[_Slow], domains: Names) -> Cause:
         cause.evidence.append("Those groups have nothing else in common that a fast one lacks.")
     else:
         around = np.unique(np.concatenate([one.procs for one in slow]))
-        listed = _listed(trace, around[np.isin(hosts[around], shared_hosts)] if shared_hosts else around)
+        listed = _listed(
+            trace, around[np.isin(hosts[around], shared_hosts)] if shared_hosts else around
+        )
         cause.confidence = INDIRECT if len(slow) < sum(len(k.groups) for k in trace.links) else WEAK
         cause.what = f"A slow link makes the transfers of {named} take {times:.1f} times as long"
         cause.advice = (
-            "The traces cannot tell which link it is. Import the hosts' port counters, or run "
+            "The traces cannot tell which link it is. Import port counters, or run "
             f"nccl-tests on halves of {listed or 'those groups'}."
         )
         cause.searched = around.tolist()
@@ -213,17 +227,16 @@ def _slow_link(trace: Trace, slow: list[_Slow], domains: Names) -> Cause:
 
 
 def _shared(trace: Trace, slow: list[_Slow], names: Names, domains: Names) -> list[Any]:
-    """The processes or hosts that are in every slow group, and in no fast one on the same fabric."""
+    """The processes or hosts that are in every slow group, and in no fast one like it."""
     common = set.intersection(*(set(names[one.procs].tolist()) for one in slow))
-    is_remote = {_spread(one.procs, domains) > 1 for one in slow}
-    slow_groups = defaultdict(set)
-    for one in slow:
-        slow_groups[trace.links[one.link].role].add(tuple(one.procs.tolist()))
-    is_process = names.dtype != object
-    for link in trace.links if is_process and len(common) > 1 else ():
+    if names.dtype == object or len(common) < 2:
+        return sorted(common)
+    # A host has many links, but a rank has one to the network and one within its host.
+    is_remote = any(_spread(one.procs, domains) > 1 for one in slow)
+    for link in trace.links:
         costs_s = median(_cost_s(link), axis=0)
-        for group, cost_s in zip(link.groups, costs_s, strict=True):
-            is_judged = len(link.groups) > 1 and cost_s < 1.15 * quantile(costs_s, 0.3)
-            if is_judged and tuple(group.tolist()) not in slow_groups[link.role]:
-                common -= set(group.tolist()) if {_spread(group, domains) > 1} == is_remote and len(slow_groups[link.role]) else set()
+        is_fast = (costs_s < _FAST * quantile(costs_s, 0.3)) & (len(link.groups) > 1)
+        for at in np.flatnonzero(is_fast) if any(trace.links[s.link] is link for s in slow) else ():
+            if (_spread(link.groups[at], domains) > 1) == is_remote:
+                common -= set(link.groups[at].tolist())
     return sorted(common)

@@ -42,7 +42,9 @@ class _Replay:
             meetings.append(Meeting(met, shapes[shape]))
             # The last to arrive does not wait, so no shared clock is needed to find the transfer.
             least_s = self.own_s[list(met)].min(axis=0)
-            self.own_s[list(met)] = least_s.min(axis=1, keepdims=True) if joins_replicas else least_s
+            self.own_s[list(met)] = (
+                least_s.min(axis=1, keepdims=True) if joins_replicas else least_s
+            )
             met = tuple(sorted(met, key=lambda at: not ops[at].name.endswith("-send")))
             first = ops[met[0]]
             if first.name in (GATHER, SCATTER) or (len(met) == 2 and first.name.endswith("-send")):
@@ -103,7 +105,9 @@ def op_trace(rows: pl.DataFrame) -> Trace:
             "The trace's operations fit no known pipeline schedule, so it cannot be replayed."
         ) from None
     if not all(replay.work):
-        raise UnusableTraceError("The trace times no compute in some stage, so it cannot be judged.")
+        raise UnusableTraceError(
+            "The trace times no compute in some stage, so it cannot be judged."
+        )
     members = np.arange(stages * replicas).reshape(stages, replicas)
     took_s = _step_s(rows)
     trace = Trace(

@@ -16,7 +16,7 @@ _OPENING_SHARE = 0.3
 
 def triggers(gaps_s: Floats, material_s: float) -> Flags:
     """The slots that some rank reaches by working, and not only by finishing the one before."""
-    return np.asarray(np.fmax.reduce(median(gaps_s, axis=0), axis=1) > material_s)
+    return np.asarray(median(np.fmax.reduce(gaps_s, axis=2), axis=0) > material_s)
 
 
 def opening_slot(gaps_s: Floats, is_trigger: Flags) -> int:

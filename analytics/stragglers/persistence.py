@@ -13,6 +13,8 @@ _MIN_COLUMNS_FOR_SPREAD = 6
 # The chance that a healthy job has a suspect, allowed to each of the tests.
 _MAX_LUCK = 1e-3
 _MAX_FAST_SHARE = 0.2
+# In variances of one step: a likelihood ratio of about 50.
+_RAMP_MARGIN = 8
 
 
 class Stretch(NamedTuple):
@@ -94,7 +96,9 @@ def binomial_tail(least: int, tries: int, chance: float) -> float:
     if least <= tries * chance:
         return 1.0
     counts = np.arange(least, tries + 1)
-    ways = [math.lgamma(tries + 1) - math.lgamma(n + 1) - math.lgamma(tries - n + 1) for n in counts]
+    ways = [
+        math.lgamma(tries + 1) - math.lgamma(n + 1) - math.lgamma(tries - n + 1) for n in counts
+    ]
     logs = ways + counts * math.log(chance) + (tries - counts) * math.log1p(-chance)
     return float(np.exp(logs).sum())
 
@@ -109,12 +113,12 @@ def ramp_start(excess: Floats, steps: Floats) -> int | None:
     centred = values - values.mean()
     total, before = float(centred @ centred), np.arange(1, count)
     jump_error = total - float(np.max(np.cumsum(centred)[:-1] ** 2 * count / before / before[::-1]))
-    best, least = None, jump_error / 2
+    best, least = None, jump_error / (1 + _RAMP_MARGIN / count)
     for start in np.unique(np.linspace(0, count - 1.5 * MIN_STEPS, 16).astype(int)):
         ramp = np.maximum(at - at[start], 0)
         ramp = ramp - ramp.mean()
         rise = float(ramp @ centred)
         error = total - rise**2 / float(ramp @ ramp)
-        if rise > 0 and error < least and error < total / 4:
+        if rise > 0 and error < least and error < total / 3:
             best, least = int(seen[start]), error
     return best

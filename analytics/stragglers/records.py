@@ -11,6 +11,7 @@ _COLUMNS = (
     *("end_us", "duration_us", "description"),
 )
 _CONSISTENT = 0.99
+_WRITE_DELAY_US = 1000
 
 
 @dataclass
@@ -63,7 +64,8 @@ def _join_exchanges(rows: pl.DataFrame) -> pl.DataFrame:
         return rows
     lane, seq, op = ("proc", "comm"), pl.col("seq"), pl.col("op")
     duration_us, end_us = pl.col("duration_us"), pl.col("end_us")
-    is_apart = end_us - duration_us * 0.75 > end_us.shift(1)
+    slack_us = 0.75 * duration_us.shift(1) + (duration_us / 4).clip(upper_bound=_WRITE_DELAY_US)
+    is_apart = (end_us - duration_us).diff() > slack_us
     is_new_lane = (pl.col("proc").diff() != 0) | (pl.col("comm").diff() != 0)
     sends = sends.sort(*lane, "seq").with_columns(opens=(is_apart | is_new_lane).fill_null(True))
     lanes = sends.group_by(lane).agg(
@@ -115,7 +117,9 @@ def _number_kernels(sends: pl.DataFrame) -> pl.DataFrame:
     """By their numbers where each kernel has as many operations, and else by counting them."""
     seq, lane = pl.col("seq"), ("proc", "comm")
     firsts = sends.filter("opens").with_columns(stride=seq.diff().over(lane))
-    strides = firsts.filter(pl.col("stride") > 0).group_by("comm").agg(pl.col("stride").mode().min())
+    strides = (
+        firsts.filter(pl.col("stride") > 0).group_by("comm").agg(pl.col("stride").mode().min())
+    )
     phases = (
         firsts.drop("stride")
         .join(strides, on="comm")

@@ -30,10 +30,14 @@ def follow_faults(launches: Sequence[Verdicts]) -> None:
             elif on_rank:
                 _moved(old, on_rank[0])
             elif after.hosts.isdisjoint(old.hosts):
-                old.evidence.append("The job restarted on other hosts, and the fault did not follow.")
+                old.evidence.append(
+                    "The job restarted on other hosts, and the fault did not follow."
+                )
             else:
                 old.evidence.append("After a restart the same host kept pace.")
-                old.action = "Nothing now, since a restart cured it. Test the host if it comes back."
+                old.action = (
+                    "Nothing now, since a restart cured it. Test the host if it comes back."
+                )
 
 
 def _stayed(old: Finding, new: Finding) -> None:

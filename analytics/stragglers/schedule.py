@@ -6,7 +6,7 @@ from graphlib import CycleError
 import numpy as np
 
 from flopledger.analytics.stragglers.replay import Graph, Meeting, Node, latest
-from flopledger.analytics.stragglers.robust import Floats, median, ratio
+from flopledger.analytics.stragglers.robust import Floats, filled, median, ratio
 from flopledger.analytics.stragglers.timeline import Program
 from flopledger.analytics.stragglers.trace import Link, Stage, World
 from flopledger.analytics.stragglers.transfers import Transfers
@@ -115,7 +115,8 @@ def summed_saving(
     )
     if any(stage.hides_waits for stage in stages):
         # The others' work includes their waiting, which would shrink too.
-        saved_s = latest([was - now for was, now in zip(was_s, is_s, strict=True)])
+        floors_s = map(_with_luck, stages, after.work_s, is_s)
+        saved_s = latest([was - now for was, now in zip(was_s, floors_s, strict=True)]).clip(0)
     else:
         saved_s = latest(was_s) - latest(is_s)
     by_role: dict[str, dict[int, Floats]] = {}
@@ -125,3 +126,12 @@ def summed_saving(
             own = by_role.setdefault(link.role, {})
             own[link.stage] = own.get(link.stage, 0) + less_s * link.exposed_share
     return saved_s + sum(np.max(list(own.values()), axis=0) for own in by_role.values())
+
+
+def _with_luck(stage: Stage, work_s: Floats, by_group_s: Floats) -> Floats:
+    """No group ends a step before the one that waited longest for its own ranks."""
+    if stage.mates is None:
+        return by_group_s
+    mean_s = np.nanmean(stage.mates.split(work_s), axis=-1).sum(axis=1)
+    luck = filled(ratio(by_group_s, mean_s), 1)
+    return np.asarray(by_group_s * luck.max(axis=1, keepdims=True) / luck)

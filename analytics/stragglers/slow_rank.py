@@ -94,7 +94,9 @@ def find_slow_ranks(trace: Trace, world: World) -> Verdict:
         is_clear = all(
             min(_least_visible(view) for view in own if view is not None) < 0.06 for own in views
         )
-        return Verdict([], world, tuple(dict.fromkeys(notes)) or (_NOBODY if is_clear else _BLURRED,))
+        return Verdict(
+            [], world, tuple(dict.fromkeys(notes)) or (_NOBODY if is_clear else _BLURRED,)
+        )
     fixed = _without(world, suspects)
     groups = _by_host(trace, suspects)
     causes = [_cause(trace, group) for group in groups]

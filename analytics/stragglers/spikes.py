@@ -88,9 +88,14 @@ def find_spikes(trace: Trace, world: World, is_explained: Flags) -> Verdict:
     elif culprits:
         hosts = trace.hosts
         names = np.array([host or str(proc) for proc, host in enumerate(hosts)])[spikes.proc]
-        own = [spikes.where(is_culprits & (names == name)) for name in np.unique(names[is_culprits])]
+        own = [
+            spikes.where(is_culprits & (names == name)) for name in np.unique(names[is_culprits])
+        ]
         charge([_pauses(trace, one) for one in own], own, _MIN_COST_OF_ONE_RANK)
     rest = spikes.where(~is_culprits & spikes.is_plain & (spikes.excess_s >= _MIN_PAUSE_S))
+    if any(stage.hides_waits for stage in trace.stages):
+        # The others stood still too, waiting for it.
+        rest = rest.where(~np.isin(rest.step, spikes.step[is_culprits]))
     if trace.trusts_clocks:
         # With no durations, a slow transfer looks like a stall on all its ranks.
         rest = rest.where(~rest.with_stage)
@@ -125,7 +130,10 @@ def _in_stage(trace: Trace, at: int, work_s: Floats) -> _Spikes:
         common_s = quantile(excess_s, 0.5, axis=2)
         off_s = np.moveaxis(np.abs(excess_s - common_s[..., None]), 1, 0).reshape(slots, -1)
         apart_s = quantile(off_s, 0.8, axis=1) / 1.28
-        is_alone = top_s - np.take_along_axis(common_s, slot, axis=1) >= _MIN_SIGMAS_OF_A_CULPRIT * apart_s[slot]
+        is_alone = (
+            top_s - np.take_along_axis(common_s, slot, axis=1)
+            >= _MIN_SIGMAS_OF_A_CULPRIT * apart_s[slot]
+        )
     else:
         is_alone = top_s >= _MIN_SIGMAS_OF_A_CULPRIT * apart_s[slot]
     is_plain = top_s >= _MIN_SIGMAS * noise_s[slot]
@@ -141,6 +149,8 @@ def _in_stage(trace: Trace, at: int, work_s: Floats) -> _Spikes:
         with_mates = filled(stage.mates.median_of_others(sizes_s), 0) > sizes_s / 3
     others = (is_spike.sum(axis=1, keepdims=True) - 1) / max(members - 1, 1)
     with_stage = np.broadcast_to(others >= 0.5, is_spike.shape)
+    if stage.hides_waits and stage.mates is not None:
+        with_stage = with_stage & with_mates
     step, member = np.nonzero(is_spike)
     return _Spikes(
         np.full(len(step), at),
@@ -161,7 +171,9 @@ def _culprits(trace: Trace, spikes: _Spikes) -> list[int]:
     hides = np.array([stage.hides_waits for stage in trace.stages])[spikes.stage]
     has_mates = np.array([stage.mates is not None for stage in trace.stages])[spikes.stage]
     # A group that stops together is waiting for its data, or for something unrecorded.
-    is_own = np.where(hides, has_mates & ~spikes.with_mates, ~(spikes.with_mates & spikes.loads_data))
+    is_own = np.where(
+        hides, has_mates & ~spikes.with_mates, ~(spikes.with_mates & spikes.loads_data)
+    )
     processes = sum(len(stage.members) for stage in trace.stages)
     procs, counts = np.unique(spikes.proc[is_own], return_counts=True)
     culprits = []
@@ -169,7 +181,7 @@ def _culprits(trace: Trace, spikes: _Spikes) -> list[int]:
         sizes_s = spikes.excess_s[is_own & (spikes.proc == proc)]
         least_s = _least_s(sizes_s)
         own = int(np.sum(sizes_s >= least_s))
-        every = int(np.sum(spikes.excess_s >= least_s))
+        every = int(np.sum((spikes.excess_s >= least_s) & (is_own | ~hides)))
         luck = binomial_tail(own, every, 1 / processes) * processes
         if luck <= (0.02 if own >= 0.8 * every else 1e-3):
             culprits.append(proc)
@@ -225,7 +237,11 @@ def _unseen_s(trace: Trace, groups: list[_Spikes]) -> Floats:
     longer_s = trace.step_s - quantile(trace.step_s, 0.3)
     is_unseen = np.zeros(len(longer_s), bool)
     for spikes in groups:
-        stage, member, size_s = trace.stages[spikes.stage[0]], spikes.member[0], np.median(spikes.excess_s)
+        stage, member, size_s = (
+            trace.stages[spikes.stage[0]],
+            spikes.member[0],
+            np.median(spikes.excess_s),
+        )
         is_lost = np.isnan(stage.work_s[:, np.unique(spikes.slot), member]).any(axis=1)
         is_unseen |= is_lost & (longer_s > size_s / 2) & (longer_s < 2 * size_s)
     is_unseen[np.concatenate([spikes.step for spikes in groups])] = False

@@ -70,7 +70,9 @@ def read_program(folded: Folded, layout: Layout, number: int) -> Program:
         work_s,
         np.zeros(work_s[:, 0].shape),
         loads_data=np.array([role in fetches for role in before]),
-        holds_experts=_between_exchanges([folded.slots[k[0]].op for k in kernels], work_s, material_s),
+        holds_experts=_between_exchanges(
+            [folded.slots[k[0]].op for k in kernels], work_s, material_s
+        ),
         mates=next(iter(groups(Role.TENSOR)), None),
         replicas=groups(Role.DATA),
         hides_waits=layout.hides_pipeline
@@ -146,7 +148,9 @@ def _gaps(
     if may_overlap:
         lasts = np.diff(sample(done_s), axis=0)
         # An operation that can outlast the next must be known too.
-        for at in np.flatnonzero(ratio(np.sum(lasts < -tolerance_s, 1), np.sum(lasts < np.inf, 1)) > 0):
+        for at in np.flatnonzero(
+            ratio(np.sum(lasts < -tolerance_s, 1), np.sum(lasts < np.inf, 1)) > 0
+        ):
             done_s[:, at + 1] = np.maximum(done_s[:, at + 1], done_s[:, at])
         done_s = np.where(np.isnan(done_s), np.nan, np.fmax.accumulate(done_s, axis=1))
     work_s = np.maximum(begun_s - _one_back(done_s, folded.steps), 0).astype(np.float32)
@@ -205,4 +209,13 @@ def _with_lost_ends(folded: Folded, layout: Layout) -> Floats:
             later_s = median((seen_s - shared_s).reshape(-1, len(groups.of)), axis=0)
             shared_s = groups.lowest(seen_s - later_s)[..., groups.of] + later_s
             end_s[:, own] = filled(seen_s, shared_s) + folded.ahead_s
+        own = [at for at, s in enumerate(folded.slots) if s.kind == kind and s.op == "AllToAll"]
+        if own:
+            # A rank that lost the records of its slowest peer seems to have left early.
+            groups = Groups(layout.column(kind)[folded.members])
+            seen_s = end_s[:, own] - folded.ahead_s
+            shared_s = groups.median_of_others(seen_s)
+            transfer_s = groups.lowest(folded.duration_s[:, own])[..., groups.of]
+            is_early = ~(seen_s > shared_s - 2 * transfer_s - _WRITE_DELAY_S)
+            end_s[:, own] = np.where(is_early, filled(shared_s, seen_s), seen_s) + folded.ahead_s
     return end_s

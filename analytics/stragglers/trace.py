@@ -10,7 +10,15 @@ import polars as pl
 from numpy.typing import NDArray
 
 from flopledger.analytics.stragglers.layout import Role
-from flopledger.analytics.stragglers.robust import Flags, Floats, Groups, Ints, filled, median, ratio
+from flopledger.analytics.stragglers.robust import (
+    Flags,
+    Floats,
+    Groups,
+    Ints,
+    filled,
+    median,
+    ratio,
+)
 from flopledger.core.frames import US_PER_S
 
 _MAX_GUESS = 3

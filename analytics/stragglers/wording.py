@@ -117,7 +117,9 @@ def _price(finding: Finding, cause: Cause, found: Attribution, gpus: int) -> flo
         share = min(delay_s / judged_s, _MAX_SHARE)
         if span_us:
             # What the judged steps show is taken to hold for those between and beside them.
-            edges_us = span_us[1] - span_us[0] - (trace.ends_us[during][-1] - trace.starts_us[during][0])
+            edges_us = (
+                span_us[1] - span_us[0] - (trace.ends_us[during][-1] - trace.starts_us[during][0])
+            )
             scale = (steps[-1] - steps[0] + 1) / len(steps) + edges_us / US_PER_S / judged_s
             delay_s *= float(scale)
             if scale > 1.5:

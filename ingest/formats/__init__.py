@@ -6,6 +6,7 @@ from typing import Any
 from flopledger.core.errors import InputError
 from flopledger.ingest.formats import (
     amd_exporter,
+    bytedance,
     contract_table,
     dcgm_diag,
     dcgm_exporter,
@@ -66,6 +67,8 @@ _LOG_FORMATS = (
 # The first match wins. Logs come last, because recognising one can take a pass over all of it.
 FORMATS = (
     tensorboard.FORMAT,
+    bytedance.FORMAT,
+    bytedance.META_FORMAT,
     sdk.FORMAT,
     profiler_trace.FORMAT,
     flight_recorder.FORMAT,
@@ -99,7 +102,7 @@ FORMATS = (
     job_stderr.FORMAT,
     nccl_log.FORMAT,
 )
-_BINARY_FORMATS = (tensorboard.FORMAT, flight_recorder.FORMAT)
+_BINARY_FORMATS = (tensorboard.FORMAT, bytedance.FORMAT, flight_recorder.FORMAT)
 
 
 def line_formats(patterns: Patterns = ()) -> tuple[Format, ...]:
