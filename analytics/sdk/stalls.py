@@ -13,8 +13,7 @@ from flopledger.core.places import Places
 from flopledger.core.remedies import describe
 from flopledger.core.sdk import PHASES
 
-# A save, an evaluation or a first compilation is rightly slow, so it gets this long.
-PAUSE_PATIENCE_S = 300
+_USUAL_TIMEOUT_S = 600  # PyTorch's for NCCL
 _IDLE_PERIOD_S = 4
 _MAX_STACKS = 3
 
@@ -31,23 +30,24 @@ def find_stall(launch: SdkLaunch, places: Places, *, has_failed: bool) -> Findin
     grace_us = (2 * pl.col("period_s").clip(_IDLE_PERIOD_S)) * US_PER_S
     is_silent = pl.col("time_us") + grace_us < launch.last_heard_us
     silent, active = others.filter(is_silent), others.filter(~is_silent)
-    if not has_failed and (len(active) > len(stalled) or _may_be_a_pause(launch, stalled, active)):
+    if not has_failed and len(active) > len(stalled):
         return None
-    finding = _by_collectives(stalled) or _by_silence(silent, stalled) or _by_stacks(stalled)
-    if len(active) and not has_failed and not finding.ranks:
-        return None  # their reports are on the way, or they are at work
+    # A save, an evaluation or a first compilation is rightly slow. It is a hang only once it keeps
+    # other ranks in a collective for so long that they are about to time out.
+    is_slow_by_nature = pl.col("doing").is_in(PHASES) | (pl.col("steps") == 0)
+    is_pause = pl.concat([stalled, active]).select(is_slow_by_nature.any()).item()
+    timeout_s = stalled.select(pl.col("timeout_s").min()).item() or _USUAL_TIMEOUT_S
+    if is_pause and launch.last_heard_us - since_us < timeout_s / 2 * US_PER_S:
+        return None
+    finding = _by_collectives(stalled) or _by_silence(silent, stalled)
+    # Outside every step, the trainer may simply be doing something else.
+    if not finding and not is_pause and stalled["doing"].ne("").any():
+        finding = _by_stacks(stalled)
+    if not finding or (len(active) and not has_failed and not finding.ranks):
+        return None  # the reports of the active are on the way, or they are at work
     finding.start_us, finding.end_us = since_us, launch.last_heard_us
     _add_places_and_stacks(finding, launch, stalled, places)
     return finding
-
-
-def _may_be_a_pause(launch: SdkLaunch, stalled: pl.DataFrame, active: pl.DataFrame) -> bool:
-    is_slow_by_nature = pl.col("doing").is_in(PHASES) | (pl.col("steps") == 0)
-    if not pl.concat([stalled, active]).select(is_slow_by_nature.any()).item():
-        return False
-    timeout_s = stalled["timeout_s"].drop_nulls().sort().head(1).to_list()
-    patience_s = min([PAUSE_PATIENCE_S, *(seconds / 2 for seconds in timeout_s)])
-    return bool(launch.last_heard_us - stalled["stalled_us"].sort()[0] < patience_s * US_PER_S)
 
 
 def _by_collectives(stalled: pl.DataFrame) -> Finding | None:

@@ -79,7 +79,10 @@ class Recorder:
 
     def begin_wait(self) -> tuple[str, int] | None:
         """A prefetching thread's wait blocks nothing, and one within a phase is that phase's."""
-        if self.doing not in ("", STEP) or get_ident() != self.thread:
+        if get_ident() != self.thread:
+            return None
+        if self.doing not in ("", STEP):
+            self.progress_ns = monotonic_ns()
             return None
         outer, self.doing = self.doing, DATA_WAIT
         return outer, monotonic_ns()

@@ -14,6 +14,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
+from typing import Any
 
 from flopledger_sdk._warnings import harmless
 
@@ -42,7 +43,10 @@ class _Watch:
     def __init__(self, flush: Callable[[bool], None]) -> None:
         self._flush = flush
         self._pid = os.getpid()
-        self._previous = signal.getsignal(signal.SIGTERM)
+        self._previous: Any = signal.getsignal(signal.SIGTERM)
+        # A trainer that saved an earlier run's handler may have put it back.
+        if isinstance(earlier := getattr(self._previous, "__self__", None), _Watch):
+            self._previous = earlier._previous
         self._reset = ctypes.CDLL(None).signal
         self._heard, self._told = os.pipe()
         os.set_blocking(self._told, False)
@@ -50,7 +54,9 @@ class _Watch:
         if others != -1:  # an event loop's
             signal.set_wakeup_fd(others)
         threading.Thread(target=self._listen, name="flopledger-sigterm", daemon=True).start()
-        if callable(self._previous) or (self._previous == signal.SIG_DFL and others == -1):
+        # A container's first process does not die of a signal that it has no handler for.
+        would_die = self._previous == signal.SIG_DFL and self._pid != 1
+        if callable(self._previous) or (would_die and others == -1):
             signal.signal(signal.SIGTERM, self._handle)
 
     def stop(self) -> None:

@@ -289,11 +289,42 @@ def test_a_rank_that_falls_silent_while_the_others_wait_is_named():
 
 
 @pytest.mark.parametrize(
-    ("seconds", "timeout_s", "is_a_hang"), [(200, 600, False), (301, 1800, True), (51, 100, True)]
+    ("seconds", "timeout_s", "is_a_hang"), [(200, 600, False), (800, 1800, False), (51, 100, True)]
 )
 def test_a_long_save_is_a_hang_only_in_time_to_beat_the_timeout(seconds, timeout_s, is_a_hang):
     launch = Launch().steps(range(5)).stall(seconds, 0, doing="checkpoint", timeout_s=timeout_s)
     assert Result(launch, now_s=16 + seconds).blamed == [("hang", [0])] * is_a_hang
+
+
+@pytest.mark.parametrize(("doing", "is_a_hang"), [("step", True), ("eval", False), ("", False)])
+def test_a_lone_process_hangs_only_in_a_step(doing, is_a_hang):
+    launch = Launch(1).steps(range(5)).stall(3000, 0, doing=doing)
+    assert Result(launch, now_s=3016).blamed == [("hang", [0])] * is_a_hang
+
+
+MEGATRON = {"num_layers": "2", "hidden_size": "32", "num_attention_heads": "2", "fp8": "hybrid"}
+MEGATRON |= {
+    "ffn_hidden_size": "128",
+    "padded_vocab_size": "64",
+    "seq_length": "16",
+    "bf16": "True",
+}
+
+
+@pytest.mark.parametrize(
+    ("settings", "flops", "precision"),
+    [
+        ({"megatron_arguments": MEGATRON}, 6 * (2 * (12 * 32**2 + 16 * 32) + 32 * 64), "fp8"),
+        ({"flops_per_token": "1e9", "precision": "bf16-mixed"}, 1e9, "bf16"),
+        ({"model_config": {"n_layer": 2}}, None, "bf16"),
+    ],
+)
+def test_other_ways_to_state_the_model(settings, flops, precision):
+    launch = Launch().steps(range(3)).end()
+    launch.settings = settings
+    found = Result(launch)
+    assert (found.job["flops_per_token"], found.job["precision"]) == (flops, precision)
+    assert ("has no model_type" in found.notes) == (flops is None)
 
 
 @pytest.mark.parametrize(
