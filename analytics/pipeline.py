@@ -44,7 +44,15 @@ from flopledger.core.sdk import SDK_RANKS, SDK_STEPS
 
 NO_OPTIONS = Options()
 _OF_HOSTS = ("gpu_metrics", "kernel_log")
-_UTC_FORMATS = ("nccl_inspector", "flight_recorder", "dcgm_table", "event_table", "sdk", "mllog")
+_UTC_FORMATS = (
+    "nccl_inspector",
+    "flight_recorder",
+    "profiler_trace",
+    "dcgm_table",
+    "event_table",
+    "sdk",
+    "mllog",
+)
 
 
 def _raise(name: str, error: Exception) -> None:

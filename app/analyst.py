@@ -48,6 +48,7 @@ from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.core.places import Places
 from flopledger.core.results import GPU_METRICS
 from flopledger.core.sdk import SDK_RANKS
+from flopledger.core.traces import NCCL_LINES, TRACE_EVENTS
 from flopledger.sql import publishing
 from flopledger.sql.store import Store
 from flopledger.sql.upkeep import RETENTION_STATE
@@ -333,7 +334,8 @@ class _Touches:
 def _has_expired(job: Job, telemetry: Frames, before_us: int) -> bool:
     """A job that was redone since it ended has a recent run, though its telemetry is gone."""
     is_old = all((attempt.end_us or 0) < before_us for attempt in job.attempts)
-    tables = (table for table in (COLLECTIVES, GPU_METRICS, RECORDER_GROUPS) if table in telemetry)
+    expiring = (COLLECTIVES, GPU_METRICS, RECORDER_GROUPS, TRACE_EVENTS, NCCL_LINES)
+    tables = (table for table in expiring if table in telemetry)
     return before_us > 0 and is_old and any(telemetry[table].is_empty() for table in tables)
 
 
