@@ -29,7 +29,7 @@ from flopledger.ingest.reading import Fact, Format, Reading
 from flopledger.ingest.source import Source
 
 VERSION = 1
-SIGNATURE = re.compile(r'\s*\{\s*"flopledger_sdk"\s*:')
+_SIGNATURE = re.compile(r'^\s*\{.*?"flopledger_sdk"\s*:', re.MULTILINE)
 _STATES = ("", "COMPLETED", "FAILED", "CANCELLED")
 _TEXTS = ("host", "cluster", "attempt", "rendezvous", "gpu_uuid", "gpu_model", "doing", "reason")
 _COUNTS = ("serial", "pid", "period_s", "block_steps", "steps", "gc_us", "longest_gc_us", "dropped")
@@ -52,8 +52,8 @@ class Records:
             raise InputError(
                 f"the SDK's format {version!r:.20} is not {VERSION}, the one that this flopledger "
                 "reads; upgrade flopledger"
-                if version
-                else "not a record of the SDK"
+                if isinstance(version, int)
+                else "not a record of the SDK: it has no number as flopledger_sdk"
             )
         try:
             status = _status(record)
@@ -82,8 +82,8 @@ class Records:
 
 
 def recognises(source: Source) -> bool:
-    """A file's first line may be torn."""
-    return any(map(SIGNATURE.match, source.head_text.lstrip().split("\n", 3)[:3]))
+    head = source.head_text
+    return '"flopledger_sdk"' in head and bool(_SIGNATURE.search(head))
 
 
 def read(reading: Reading) -> Frames:
@@ -164,7 +164,7 @@ def _row(cells: Mapping[str, Any]) -> Fact:
     }
     # A trainer's own numbers must not cost the record: a step is then counted instead.
     step, value = cells.get("step"), cells.get("value")
-    row["step"] = step if type(step) is int and abs(step) < _MAX_COUNT else None
+    row["step"] = int(step) if isinstance(step, int | float) and abs(step) < _MAX_COUNT else None
     number = None if value is None else real(value, "a loss or a count of tokens")
     row["value"] = number if kind == LOSS or 0 <= (number or 0) < _MAX_COUNT else None
     return row

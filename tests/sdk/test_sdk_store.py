@@ -12,12 +12,13 @@ from flopledger.ingest.otlp.logs import read_logs
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.reading import Reading
 from flopledger.ingest.source import Source
+from flopledger.simulator.megatron_log import MegatronLog
 from flopledger.sql.store import open_store
 from flopledger.sql.upkeep import set_retention
 
 from live import attributes, logs_request
-from sdk_records import Launch
-from support import write
+from sdk_records import T0_US, Launch
+from support import report, write
 
 NAME = "it's a run'); DROP TABLE jobs --%s"
 
@@ -39,6 +40,18 @@ def test_a_file_and_a_request_give_the_same_facts(tmp_path):
     for table in SDK_TABLES:
         frames = from_file[table], pl.concat(batch.facts[table])
         assert_frame_equal(*(frame.drop("stream") for frame in frames), check_row_order=False)
+
+
+def test_the_trainers_own_log_beside_the_sdks_folder_is_the_same_job(tmp_path):
+    write(tmp_path / "flopledger-runs/gpt/a.jsonl", Launch().steps(range(1, 21)).end().text())
+    for name, gpus in (("same", 4), ("other", 8)):
+        log = MegatronLog(4, 20)
+        log.launch(T0_US / 1e6 + 3, gpus, num_layers=gpus)
+        for step in range(1, 21):
+            log.step(step, T0_US / 1e6 + 10 + 1.01 * step, 1.01)
+        log.write(tmp_path / f"{name}.log")
+    jobs = [(job["job_id"], job["attempts"], job["steps"]) for job in report(tmp_path)["jobs"]]
+    assert jobs == [("gpt", 1, 20), ("other", 1, 20)]
 
 
 def test_records_that_come_late_or_twice_change_nothing_and_a_stall_is_taken_back(store):
