@@ -13,6 +13,7 @@ from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.assembly.running import Present, last_until_now
 from flopledger.analytics.assembly.telemetry import Piece
 from flopledger.analytics.sdk import joining
+from flopledger.core.sdk import SDK_FORMAT
 
 _SIDE_FORMATS = ("mlperf_system", "mlperf_scaling", "model_config")
 
@@ -143,13 +144,19 @@ def _with_logs(scheduled: list[Job], logged: list[Job], streams: Mapping[int, St
     return [*(job for job in scheduled if id(job) not in absorbed_by), *unscheduled]
 
 
+def _is_in(stream: Stream, folders: set[str]) -> bool:
+    """The SDK writes two folders below the one that its trainer runs in."""
+    above = PurePosixPath(stream.folder).parents[:2] if stream.format == SDK_FORMAT else ()
+    return not folders.isdisjoint([stream.folder, *map(str, above)])
+
+
 def _holders_by_time(
     job: Job, scheduled: list[Job], directory: Directory, streams: Mapping[int, Stream]
 ) -> list[Job]:
     """Logs seldom name their hosts, so a lone allocation of the same size and time will do."""
     folders = {PurePosixPath(streams[stream].folder) for stream in job.streams}
     near = {str(place) for folder in folders for place in (folder, folder.parent)}
-    candidates = [h for h in scheduled if any(streams[s].folder in near for s in h.streams)]
+    candidates = [h for h in scheduled if any(_is_in(streams[s], near) for s in h.streams)]
     # A collector does name the host that it tails a log on.
     hosts = sorted({streams[stream].host for stream in job.streams} - {""})
     holders = []
@@ -166,6 +173,7 @@ def _holders_by_time(
                 held.overlap_us(attempt.start_us, attempt.end_us)
                 >= 0.9 * (attempt.duration_us or 0)
                 and (None in (gpus, held.allocated_gpus) or gpus == str(held.allocated_gpus))
+                and (not held.sdk or gpus in (None, held.settings["gpus"]))
                 for held in holder.attempts
             )
         ]
