@@ -159,9 +159,11 @@ XIDS: dict[int, Meaning] = {
 
 
 def xid_meaning(code: int, *, says_fatal: bool = False) -> Meaning:
-    """For a few codes, only the rest of the line says whether the GPU can go on."""
+    """For a few codes, only the rest of the line says whether the work can go on."""
     if says_fatal and code in _NVLINK_5_XIDS:
         return critical("an NVLink failed", _LINK)
+    if says_fatal and code == CLEANUP_XID:
+        return XIDS[code]._replace(stops_work=True)
     if says_fatal and code == _RECOVERY_XID:
         title = "the driver asks for a reset or a reboot"
         return critical(title, "Do as its line says.")._replace(is_echo=True)

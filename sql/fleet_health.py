@@ -63,7 +63,7 @@ WITH multiIf(time IS NOT NULL, 'dated', yearless IS NOT NULL, 'yearless',
     ifNull(coalesce(toUnixTimestamp64Micro(coalesce(time, yearless)), toInt64(k.uptime_s * 1e6)), 0)
         AS at_us,
     match(k.message, '(?i)(^|[^-n])fatal|^Severity 1|to 0x[0-9a-f]+ [(][^)]*(Required|Drain)')
-        AS fatal,
+        OR (code = 45 AND k.message LIKE '%%caused by previous Xid%%') AS fatal,
     (NOT fatal, startsWith(k.message, 'Severity'), at_us, ifNull(k.uptime_s, 0), k.message) AS rank
 SELECT node, toBool(max(host IS NOT NULL)) AS has_host, gpu, kind, code, clock,
     min(at_us) AS start_us, max(at_us) AS end_us, min(k.uptime_s) AS uptime_s,

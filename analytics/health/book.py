@@ -17,6 +17,7 @@ from flopledger.analytics.health.symptoms import (
     kernel_symptoms,
     telemetry_symptoms,
 )
+from flopledger.core.facts import SPANS
 from flopledger.core.frames import US_PER_S, with_epoch_us
 from flopledger.core.health import KERNEL_BURSTS
 from flopledger.core.hosts import short_host
@@ -38,8 +39,8 @@ class FaultBook:
         self._bursts = KERNEL_BURSTS.empty()
         self._file_hosts: dict[str, str | None] = {}
         self._unread: set[str] = set()
-        self._span: Span | None = None
-        self._sampled: Span | None = None
+        self._spans: dict[str, Span] = {}
+        self._sampled = SPANS.empty()
         self._hosts: dict[str, str] = {}
         self._indices: dict[str, int] = {}
         self._symptoms: dict[str, dict[tuple[bool, str], list[Symptom]]] = defaultdict(dict)
@@ -58,10 +59,8 @@ class FaultBook:
         self._stale.update(self._symptoms)
 
     def set_sampled(self, spans: pl.DataFrame) -> None:
-        """The extent of the telemetry, from SPANS."""
-        edges = with_epoch_us(spans).select(pl.col("start_us").min(), pl.col("end_us").max())
-        first_us, last_us = edges.row(0)
-        self._sampled = None if first_us is None or last_us is None else (first_us, last_us)
+        """The extent of each GPU's telemetry, from SPANS."""
+        self._sampled = spans
 
     def set_bursts(self, bursts: pl.DataFrame, nodes: Collection[str] | None = None) -> None:
         nodes = {*(self._bursts["node"] if nodes is None else nodes), *bursts["node"]}
@@ -80,31 +79,30 @@ class FaultBook:
 
     def attach(self, jobs: Sequence[Job], streams: Mapping[int, Stream], places: Places) -> None:
         """Bring the faults up to date, and give each job those that may bear on it."""
-        self._settle(jobs, streams)
+        self._settle(jobs, streams, places)
         if not self.by_node:
             return
         lookup = _Lookup(self.by_node, streams, places)
         for job in jobs:
             job.faults = lookup.during(job)
 
-    def _settle(self, jobs: Sequence[Job], streams: Mapping[int, Stream]) -> None:
-        yearless = self._bursts.filter(pl.col("clock") == YEARLESS)["node"]
-        if len(yearless) and (span := self._evidence_span(jobs)) != self._span:
-            self._span = span
-            self._unread.update(yearless)
+    def _settle(self, jobs: Sequence[Job], streams: Mapping[int, Stream], places: Places) -> None:
         if files := set(self._bursts.filter(~pl.col("has_host"))["node"]):
             held = {host for job in jobs for attempt in job.attempts for host in attempt.hosts}
             known = {*self.gpu_hosts, *map(short_host, held)}
             named = {path: host_in_path(path, known) for path in files}
             self._unread.update(path for path, _ in named.items() - self._file_hosts.items())
             self._file_hosts = named
+        self._date_yearless(jobs, streams, places)
         if self._unread:
             unread = self._bursts.filter(pl.col("node").is_in(list(self._unread)))
             by_node = unread.partition_by("node", as_dict=True)
             for node in self._unread:
                 own = by_node.get((node,), unread.clear())
                 hosts = ChainMap(self._hosts, {node: self._file_hosts.get(node) or ""})
-                self._replace((True, node), kernel_symptoms(own, streams, hosts, self._span))
+                self._replace(
+                    (True, node), kernel_symptoms(own, streams, hosts, self._spans.get(node))
+                )
             self._unread.clear()
         for node in self._stale:
             symptoms = (one for own in self._symptoms[node].values() for one in own)
@@ -114,14 +112,32 @@ class FaultBook:
                 self.by_node[node] = faults
         self._stale.clear()
 
-    def _evidence_span(self, jobs: Sequence[Job]) -> Span | None:
-        """In whole days, so that it seldom changes."""
-        attempts = (a for job in jobs for a in job.attempts if a.is_dated)
-        times_us = [us for a in attempts for us in (a.start_us, a.end_us) if us]
-        times_us += self._sampled or ()
-        if not times_us:
-            return None
-        return min(times_us) // _DAY_US * _DAY_US, (max(times_us) // _DAY_US + 1) * _DAY_US
+    def _date_yearless(
+        self, jobs: Sequence[Job], streams: Mapping[int, Stream], places: Places
+    ) -> None:
+        """A line with no year gets one from what ran on its host, or else beside its file."""
+        yearless = self._bursts.filter(clock=YEARLESS).select("node", "stream").unique().rows()
+        if not yearless:
+            return
+        times_us: dict[str, list[int]] = defaultdict(list)
+        for job in jobs:
+            folders = {streams[key].folder for key in job.streams if key in streams}
+            for attempt in (a for a in job.attempts if a.is_dated):
+                for key in (*map(short_host, attempt.hosts), *folders):
+                    times_us[key] += filter(None, (attempt.start_us, attempt.end_us))
+        sampled = with_epoch_us(self._sampled).select("gpu", "start_us", "end_us").drop_nulls()
+        for gpu, start_us, end_us in sampled.iter_rows():
+            times_us[self._hosts.get(gpu, "")] += start_us, end_us
+        spans = {}
+        for node, stream in sorted(yearless):
+            host = short_host(places.host_of(self._file_hosts.get(node) or node))
+            folder = streams[stream].folder if stream in streams else None
+            if own_us := times_us.get(host) or (folder and times_us.get(folder)):
+                # In whole days, so that it seldom changes.
+                first_day, last_day = min(own_us) // _DAY_US, max(own_us) // _DAY_US
+                spans[node] = first_day * _DAY_US, (last_day + 1) * _DAY_US
+        self._unread.update(node for node, _ in spans.items() ^ self._spans.items())
+        self._spans = spans
 
     def _replace(self, origin: tuple[bool, str], symptoms: Iterable[Symptom]) -> None:
         for node in self._nodes_of.pop(origin, ()):

@@ -52,6 +52,7 @@ def _documents(text: str) -> Iterator[Any]:
     while opening := _OPENING.search(text, at):
         try:
             document, at = decoder.raw_decode(text, opening.end())
+            json.dumps(document, ensure_ascii=False).encode()
         except json.JSONDecodeError as error:
             if _ROOT.search(text, opening.end(), max(error.pos, opening.end())):
                 raise InputError(
@@ -110,7 +111,7 @@ def _warnings(result: Json) -> list[tuple[str, bool]]:
             if isinstance(error_id, int)
             else bool(_SET_UP_WORDS.search(text))
         )
-        found.append((text[:MAX_ERROR_CHARS].encode(errors="replace").decode(), is_set_up))
+        found.append((text[:MAX_ERROR_CHARS], is_set_up))
     return found
 
 
@@ -119,7 +120,7 @@ def _gpus(result: Json) -> list[int | None]:
     if str(result.get("entity_group", "GPU")).upper() != "GPU":
         return [None]
     stated = next((result[key] for key in ("entity_id", "gpu_id", "gpu_ids") if key in result), "")
-    indices = [int(text) for text in re.findall(r"(?<![-\d])\d{1,4}(?!\d)", str(stated))]
+    indices = [int(text) for text in re.findall(r"(?<![-.\d])\d{1,4}(?!\d)", str(stated))]
     return [index for index in indices if index <= _MAX_GPU_INDEX] or [None]
 
 
@@ -182,6 +183,8 @@ def _run_rows(diagnostic: Json, outer: Json, nth: int, reading: Reading) -> list
     for key in ("timestamp", "time", "date"):
         with suppress(InputError):
             time_us = reading.times.epoch_us(str(outer.get(key, "")))
+    parts = (diagnostic, outer, *_objects([outer.get("metadata")]))
+    version = next((part["version"] for part in parts if "version" in part), "unknown")
     shared = {
         # Two healthy nodes can print the very same text.
         "check_id": check_id(hosts or path, time_us, nth, diagnostic),
@@ -189,8 +192,8 @@ def _run_rows(diagnostic: Json, outer: Json, nth: int, reading: Reading) -> list
         "time": time_us,
         "hosts": hosts,
         "error_hosts": [],
-        # Figures can be compared only on one model of GPU.
-        "setup": _device_ids(outer) or check_id(path),
+        # Figures can be compared only on one model of GPU, and DCGM's workloads change.
+        "setup": f"{_device_ids(outer) or check_id(path)}, DCGM {version}",
     }
     rows = sorted(_results(diagnostic), key=lambda row: _GRAVITY.index(row["status"]))
     return list({(row["test"], row["gpu_index"]): row | shared for row in rows}.values())

@@ -20,20 +20,20 @@ _YEARLESS = re.compile(
     r"(?P<hour>\d\d):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?(?P<year> \d{4}\b)?"
 )
 # The journal prints months in its reader's language. These are the starts of their names in
-# English, German, French, Spanish, Portuguese, Italian, Dutch and Russian.
+# English, German, French, Spanish, Portuguese, Italian, Dutch, Polish and Russian.
 _MONTH_STARTS = (
-    "jan ene gen янв",
-    "feb fév fev фев",
+    "jan ene gen sty янв",
+    "feb fév fev lut фев",
     "mar mär mrt мар",
-    "apr avr abr апр",
-    "may mai mag mei мая май",
-    "jun juin giu июн",
-    "jul juil lug июл",
-    "aug aoû ago авг",
-    "sep set сен",
-    "oct okt out ott окт",
-    "nov ноя",
-    "dec dez déc dic дек",
+    "apr avr abr kwi апр",
+    "may mai mag mei maj мая май",
+    "jun juin giu cze июн",
+    "jul juil lug lip июл",
+    "aug aoû ago sie авг",
+    "sep set wrz сен",
+    "oct okt out ott paź окт",
+    "nov lis ноя",
+    "dec dez déc dic gru дек",
 )
 _MAX_OFFSET_US, _ZONE_STEP_US, _READ_LAG_US = (s * US_PER_S for s in (14 * 3600, 1800, 30))
 _UPTIME = re.compile(r"\[ *(\d{1,9}\.\d{6})\]|^\d{1,3},\d+,(\d{1,15}),")
