@@ -28,7 +28,7 @@ def recognises(source: Source) -> bool:
     head = source.head_text
     is_json = json_start(head) is not None
     if not is_json and not re.match(
-        r"\s*(#.*\s+)*(%YAML|---|(- )?(meta|jobs|nodes|topology):)", head
+        r"\s*(?:#.*+\s++)*+(%YAML|---|(- )?(meta|jobs|nodes|topology):)", head
     ):
         return False
     key = '"{}"\\s*:' if is_json else '(?m)^[ -]*"?{}"?:'
