@@ -16,8 +16,6 @@ from flopledger.core.operations import BATCH, nccl_name
 from flopledger.core.sdk import SDK_COLLECTIVES, SDK_STEPS
 
 _MIN_CALLS_A_RANK = 8
-# Left between the numbers of two samples, so that the time between them is no rank's work.
-_HOLE = 1000
 
 
 class RankTelemetry(NamedTuple):
@@ -87,7 +85,7 @@ def _as_traced(calls: pl.DataFrame) -> pl.DataFrame:
         .select("group", "is_p2p", "seq")
         .unique()
         .sort("seq")
-        .with_columns(sample=(seq.diff() > 1).fill_null(False).cum_sum().over("group"))
+        .with_columns(unsampled=(seq.diff() - 1).fill_null(0).cum_sum().over("group"))
     )
     peers = calls.select("group", peer="rank", comm_peer="comm_rank").unique()
     is_timed = pl.col("duration_us").is_not_null() & pl.col("end_us").is_not_null()
@@ -104,4 +102,7 @@ def _as_traced(calls: pl.DataFrame) -> pl.DataFrame:
             gpu_timed=is_timed,
         )
     )
-    return as_collectives(calls).with_columns(seq + _HOLE * calls["sample"].fill_null(0))
+    # Each kind is numbered apart, and skips its share of what lies between two samples.
+    share = seq.n_unique().over("group", "is_p2p", "op") / seq.n_unique().over("group", "is_p2p")
+    skipped = calls.select((pl.col("unsampled") * share).round().fill_null(0).cast(pl.Int64))
+    return as_collectives(calls).with_columns(seq + skipped.to_series())

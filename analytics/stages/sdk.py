@@ -10,7 +10,7 @@ from flopledger.analytics.sdk.timings import Timings, joined, judge_timings, pau
 from flopledger.analytics.stages.case import Case
 from flopledger.core.results import Entry
 
-_OF_ONE_RANK = ("slow_rank", "pauses")
+_STRAGGLING = ("slow_rank", "drift", "pauses", "slow_link")
 _UNTIMED = (
     "The SDK's collectives have no GPU times, so a slow GPU cannot be told from those that wait "
     "for it: set TORCH_NCCL_ENABLE_TIMING=1."
@@ -72,13 +72,13 @@ def _settle_with_collectives(case: Case, launch: SdkLaunch, found: Timings) -> N
         return (start_us or 0) < last_us and first_us < (end_us or 0)
 
     inferred = [
-        f for f in case.findings if f.kind in _OF_ONE_RANK and is_during(f.start_us, f.end_us)
+        f for f in case.findings if f.kind in _STRAGGLING and is_during(f.start_us, f.end_us)
     ]
     explained = [f for f in inferred if f.ranks and found.explained_ranks.issuperset(f.ranks)]
     _withdraw(case, explained)
     is_theirs = len(explained) < len(inferred)
     if is_theirs:
-        found.findings = [f for f in found.findings if f.kind not in _OF_ONE_RANK]
+        found.findings = [f for f in found.findings if f.kind not in _STRAGGLING]
         found.delays = []
     replaced = {Entry.STRAGGLER} if (explained or found.delays) and not is_theirs else set()
     replaced |= {Entry.DATA_WAIT} if launch.timeline["wait_us"].sum() else set()
