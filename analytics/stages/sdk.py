@@ -11,10 +11,6 @@ from flopledger.analytics.stages.case import Case
 from flopledger.core.results import Entry
 
 _STRAGGLING = ("slow_rank", "drift", "pauses", "slow_link")
-_UNTIMED = (
-    "The SDK's collectives have no GPU times, so a slow GPU cannot be told from those that wait "
-    "for it: set TORCH_NCCL_ENABLE_TIMING=1."
-)
 
 
 def add_ranks(case: Case) -> None:
@@ -55,8 +51,6 @@ def judge_ranks(case: Case) -> None:
         if found.could_tell or found.delays:
             stepping_us += found.stepping_us
             delay_us += sum(delay.delay_us for delay in found.delays)
-        if one.calls["backend"].eq("nccl").any() and not one.calls["duration_us"].count():
-            case.notes += [] if case.telemetry.collective_coverage else [_UNTIMED]
     case.findings += joined(findings)
     if delay_us < stepping_us and not case.row.get("slowdown"):
         case.row["slowdown"] = stepping_us / (stepping_us - delay_us)

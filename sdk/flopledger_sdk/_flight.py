@@ -106,7 +106,8 @@ def _message(entries: list[Entry], rank: int) -> dict[str, Any]:
     world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
     groups = {}
     for group, ranks in list(getattr(world, "pg_group_ranks", {}).items()):
-        if group.group_name in names and rank in ranks:
+        # A group that this rank is not in is there as a bare number.
+        if rank in ranks and group.group_name in names:
             own = {"size": len(ranks), "rank": ranks[rank]}
             # Every rank listing a large group would be quadratic.
             is_listed = len(ranks) <= _MAX_LISTED_MEMBERS or ranks[rank] < 2

@@ -13,13 +13,15 @@ from pathlib import Path
 import pytest
 
 from live import Service, wait_for
-from support import ROOT, only_job, per_gpu, report
+from support import ROOT, blamed, only_job, per_gpu, report
 
 pytestmark = pytest.mark.system
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 PYTHON = CACHE / "flopledger-ci" / "torch" / "bin" / "python"
 EXAMPLE = ROOT / "examples" / "torchrun"
+TORCHRUN = [PYTHON, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+TORCHRUN += ["--nproc-per-node=4"]
 BLAMING = "SELECT kind, ranks FROM findings WHERE job_id = '{}' AND notEmpty(ranks)"
 
 
@@ -43,8 +45,7 @@ def environment(**more):
 
 @contextmanager
 def torchrun(service, folder, name, *flags, restarts=0):
-    launcher = [PYTHON, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    launcher += ["--nproc-per-node=4", f"--max-restarts={restarts}", EXAMPLE / "train.py"]
+    launcher = [*TORCHRUN, f"--max-restarts={restarts}", EXAMPLE / "train.py"]
     settings = {"FLOPLEDGER_ENDPOINT": service.otlp_url, "FLOPLEDGER_WRITE_TOKEN": "w-token"}
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(
@@ -132,6 +133,18 @@ def test_a_hung_rank_is_named_with_its_stack_before_the_timeout(service, tmp_pat
     )
     assert states == [{"reason": "SIGTERM"}]
     assert service.rows(query)[0]["ranks"] == [1]
+
+
+def test_among_several_groups_the_slow_rank_is_named_and_not_its_victims(tmp_path):
+    command = [*TORCHRUN, Path(__file__).with_name("sdk_groups.py")]
+    done = subprocess.run(
+        command, env=environment(), cwd=tmp_path, capture_output=True, text=True, timeout=400
+    )
+    assert (done.returncode, "flopledger:" in done.stderr) == (0, False), done.stderr
+    job = only_job(tmp_path / "flopledger-runs")
+    assert (job["attempts"], job["steps"], job["collectives"]) == (1, 24, 24 * 6)
+    assert blamed(job, "slow_rank") == [2]
+    assert per_gpu(job)["straggler"] == pytest.approx(24 * 0.3, rel=0.3)
 
 
 @pytest.fixture(scope="module")
