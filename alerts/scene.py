@@ -20,6 +20,10 @@ from flopledger.sql.store import Store
 Row = dict[str, Any]
 
 _IS_FATAL = "ifNull(fault_id, '') IN (SELECT fault_id FROM faults WHERE severity = 'critical')"
+_WITH_AN_OPEN_INCIDENT = (
+    "SELECT ifNull(any(job_id), '') FROM incidents GROUP BY alert_id "
+    "HAVING countIf(status != 'firing') = 0"
+)
 _JOB_COLUMNS = "job_id, cluster, user, team, state, gpus, is_live"
 
 
@@ -102,7 +106,7 @@ class Scene:
         self._store, self.since_us, self.now_us = store, since_us, now_us
         self.is_replay, self.listening_since_us = is_replay, listening_since_us
         is_recent = f"end >= {time_literal(since_us)}"
-        is_open = "job_id IN (SELECT ifNull(job_id, '') FROM alerts WHERE status = 'firing')"
+        is_open = f"job_id IN ({_WITH_AN_OPEN_INCIDENT})"
         self._wanted = is_recent if is_replay else f"is_live AND {is_recent} OR {is_open}"
 
     def rows(self, sql: str) -> list[Row]:

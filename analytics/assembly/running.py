@@ -10,6 +10,7 @@ from flopledger.core.patience import Patience
 
 # With no scheduler to say that a job ended, a log that has been silent this long is over.
 ABANDONED_AFTER_US = S_PER_HOUR * US_PER_S
+_END_SLACK_US = 30 * US_PER_S
 _CLOCK_SLACK_US = 300 * US_PER_S
 
 
@@ -26,10 +27,19 @@ def last_until_now(job: Job, streams: Mapping[int, Stream], present: Present) ->
     if not job.attempts or not any(streams[stream].is_live for stream in job.streams):
         return
     latest = max(job.attempts, key=lambda attempt: attempt.start_us or 0)
+    is_over = any(_has_ended_around(attempt, latest) for attempt in job.attempts)
     # Jobs that share a run can hold GPUs side by side, and their scheduler tells of each end.
     for attempt in job.attempts:
-        if attempt is latest or (attempt.record and attempt.record[2]):
+        if (attempt is latest and not is_over) or (attempt.record and attempt.record[2]):
             _last_until_now(attempt, present)
+
+
+def _has_ended_around(allocation: Attempt, own: Attempt) -> bool:
+    """A trainer's own events need no end, once the scheduler has told of its allocation's."""
+    if own.record or not (allocation.record and allocation.has_ended and allocation.end_us):
+        return False
+    is_inside = (own.end_us or 0) <= allocation.end_us + _END_SLACK_US
+    return is_inside and allocation.overlap_us(own.start_us, own.end_us) > 0
 
 
 def _last_until_now(attempt: Attempt, present: Present) -> None:

@@ -188,6 +188,15 @@ def test_a_run_that_has_reached_its_last_step_is_given_an_hour_to_leave():
     assert [listener.silence(at_s) for at_s in (3700, 3800)] == [None, "stalled"]
 
 
+def test_a_trainer_whose_allocation_has_ended_is_not_still_running():
+    held = [event("start", 0, gpus=8, hosts="n1"), event("end", 150, state="COMPLETED")]
+    listener, _ = after(
+        [*(one | {"allocation": "j"} for one in held), *steps(1, 40, 60, 2)], hosts=None
+    )
+    assert [listener.silence(at_s) for at_s in (200, 3000)] == [None, None]
+    assert [row["state"] for row in listener.result(3000).attempts] == ["COMPLETED"]
+
+
 def test_a_collector_that_dies_is_no_stall_and_takes_one_back_to_unknown():
     listener, at_s = after(steps(1, 40, 60, 2))
     listener.beat(at_s)

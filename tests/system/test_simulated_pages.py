@@ -46,11 +46,11 @@ PLANTED = {
 def test_each_planted_incident_pages_once_and_healthy_jobs_never(tmp_path):
     paging = runpy.run_path(str(ROOT / "benchmarks" / "paging.py"))
     jobs = [replace(HEALTHY, faults=(fault,)) for fault, _ in PLANTED.values()]
-    jobs[4], jobs[6] = replace(jobs[4], traced=None), replace(jobs[6], steps=0)
-    jobs += [HEALTHY, replace(HEALTHY, steps=100, traced=None)]
+    jobs[4], jobs[6] = replace(jobs[4], traced=(range(1, 81),)), replace(jobs[6], steps=0)
+    jobs += [HEALTHY, replace(HEALTHY, steps=100)]
     scheduler = Scheduler(Cluster(len(jobs) + 1, H100), 1)
     runs = [simulate(replace(job, job_id=100 + n, seed=n), scheduler) for n, job in enumerate(jobs)]
-    history = History(runs, T0, T0 + 960)
+    history = History(runs, T0, T0 + 840)
     recording = Recording(("events", "inspector", "dcgm", "kernel_log"))
     sooner = read_settings([{"name": name, "for_s": 300} for name in ("MfuDrop", "IdleAllocation")])
 
