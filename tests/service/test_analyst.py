@@ -18,14 +18,13 @@ from flopledger.ingest.formats import FORMATS
 from flopledger.ingest.otlp.committer import Committer
 from flopledger.ingest.otlp.logs import read_logs
 from flopledger.ingest.otlp.metrics import read_metrics
-from flopledger.simulator.nccl_files import write_inspector
-from flopledger.simulator.ranks import Layout, Ranks
 from flopledger.sql import publishing, upkeep
 from flopledger.sql.store import open_store
 
 from live import attributes, events_request, line_records, logs_request, metrics_request, point
 from samples import inspector_line, megatron, mllog
 from support import T0, event, steps, worked_example, write
+from toy_ranks import Layout, Ranks, write_inspector
 from trainer_samples import llmc
 
 TRAINERS = [found for found in FORMATS if found.parse_line]

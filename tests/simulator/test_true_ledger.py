@@ -37,7 +37,7 @@ SCRAPE_S = 30
 SOURCES = {"log": ("trainer_log", "sacct"), "events": ()}
 
 
-@pytest.fixture(scope="module", params=SOURCES)
+@pytest.fixture(scope="module", params=["events", pytest.param("log", marks=pytest.mark.system)])
 def compared(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fleet")
     scheduler = Scheduler(Cluster(len(CASES) + 2), spares=2)
