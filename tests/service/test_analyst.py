@@ -1,6 +1,7 @@
 """The analysis loop's passes, on a real store, with the clock passed in."""
 
 import gzip
+import math
 import random
 import time
 
@@ -18,13 +19,19 @@ from flopledger.ingest.formats import FORMATS
 from flopledger.ingest.otlp.committer import Committer
 from flopledger.ingest.otlp.logs import read_logs
 from flopledger.ingest.otlp.metrics import read_metrics
+from flopledger.simulator.faults import Fault
+from flopledger.simulator.history import History, Records
+from flopledger.simulator.job import Job
+from flopledger.simulator.layout import Layout
+from flopledger.simulator.lifecycle import simulate
+from flopledger.simulator.recording import Recording
+from flopledger.simulator.truth import truth_of
 from flopledger.sql import publishing, upkeep
 from flopledger.sql.store import open_store
 
 from live import attributes, events_request, line_records, logs_request, metrics_request, point
 from samples import inspector_line, megatron, mllog
 from support import T0, event, steps, worked_example, write
-from toy_ranks import Layout, Ranks, write_inspector
 from trainer_samples import llmc
 
 TRAINERS = [found for found in FORMATS if found.parse_line]
@@ -202,20 +209,18 @@ def test_replaced_results_are_dropped_and_current_ones_kept(cluster, monkeypatch
 
 
 @pytest.mark.parametrize("slowness", [1, 1.25])
-def test_sampled_windows_give_the_whole_runs_verdict_and_price(cluster, tmp_path, slowness):
-    ranks, twin = (Ranks(Layout(2, 2, 2), T0, 1.0, seed=1) for _ in range(2))
-    ranks.work = lambda rank: slowness if rank == 5 else 1
-    for _ in range(600):
-        ranks.step()
-        twin.step()
-    write_inspector(tmp_path, (op for op in ranks.operations if op.end_s % 100 < 20))
+def test_sampled_windows_give_the_whole_runs_verdict_and_price(cluster, slowness):
+    faults = (Fault("slow_rank", slowness - 1, rank=5),) if slowness > 1 else ()
+    layout = Layout(tensor=2, pipeline=2, data=2, blocks=1)
+    simulated = simulate(Job(layout, 600, faults, step_s=1, submit_s=T0))
+    lines = pl.concat(Records(History.of(simulated), Recording()).collectives(T0, math.inf))
     sampled = {"flopledger.sample_window_s": "20", "flopledger.sample_period_s": "100"}
-    for path in tmp_path.iterdir():
-        cluster.send(logs_request(line_records(path, [path.read_text()], **sampled)))
+    for (path,), own in lines.filter(pl.col("time_s") % 100 < 20).group_by("path"):
+        cluster.send(logs_request(line_records(path, ["\n".join(own["text"])], **sampled)))
     cluster.redone()
     findings = cluster.store.read_view(FINDINGS)
     assert findings["ranks"].to_list() == [[5]] * (slowness > 1)
-    lost_gpu_hours = (ranks.now_s - twin.now_s) * 8 / 3600
+    lost_gpu_hours = truth_of(simulated).ledger.get("straggler", 0) / 3600
     assert findings["cost_gpu_hours"].sum() == pytest.approx(lost_gpu_hours, rel=0.15)
     (job,) = cluster.jobs().values()
     assert job["collective_coverage"] == 1
