@@ -13,6 +13,7 @@ from flopledger.analytics.stragglers.restarts import Verdicts, follow_faults, we
 from flopledger.analytics.stragglers.witnesses import add_gpu_evidence
 from flopledger.analytics.stragglers.wording import Priced, findings_of
 from flopledger.core.frames import US_PER_S
+from flopledger.core.places import LEVELS
 from flopledger.core.results import Entry, Party
 
 # Imbalance is the workload's own, so it lowers MFU and has no entry.
@@ -80,7 +81,12 @@ def _placed(case: Case, found: Attribution, priced: list[Priced]) -> pl.DataFram
         for host, index, pid in processes.select("host", "gpu_index", "pid").iter_rows()
     ]
     blamed = [proc for one in priced for proc in one.cause.procs]
+    located = {host: places.locate(host, at_us) for host in machines}
     return processes.with_columns(
+        *(
+            pl.Series(name, [getattr(located[host], name) for host in processes["host"]], pl.String)
+            for name in ("pod", "slurm_node", *LEVELS)
+        ),
         host=pl.col("host").replace_strict(machines, return_dtype=pl.String),
         gpu=pl.Series(gpus, dtype=pl.String),
         is_blamed=pl.row_index().is_in(blamed),

@@ -10,7 +10,7 @@ from flopledger.ingest.schedulers.slurm_node_text import KINDS, NodeText
 from flopledger.ingest.source import Source
 
 _PAIR = re.compile(r"\s*[A-Za-z][\w:/]*=")
-_OURS = re.compile(r"(?im)^\s*(JobId=\d.*\b(Job)?Name=|(Node|Switch|Block)Name=\S+\s+\w+=)")
+_OURS = re.compile(r"(?im)^[ \t]*(JobId=\d.*\b(Job)?Name=|(Node|Switch|Block)Name=\S+\s+\w+=)")
 
 
 def recognises(source: Source) -> bool:

@@ -217,8 +217,8 @@ FROM (
 CREATE OR REPLACE VIEW nodes (
     host String COMMENT 'The name in lower case and without its domain, so that all sources agree',
     clusters Array(String) COMMENT 'Clusters that have a node of this name; if several, the row sums them',
-    gpus Nullable(Int64) COMMENT 'Physical GPUs that telemetry has shown in it',
-    gpu_model Nullable(String) COMMENT 'The name that the driver gives them',
+    gpus Nullable(Int64) COMMENT 'Its GPUs: the most that `places` or telemetry has shown in it',
+    gpu_model Nullable(String) COMMENT 'The name that the driver gives them, or else the scheduler',
     down_since Nullable(DateTime64(6, 'UTC')) COMMENT 'Start of its oldest open outage; null when none is known',
     down_reasons Array(String) COMMENT 'The reasons of its open outages',
     outages Int64 COMMENT 'Its rows in `node_outages`',
@@ -240,8 +240,10 @@ CREATE OR REPLACE VIEW nodes (
 AS SELECT
     if(match(name, '^[0-9]+\\.'), name, lower(splitByChar('.', name)[1])) AS host,
     arraySort(groupUniqArray(in_cluster)) AS clusters,
-    nullIf(toInt64(uniqExactIf(id, source = 'gpu')), 0) AS gpus,
-    maxIf(label, source = 'gpu') AS gpu_model,
+    arrayReduce('max', [
+        nullIf(toInt64(uniqExactIf(id, source = 'gpu')), 0), toInt64(maxIf(amount, source = 'place'))
+    ]) AS gpus,
+    coalesce(maxIf(label, source = 'gpu'), maxIf(label, source = 'place')) AS gpu_model,
     minIf(began, source = 'outage' AND ended IS NULL) AS down_since,
     arraySort(groupUniqArrayIf(label, source = 'outage' AND ended IS NULL)) AS down_reasons,
     toInt64(countIf(source = 'outage')) AS outages,
@@ -281,6 +283,11 @@ FROM (
     FROM faults WHERE host IS NOT NULL AND blame != 'application'
     UNION ALL
     SELECT 'check', arrayJoin(hosts), NULL, '', verdict, NULL, NULL, NULL FROM checks
+    UNION ALL
+    SELECT 'place', if(host = '', name, host), nullIf(toString(cluster), ''), '', gpu_model, NULL, NULL, toFloat64(gpus)
+    FROM place_facts
+    WHERE kind IN ('slurm_node', 'kubernetes_node', 'machine') AND gpus IS NOT NULL
+        AND stream IN (SELECT stream FROM streams)
     UNION ALL
     SELECT 'gpu', assumeNotNull(host), NULL, gpu, model, NULL, NULL, NULL
     FROM gpu_devices WHERE host != '' AND stream IN (SELECT stream FROM streams)

@@ -24,6 +24,11 @@ CREATE TABLE IF NOT EXISTS result_rank_work (
     rank Nullable(Int64),
     host Nullable(String),
     gpu Nullable(String),
+    pod Nullable(String),
+    slurm_node Nullable(String),
+    rack Nullable(String),
+    switch Nullable(String),
+    nvlink_domain Nullable(String),
     stage Nullable(Int64),
     replica Nullable(Int64),
     tensor_group Nullable(Int64),
@@ -47,6 +52,11 @@ CREATE OR REPLACE VIEW rank_work (
     rank Nullable(Int64) COMMENT 'The global rank, where known',
     host Nullable(String) COMMENT 'Its host, where known',
     gpu Nullable(String) COMMENT 'Its GPU, as in `gpus`, where known',
+    pod Nullable(String) COMMENT 'Its pod, where the map has one',
+    slurm_node Nullable(String) COMMENT 'Its Slurm node',
+    rack Nullable(String) COMMENT 'The rack of its host',
+    switch Nullable(String) COMMENT 'The leaf switch of its host',
+    nvlink_domain Nullable(String) COMMENT 'The NVLink domain of its host',
     stage Nullable(Int64) COMMENT 'Its pipeline stage, from 0',
     replica Nullable(Int64) COMMENT 'Its copy of the model, from 0',
     tensor_group Nullable(Int64) COMMENT 'Its tensor-parallel group, from 0',
@@ -62,3 +72,23 @@ CREATE OR REPLACE VIEW rank_work (
 ) COMMENT 'Each rank over time, in at most 64 buckets and about 131,072 rows a launch'
 AS SELECT * EXCEPT run FROM result_rank_work
 WHERE (job_id, run) IN (SELECT job_id, run FROM result_pointers FINAL);
+
+CREATE OR REPLACE VIEW ranks (
+    job_id String COMMENT 'The job, as in `jobs`',
+    launch Int64 COMMENT 'Which set of traced processes, as in `rank_work`',
+    rank Nullable(Int64) COMMENT 'The global rank, where known',
+    host Nullable(String) COMMENT 'The physical machine, or else the host name that the process saw',
+    gpu Nullable(String) COMMENT 'Its GPU, as in `gpus`, where known',
+    pod Nullable(String) COMMENT 'Its pod, where the map has one',
+    slurm_node Nullable(String) COMMENT 'Its Slurm node',
+    rack Nullable(String) COMMENT 'The rack of its host',
+    switch Nullable(String) COMMENT 'The leaf switch of its host',
+    nvlink_domain Nullable(String) COMMENT 'The NVLink domain of its host',
+    start Nullable(DateTime64(6, 'UTC')) COMMENT 'Its first traced step; null in a trace with no dates',
+    end Nullable(DateTime64(6, 'UTC')) COMMENT 'Its last'
+) COMMENT 'Where each traced rank of a launch ran'
+AS SELECT
+    job_id, launch, rank, host, gpu, pod, slurm_node, rack, switch, nvlink_domain,
+    min(w.start) AS start, max(w.end) AS end
+FROM rank_work AS w
+GROUP BY job_id, launch, position, rank, host, gpu, pod, slurm_node, rack, switch, nvlink_domain;
