@@ -16,6 +16,7 @@ demo: install
 	@rm -rf build/demo
 	@$(BIN)/python -m flopledger.simulator.example build/demo
 	@$(BIN)/flopledger report build/demo --price 2.50 --tz UTC
+	@$(BIN)/flopledger demo
 
 test: install
 	$(BIN)/pytest -n auto --maxprocesses 4

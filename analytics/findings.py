@@ -1,5 +1,7 @@
 """A cause of loss, and the words shared by all kinds."""
 
+import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -27,6 +29,21 @@ class Finding:
     restart_pays_after_s: float | None = None
     attempt: int | None = None
     fault_id: str | None = None
+
+
+def short_id(*identity: object) -> str:
+    return hashlib.blake2b(repr(identity).encode(), digest_size=5).hexdigest()
+
+
+def finding_ids(job_id: str, findings: Sequence[Finding]) -> list[str]:
+    """Each stays the same while its job runs on, and its times and price move."""
+    ids = [""] * len(findings)
+    seen: Counter[str] = Counter()
+    for at, one in sorted(enumerate(findings), key=lambda pair: pair[1].start_us or 0):
+        identity = short_id(job_id, one.kind, one.ranks, one.hosts)
+        seen[identity] += 1
+        ids[at] = short_id(identity, seen[identity])
+    return ids
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

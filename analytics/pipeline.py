@@ -13,6 +13,7 @@ from flopledger.analytics.assembly.isolation import assemble_what_can_be, name_o
 from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.assembly.running import Present
 from flopledger.analytics.assembly.telemetry import find_pieces
+from flopledger.analytics.findings import finding_ids
 from flopledger.analytics.health.book import FaultBook
 from flopledger.analytics.job import analyse_job
 from flopledger.analytics.job_telemetry import job_telemetry
@@ -33,6 +34,7 @@ from flopledger.core.places import Places
 from flopledger.core.results import (
     ATTEMPTS,
     FINDINGS,
+    JOB_METRICS,
     JOBS,
     LEDGER,
     LEDGER_PERIODS,
@@ -119,7 +121,7 @@ def result_of(
 def result_frames(results: Iterable[JobResult]) -> Frames:
     in_rows = (JOBS, PROGRESS, ATTEMPTS, LEDGER, LEDGER_PERIODS, FINDINGS)
     rows: dict[Table, list[dict[str, Any]]] = {table: [] for table in in_rows}
-    framed = {STEPS: [STEPS.empty()], RANK_WORK: [RANK_WORK.empty()]}
+    framed = {table: [table.empty()] for table in (STEPS, RANK_WORK, JOB_METRICS)}
     for result in results:
         named = {"job_id": result.job["job_id"]}
         rows[JOBS].append(result.job)
@@ -128,11 +130,15 @@ def result_frames(results: Iterable[JobResult]) -> Frames:
         rows[LEDGER] += [row | named for row in result.ledger]
         rows[LEDGER_PERIODS] += [row | named for row in result.periods]
         rows[FINDINGS] += [
-            asdict(finding) | named | {"start": finding.start_us, "end": finding.end_us}
-            for finding in result.findings
+            asdict(one) | named | {"start": one.start_us, "end": one.end_us, "finding_id": key}
+            for one, key in zip(
+                result.findings, finding_ids(named["job_id"], result.findings), strict=True
+            )
         ]
         job_id = pl.lit(named["job_id"])
-        for table, own in ((STEPS, result.steps), (RANK_WORK, result.rank_work)):
+        for table, own in zip(
+            framed, (result.steps, result.rank_work, result.job_metrics), strict=True
+        ):
             framed[table] += [table.conform(frame.with_columns(job_id=job_id)) for frame in own]
     frames = {table: pl.concat(parts) for table, parts in framed.items()}
     return {table: table.from_rows(rows[table]) for table in rows} | frames

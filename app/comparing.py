@@ -9,6 +9,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 import polars as pl
@@ -23,7 +24,7 @@ from flopledger.core.results import JOBS, STEPS
 from flopledger.dashboards.comparison import render_comparison
 from flopledger.dashboards.document import plain
 from flopledger.sql.connection import public_name
-from flopledger.sql.store import open_store
+from flopledger.sql.store import Store, open_store
 
 _Runs = tuple[pl.DataFrame, pl.DataFrame]
 """Jobs, and their steps."""
@@ -49,6 +50,14 @@ def compare_sets(
             if document["is_regression"]
             else "--threshold cannot be checked, as a run has no timed step after its warm-up"
         )
+
+
+def compare_stored(store: Store, job_ids: Sequence[str]) -> dict[str, Any]:
+    jobs, steps = (store.read_job_rows(view, job_ids) for view in (JOBS, STEPS))
+    if absent := [job_id for job_id in job_ids if job_id not in jobs["job_id"]]:
+        raise FlopledgerError(f"the store has no job {absent[0]!r}")
+    sides = [Side(one, jobs.filter(pl.col("job_id") == one), steps) for one in job_ids]
+    return dict(plain(compare(sides, None)))
 
 
 def _from_path(name: str, options: Options) -> _Runs:

@@ -96,18 +96,25 @@ _SOURCES = (
 
 def run(location: str, job_id: str | None, *, as_json: bool) -> None:
     with open_store(location) as store:
-        streams, is_running = health.stream_ages(store), True
-        if job_id is not None:
-            streams, is_running = _streams_of(store, job_id, streams)
-        checkup = {
-            "job_id": job_id,
-            "sources": [_check(source, streams, is_running) for source in _SOURCES],
-            "rejections": health.recent_rejections(store).to_dicts(),
-            "disk": _disk(store),
-        }
+        checkup = check_up(store, job_id)
     click.echo(
         orjson.dumps(checkup, option=orjson.OPT_INDENT_2) if as_json else render_checkup(checkup)
     )
+
+
+def check_up(store: Store, job_id: str | None = None) -> dict[str, Any]:
+    return {
+        **check_sources(store, job_id),
+        "rejections": health.recent_rejections(store).to_dicts(),
+        "disk": _disk(store),
+    }
+
+
+def check_sources(store: Store, job_id: str | None = None) -> dict[str, Any]:
+    streams, is_running = health.stream_ages(store), True
+    if job_id is not None:
+        streams, is_running = _streams_of(store, job_id, streams)
+    return {"job_id": job_id, "sources": [_check(one, streams, is_running) for one in _SOURCES]}
 
 
 def _streams_of(store: Store, job_id: str, streams: pl.DataFrame) -> tuple[pl.DataFrame, bool]:

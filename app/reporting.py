@@ -62,7 +62,7 @@ def report_files(
     if is_usable or as_json:
         _print(document, as_json, every_job)
     if not is_usable:
-        raise _nothing_read(inputs)
+        raise nothing_read(inputs)
 
 
 def report_store(
@@ -114,7 +114,7 @@ def import_files(location: str, paths: Sequence[Path], options: Options) -> None
     with open_store(location, create=True) as store:
         inputs = import_with_warnings(remote or store, paths, options)
         if all(one.error for one in inputs):
-            raise _nothing_read(inputs)
+            raise nothing_read(inputs)
         # Also when nothing is new: an earlier import may have been stopped before its analysis.
         if remote:
             remote.await_analysis()
@@ -174,7 +174,7 @@ def _warn(level: str, path: str, message: str) -> None:
     click.echo(printable(f"{level}: {shown}: {message}"), err=True)
 
 
-def _nothing_read(inputs: Sequence[Input]) -> FlopledgerError:
+def nothing_read(inputs: Sequence[Input]) -> FlopledgerError:
     if not inputs:
         return FlopledgerError("there is no file under the paths given")
     if all(one.error for one in inputs):

@@ -72,6 +72,7 @@ JOBS = Table(
         "is_live": FLAG,
         "gpus": INT,
         "gpu_model": TEXT,
+        "gpu_type": TEXT,
         "gpu_hours": REAL,
         "cost": REAL,
         "price_source": TEXT,
@@ -199,6 +200,7 @@ FINDINGS = Table(
         "action": TEXT,
         "attempt": INT,
         "fault_id": TEXT,
+        "finding_id": TEXT,
     },
 )
 
@@ -250,7 +252,31 @@ PROGRESS = Table(
     },
 )
 
-RESULT_TABLES = (PROGRESS, JOBS, ATTEMPTS, LEDGER, LEDGER_PERIODS, STEPS, FINDINGS, RANK_WORK)
+JOB_METRICS = Table(
+    "job_metrics",
+    {
+        "job_id": TEXT,
+        "attempt": INT,
+        "metric": TEXT,
+        "time": TIME,
+        "gpus": INT,
+        "low": REAL,
+        "mean": REAL,
+        "high": REAL,
+    },
+)
+
+RESULT_TABLES = (
+    JOB_METRICS,
+    PROGRESS,
+    JOBS,
+    ATTEMPTS,
+    LEDGER,
+    LEDGER_PERIODS,
+    STEPS,
+    FINDINGS,
+    RANK_WORK,
+)
 
 # Views over facts rather than results: they are current as soon as an import ends.
 GPUS = Table(

@@ -16,18 +16,19 @@ def render_checkup(checkup: dict[str, Any]) -> str:
     lines += [
         f"{r['cause']}: {r['records']:,}, such as {r['example']}" for r in checkup["rejections"]
     ]
-    return "\n".join(map(printable, [*lines, "", _disk(checkup["disk"])]))
+    return "\n".join(map(printable, [*lines, "", disk_sentence(checkup["disk"])]))
+
+
+def last_heard(source: dict[str, Any]) -> str | None:
+    if source["age_s"] is None:
+        return None
+    hosts = source["hosts"]
+    origin = counted(hosts, "host") if hosts else counted(source["streams"], "stream")
+    return f"{origin}, last {age(source['age_s'])} ago"
 
 
 def _source(source: dict[str, Any]) -> Iterator[str]:
-    text = source["status"]
-    if source["age_s"] is not None:
-        origin = (
-            counted(source["hosts"], "host")
-            if source["hosts"]
-            else counted(source["streams"], "stream")
-        )
-        text += f": {origin}, last {_age(source['age_s'])} ago"
+    text = ": ".join(filter(None, (source["status"], last_heard(source))))
     yield f"{source['name']:{len(_INDENT)}}{text}"
     if source["stale_hosts"]:
         yield f"{_INDENT}Stale on {', '.join(source['stale_hosts'])}: check the collector there."
@@ -36,7 +37,7 @@ def _source(source: dict[str, Any]) -> Iterator[str]:
         yield f"{_INDENT}{source['how']}"
 
 
-def _age(seconds: int) -> str:
+def age(seconds: int) -> str:
     for unit_s, unit in ((86_400, "days"), (3600, "h"), (60, "min")):
         if seconds >= 2 * unit_s:
             return f"{seconds // unit_s} {unit}"
@@ -50,7 +51,7 @@ def _size(size_bytes: float) -> str:
     return f"{size_bytes / unit_bytes:,.1f} {unit}"
 
 
-def _disk(disk: dict[str, Any]) -> str:
+def disk_sentence(disk: dict[str, Any]) -> str:
     if disk["bytes_per_day"] is None:
         return "Disk: no projection yet, since too little live data came in the last hour."
     kept = (

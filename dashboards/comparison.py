@@ -58,10 +58,9 @@ def render_comparison(comparison: Row, *, width: int) -> str:
     tags = [chr(ord("A") + n) if len(sets) <= 26 else str(n + 1) for n in range(len(sets))]
     lines = []
     for tag, one in zip(tags, sets, strict=True):
-        verdict = "the baseline" if one is sets[0] else _verdict(one["change"])
+        verdict = "the baseline" if one is sets[0] else change_in_words(one["change"])
         lines += field(tag, f"{one['name']}: {verdict}.", width)
-    rows = [*_rows(_LINES, sets), *_rows(_MLPERF_LINES, [one["mlperf"] or {} for one in sets])]
-    lines += ["", *table(("", *tags), rows, 1)]
+    lines += ["", *table(("", *tags), figure_rows(sets), 1)]
     if comparison["warnings"]:
         lines.append("")
     for at, warning in enumerate(comparison["warnings"]):
@@ -69,7 +68,12 @@ def render_comparison(comparison: Row, *, width: int) -> str:
     return "\n".join(printable(line).rstrip() for line in lines)
 
 
-def _verdict(change: Row | None) -> str:
+def figure_rows(sets: list[Row]) -> list[list[str]]:
+    """A label, and then a cell for each set."""
+    return [*_rows(_LINES, sets), *_rows(_MLPERF_LINES, [one["mlperf"] or {} for one in sets])]
+
+
+def change_in_words(change: Row | None) -> str:
     if change is None:
         return "cannot tell, for want of timed steps"
     size = f"{change['average']} {_MEASURES[change['measure']]} {change['ratio']:+.1%}"

@@ -184,7 +184,7 @@ def _finding(finding: Row, verdict: str) -> str:
         parts.append(f"On {', '.join(finding['hosts'][:_MAX_LISTED])}.")
     if finding["cost_gpu_hours"] is not None:
         parts.append(f"It cost {number(finding['cost_gpu_hours'])} GPU-hours.")
-    return " ".join(parts)
+    return " ".join([*parts, f"[{finding['finding_id']}]"])
 
 
 def _inputs(paths: Sequence[str], formats: dict[str, str]) -> str:

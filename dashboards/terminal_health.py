@@ -49,7 +49,7 @@ def _finding(finding: Row) -> str:
         parts.insert(1, f"It began at {finding['start'][:19]}Z.")
     if finding["cost_gpu_hours"] is not None:
         parts.append(f"It cost {number(finding['cost_gpu_hours'])} GPU-hours.")
-    return " ".join(parts)
+    return " ".join([*parts, f"[{finding['finding_id']}]"])
 
 
 def _checks(checks: list[Row]) -> str:

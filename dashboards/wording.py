@@ -52,3 +52,19 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int) -> It
             cell.ljust(w) if at < left else cell.rjust(w)
             for at, (cell, w) in enumerate(zip(line, widths, strict=True))
         )
+
+
+def amount(value: float | None) -> str:
+    """As `number`, with no decimals where they would only be clutter."""
+    return f"{value:,.0f}" if value is not None and value >= 100 else number(value)
+
+
+def duration(seconds: float) -> str:
+    for unit_s, unit in ((86_400, "days"), (3600, "h"), (60, "min")):
+        if seconds >= 2 * unit_s:
+            return f"{seconds / unit_s:,.1f} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 100 else f"{seconds:.3g} s"
+
+
+def in_words(kind: str) -> str:
+    return kind.replace("_", " ").replace("gpu", "GPU")

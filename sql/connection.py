@@ -107,7 +107,7 @@ def connect(
                 make, database = _server(location)
                 cluster = cluster or os.environ.get(CLUSTER_VARIABLE)
             elif (service := running_service(location)) and service.sql_url:
-                make = partial(_service_client, service)
+                make = partial(service_client, service)
             else:
                 make = stack.enter_context(_embedded(Path(location), create, memory_mb))
             clients = stack.enter_context(closing(_Clients(make, database)))
@@ -172,7 +172,7 @@ def may_set(client: Client, setting: str) -> bool:
     return known is not None and not known.readonly
 
 
-def _service_client(service: Service) -> Client:
+def service_client(service: Service) -> Client:
     return clickhouse_connect.get_client(
         dsn=service.sql_url,
         interface=urlsplit(service.sql_url or "").scheme,  # the client guesses it from the port

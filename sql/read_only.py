@@ -43,6 +43,13 @@ class _Escaped:
         return self.text
 
 
+def text_parameters(query: str, values: Mapping[str, str]) -> dict[str, str]:
+    """ClickHouse reads escapes in a text parameter. An array or a tuple has its own quoting."""
+    escapes = str.maketrans({"\\": "\\\\", "\t": "\\t", "\n": "\\n"})
+    texts = set(re.findall(r"\{\s*(\w+)\s*:\s*String\s*\}", query))
+    return {name: v.translate(escapes) if name in texts else v for name, v in values.items()}
+
+
 class Reader:
     """Safe to share among threads. `client` keeps its own settings and rights."""
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from flopledger.analytics.assembly.model import Stream
-from flopledger.analytics.findings import Finding
+from flopledger.analytics.findings import Finding, short_id
 from flopledger.analytics.health import checks
 from flopledger.analytics.health.book import FaultBook
 from flopledger.analytics.health.check_findings import check_findings
@@ -188,4 +188,8 @@ def _rows(findings: Mapping[str, Finding]) -> list[Row]:
 
 
 def _row(key: str, finding: Finding) -> Row:
-    return asdict(finding) | {"finding_id": key, "start": finding.start_us, "end": finding.end_us}
+    return asdict(finding) | {
+        "finding_id": short_id(key),
+        "start": finding.start_us,
+        "end": finding.end_us,
+    }

@@ -32,6 +32,7 @@ class JobResult:
     progress: list[dict[str, Any]] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     steps: list[pl.DataFrame] = field(default_factory=list)
+    job_metrics: list[pl.DataFrame] = field(default_factory=list)
     rank_work: list[pl.DataFrame] = field(default_factory=list)
 
 

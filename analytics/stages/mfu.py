@@ -13,6 +13,7 @@ def measure_mfu(case: Case) -> None:
     row = case.row
     peak = find_peak(job_settings(case.job), case.options, case.telemetry.gpu_models)
     row |= {"gpu_model": peak.gpu_model, "precision_assumed": False}
+    row["gpu_type"] = peak.gpu.name if peak.gpu else peak.gpu_model
     rates = throughput(case.runs, case.options)
     row |= asdict(rates)
     case.notes += rates.notes

@@ -9,6 +9,7 @@ from flopledger.app.cli import (
     alerts,
     annotate,
     compare,
+    demo,
     doctor,
     env,
     files,
@@ -46,6 +47,7 @@ main.add_command(compare.compare)
 main.add_command(sql.sql)
 main.add_command(env.env)
 main.add_command(serve.serve)
+main.add_command(demo.demo)
 main.add_command(doctor.doctor)
 main.add_command(agent.agent)
 main.add_command(alerts.alerts)

@@ -21,6 +21,13 @@ def _was_typed(context: click.Context, name: str) -> bool:
 @click.argument("paths", nargs=-1, type=_PATH)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every job and GPU.")
 @click.option("--all", "every_job", is_flag=True, help="Show every job and GPU in full.")
+@click.option(
+    "--html",
+    "html_file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write the report there, with its charts, as a page that opens offline.",
+)
+@click.option("--finding", metavar="ID", help="Print a ticket for the provider about this finding.")
 @window_flags
 @job_flags
 @store_flag
@@ -32,6 +39,8 @@ def report(
     paths: tuple[Path, ...],
     as_json: bool,
     every_job: bool,
+    html_file: Path | None,
+    finding: str | None,
     since: str | None,
     until: str | None,
     store: str,
@@ -50,6 +59,21 @@ def report(
     of_files = ("columns",) if window else ("tz", "columns")
     if not paths and any(_was_typed(context, name) for name in of_files):
         raise click.UsageError("--tz and --columns act on files: import them again with the flag")
+    if finding is not None and (html_file or as_json or window):
+        raise click.UsageError("--finding prints a ticket, and takes no --html, --json or window")
+    if html_file or finding is not None:
+        from flopledger.app import exporting
+
+        if not paths and any(_was_typed(context, name) for name in flags.keys() - {"job", "tz"}):
+            raise click.UsageError(
+                "--html and --finding show the store as it is; `flopledger annotate` changes a job"
+            )
+        if finding is not None:
+            exporting.print_ticket(finding, paths, store, options)
+        elif html_file:
+            exporting.write_html(html_file, paths, store, options, window, every_job=every_job)
+        if not as_json:
+            return
     from flopledger.app import reporting
 
     if paths:

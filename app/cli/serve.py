@@ -3,13 +3,16 @@
 import re
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from flopledger.app.cli.alerts import alert_settings, receiver_flags
 from flopledger.app.cli.flags import job_flags, options_from, store_flag
 from flopledger.app.cli.settings import config_flag, section, setting
+
+if TYPE_CHECKING:
+    from flopledger.app.service.settings import ServiceSettings
 
 ROLES = ("receiver", "analysis", "sql", "dashboard", "alerts")
 _PORT = click.IntRange(0, 65535)
@@ -128,13 +131,17 @@ def serve(**flags: Any) -> None:
     if any(flags[name] for name in _FOR_FILES_ONLY):
         raise click.UsageError("--job and --columns act on files, and mean nothing to serve")
     from flopledger.app.service import run
-    from flopledger.app.service.settings import ServiceSettings
     from flopledger.ingest.formats import line_formats
+
+    run.serve(service_settings(flags), line_formats(section("log_pattern")))
+
+
+def service_settings(flags: dict[str, Any]) -> "ServiceSettings":
+    from flopledger.app.service.settings import ServiceSettings
 
     flags["interval_s"] = flags.pop("interval")
     flags["alerts"] = alert_settings(
         *map(flags.pop, ("webhook", "webhook_secret", "heartbeat_url"))
     )
     own = {f.name: flags.pop(f.name) for f in fields(ServiceSettings) if f.name in flags}
-    trainers = list(line_formats(section("log_pattern")))
-    run.serve(ServiceSettings(**own, defaults=options_from(flags)), trainers)
+    return ServiceSettings(**own, defaults=options_from(flags))

@@ -20,14 +20,18 @@ def _taken(settings: ServiceSettings, port: int, flag: str, reason: str) -> Flop
     return FlopledgerError(f"cannot listen on {settings.listen} port {port} ({flag}): {reason}")
 
 
+def listen(settings: ServiceSettings, port: int, flag: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.listen else socket.AF_INET
+    try:
+        return socket.create_server((settings.listen, port), family=family, backlog=2048)
+    except OSError as error:
+        raise _taken(settings, port, flag, error.strerror or str(error)) from None
+
+
 @contextmanager
 def http_port(app: ASGIApp, settings: ServiceSettings, port: int, flag: str) -> Iterator[int]:
     """Each port has a thread and an event loop of its own, so that none can hold up another."""
-    family = socket.AF_INET6 if ":" in settings.listen else socket.AF_INET
-    try:
-        listener = socket.create_server((settings.listen, port), family=family, backlog=2048)
-    except OSError as error:
-        raise _taken(settings, port, flag, error.strerror or str(error)) from None
+    listener = listen(settings, port, flag)
     config = uvicorn.Config(
         app,
         access_log=False,  # a URL can hold a token

@@ -3,7 +3,7 @@
 import logging
 import signal
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 
 from prometheus_client import CollectorRegistry, ProcessCollector
@@ -11,10 +11,10 @@ from starlette.applications import Starlette
 
 from flopledger.app.analyst import DEFAULTS_STATE
 from flopledger.app.service.alerting import Alerting, silence_route
+from flopledger.app.service.dashboard_port import dashboard_port
 from flopledger.app.service.facts_api import facts_routes
 from flopledger.app.service.health import RunningJobs, health_routes
 from flopledger.app.service.loop import AnalysisLoop
-from flopledger.app.service.page import page_app
 from flopledger.app.service.ports import grpc_port, http_port
 from flopledger.app.service.reader import SharedStore
 from flopledger.app.service.settings import ServiceSettings
@@ -41,15 +41,20 @@ from flopledger.sql.upkeep import set_retention
 log = logging.getLogger(__name__)
 
 
-def serve(settings: ServiceSettings, trainers: Sequence[Format]) -> None:
+def serve(
+    settings: ServiceSettings,
+    trainers: Sequence[Format],
+    on_ready: Callable[[str], None] = lambda otlp_url: None,
+    stopping: threading.Event | None = None,
+) -> None:
     settings.check()
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("flopledger").setLevel(logging.INFO)
-    stopping = threading.Event()
+    stopping = stopping or threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopping.set())
     with ExitStack() as parts:
-        _start(parts, settings, trainers, stopping)
+        on_ready(_start(parts, settings, trainers, stopping))
         stopping.wait()
         log.info("stopping: answering the requests under way")
     log.info("stopped")
@@ -60,7 +65,8 @@ def _start(
     settings: ServiceSettings,
     trainers: Sequence[Format],
     stopping: threading.Event,
-) -> None:
+) -> str:
+    """Returns the URL of the OTLP/HTTP port."""
     location, roles = settings.store, settings.roles
     if running_service(location):
         raise StoreError(f"another `flopledger serve` holds the store {location}")
@@ -107,10 +113,7 @@ def _start(
         sql_url = settings.local_url(port)
         log.info("SQL: %s", sql_url)
     if "dashboard" in roles:
-        page = page_app(shared, settings)
-        port = parts.enter_context(
-            http_port(page, settings, settings.dashboard_port, "--dashboard-port")
-        )
+        port = parts.enter_context(dashboard_port(settings))
         log.info("dashboard: %s", settings.public_url or settings.local_url(port))
 
     def is_alive() -> bool:
@@ -147,3 +150,4 @@ def _start(
         )
         announce_service(location, service)
     log.info("%s: %s", "OTLP over HTTP" if "receiver" in roles else "health", otlp_url)
+    return otlp_url

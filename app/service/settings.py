@@ -31,6 +31,8 @@ class ServiceSettings:
     store_cluster: str | None
     alerts: AlertSettings
     defaults: Options
+    label: str | None = None
+    """Shown on every page of the dashboard."""
 
     @property
     def is_loopback(self) -> bool:

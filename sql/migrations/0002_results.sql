@@ -48,6 +48,7 @@ CREATE TABLE IF NOT EXISTS result_jobs (
     is_live Bool,
     gpus Nullable(Int64),
     gpu_model Nullable(String),
+    gpu_type Nullable(String),
     gpu_hours Nullable(Float64),
     cost Nullable(Float64),
     price_source Nullable(String),
@@ -172,7 +173,8 @@ CREATE TABLE IF NOT EXISTS result_findings (
     evidence Array(String),
     action String,
     attempt Nullable(Int64),
-    fault_id Nullable(String)
+    fault_id Nullable(String),
+    finding_id String
 ) ENGINE = MergeTree
 ORDER BY (job_id, run, kind)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;

@@ -15,6 +15,7 @@ CREATE OR REPLACE VIEW jobs (
     is_live Bool COMMENT 'True when a collector, agent or trainer has reported it to the service; false when it was only imported',
     gpus Nullable(Int64) COMMENT 'GPUs of the largest attempt',
     gpu_model Nullable(String) COMMENT 'The GPU, as its source names it',
+    gpu_type Nullable(String) COMMENT 'The same by its name in the catalogue, such as H100, so that all sources agree',
     gpu_hours Nullable(Float64) COMMENT 'Allocated GPU-hours over all attempts',
     cost Nullable(Float64) COMMENT 'Those hours at the price of their time; null unless all have a price',
     price_source Nullable(String) COMMENT 'The pools in `contracts` whose prices were used, --price, or no price',
@@ -135,14 +136,15 @@ CREATE OR REPLACE VIEW findings (
     evidence Array(String) COMMENT 'What it rests on',
     action String COMMENT 'What to do',
     attempt Nullable(Int64) COMMENT 'The attempt that the fault ended, for a gpu_fault that ended one',
-    fault_id Nullable(String) COMMENT 'The fault, as in `faults`, for a gpu_fault'
+    fault_id Nullable(String) COMMENT 'The fault, as in `faults`, for a gpu_fault',
+    finding_id String COMMENT 'What `flopledger report --finding` takes'
 ) COMMENT 'A cause of loss, with its evidence and price'
 AS SELECT * EXCEPT run FROM result_findings
 WHERE (job_id, run) IN (SELECT job_id, run FROM result_pointers FINAL)
 UNION ALL
 SELECT
     NULL, kind, emptyArrayInt64(), hosts, gpus, start, end, confidence, cost_gpu_hours,
-    NULL, NULL, NULL, NULL, summary, evidence, action, NULL, fault_id
+    NULL, NULL, NULL, NULL, summary, evidence, action, NULL, fault_id, finding_id
 FROM result_fleet_findings FINAL WHERE NOT is_retracted;
 
 CREATE OR REPLACE VIEW gpu_metrics (

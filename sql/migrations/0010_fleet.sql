@@ -44,7 +44,7 @@ CREATE OR REPLACE VIEW fleet_daily (
     provider Nullable(String) COMMENT 'Who supplies the GPUs',
     team Nullable(String) COMMENT 'The team, or the Slurm account',
     user Nullable(String) COMMENT 'Who ran the jobs',
-    gpu_model Nullable(String) COMMENT 'The GPU, as its source names it',
+    gpu_model Nullable(String) COMMENT 'The GPU, as in the gpu_type of `jobs`',
     jobs Int64 COMMENT 'Jobs that held GPUs on this day; a sum over days counts a job once for each',
     attempts_started Int64 COMMENT 'Attempts that began on this day',
     interruptions Int64 COMMENT 'Attempts that came to an unplanned end on this day',
@@ -140,7 +140,7 @@ FROM (
 ) AS d
 GLOBAL LEFT JOIN (
     SELECT
-        job_id, cluster, provider, team, user, gpu_model, if(mfu_source = 'steps', mfu, NULL) AS step_mfu,
+        job_id, cluster, provider, team, user, gpu_type AS gpu_model, if(mfu_source = 'steps', mfu, NULL) AS step_mfu,
         energy_kwh / nullIf(gpu_hours, 0) AS mean_kw
     FROM jobs
 ) AS j ON d.job_id = j.job_id

@@ -228,13 +228,6 @@ def test_reading_needs_the_read_token_and_no_token_is_logged(service):
     assert "secret" not in service.log()
 
 
-def test_the_page_keeps_a_jobs_name_as_text(service):
-    service.send(events_request(named("<script>x</script>", steps(1, 2, 0))))
-    service.catch_up()
-    page = service.get(service.dashboard_url).data.decode()
-    assert ("&lt;script&gt;x" in page, "<script>" in page) == (True, False)
-
-
 def test_import_report_and_sql_go_through_the_service(service, tmp_path):
     path = write_events(tmp_path / "e.csv", named("imported", worked_example()))
     assert "Imported 1 file" in run("import", path, "--store", service.store).stdout

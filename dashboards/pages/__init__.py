@@ -1,0 +1,1 @@
+"""The Streamlit side: navigation, controls kept in the URL, and drawing blocks."""

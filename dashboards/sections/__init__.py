@@ -1,0 +1,1 @@
+"""What the pages show: each function reads views, and yields blocks."""

@@ -1,0 +1,149 @@
+"""The front page: how the fleet does, and what is wrong now."""
+
+from collections.abc import Iterator, Sequence
+
+from markupsafe import Markup
+
+from flopledger.core.results import Entry
+from flopledger.dashboards.blocks import Block, Columns, Row
+from flopledger.dashboards.charts.ledger import funnel
+from flopledger.dashboards.charts.series import daily_losses, line
+from flopledger.dashboards.markup import heading, joined, legend, link, note, tile, tiles
+from flopledger.dashboards.palette import BLUE, DEFINITIONS, ENTRY_COLOURS, GREEN, GREY
+from flopledger.dashboards.sections.findings import PRICED, findings_table
+from flopledger.dashboards.sections.job import NO_EVIDENCE, NO_PRICE
+from flopledger.dashboards.views import Views, Window
+from flopledger.dashboards.wording import amount, counted, percent
+
+LOSSES = [entry.value for entry in Entry if entry not in (Entry.PRODUCTIVE, Entry.UNKNOWN)]
+SUMS = ", ".join(
+    [
+        *(f"sum({entry}_gpu_hours) AS {entry}" for entry in Entry),
+        "sum(gpu_hours) AS hours, sum(lost_gpu_hours) AS lost, sum(priced_gpu_hours) AS priced",
+        "sum(cost) AS money, sum(lost_cost) AS lost_money",
+        "productive / nullIf(productive + lost, 0) AS all_goodput",
+        "1 - unknown / nullIf(hours, 0) AS all_coverage",
+        "sum(mfu * mfu_gpu_hours) / nullIf(sum(mfu_gpu_hours), 0) AS all_mfu",
+        "sum(cost - unknown_cost) / nullIf(sum(priced_productive_gpu_hours), 0) AS useful_price",
+        "sum(energy_kwh) AS kwh",
+    ]
+)
+_MAX_FINDINGS = 8
+
+
+def fleet(views: Views, window: Window) -> Iterator[Block]:
+    rows = views.rows(
+        f"SELECT day, grouping(day) AS is_total, {SUMS} FROM fleet_daily WHERE {window.has_day()} "
+        "GROUP BY GROUPING SETS ((day), ()) ORDER BY is_total DESC, day"
+    )
+    total, days = rows[0], [row | {"time": row["day"]} for row in rows[1:] if row["day"]]
+    yield _headline(views, total)
+    findings = views.rows(
+        f"SELECT * FROM ({PRICED}) WHERE is_open OR {window.touches('start', 'end')} "
+        "ORDER BY is_open DESC, cost_gpu_hours DESC NULLS LAST, summary "
+        f"LIMIT {_MAX_FINDINGS}"
+    )
+    yield heading("Findings", "Those of running jobs first, and then by what they cost.")
+    yield findings_table(views, findings, "Nothing was found in this range.", jobs=True)
+    if not total["hours"]:
+        return
+    has_prices = total["money"] is not None
+    yield Columns(
+        [
+            _trend(days, "all_goodput", "Goodput", GREEN),
+            _trend(days, "all_mfu", "MFU", BLUE),
+            _trend(days, "lost_money", "Money lost", GREY, f"Money lost {views.currency}", "~s")
+            if has_prices
+            else _trend(days, "lost", "Lost GPU-hours", GREY, "GPU-hours", "~s"),
+        ]
+    )
+    yield Columns([paid_to_productive(views, window, total), _losses(days)])
+
+
+def _headline(views: Views, total: Row) -> Markup:
+    now = views.one(
+        "SELECT (SELECT count() FROM alerts WHERE status = 'firing') AS firing, "
+        "count() AS running, sum(gpus) AS held, count(stalled_since) AS stalled "
+        "FROM jobs WHERE state = 'RUNNING'"
+    )
+    goodput, mfu, lost_money = total["all_goodput"], total["all_mfu"], total["lost_money"]
+    priced = total["priced"] / total["hours"] if total["hours"] else 0
+    some = f", the {percent(priced)} of hours with a price" if priced < 0.9995 else ""
+    running = (
+        f"on {counted(now['held'] or 0, 'GPU')}",
+        now["stalled"] and f"{now['stalled']} stalled",
+    )
+    return tiles(
+        tile(
+            "Goodput",
+            None if goodput is None else percent(goodput),
+            f"coverage {percent(total['all_coverage'])}",
+            reason=NO_EVIDENCE if total["hours"] else "No job held GPUs in this range.",
+        ),
+        tile(
+            "MFU",
+            None if mfu is None else percent(mfu),
+            "weighted by productive hours",
+            reason="No job has steps, a model and a GPU.",
+        ),
+        tile(
+            "Money lost",
+            None if lost_money is None or goodput is None else views.money(lost_money),
+            f"of {views.money(total['money'])}{some}",
+            reason=NO_PRICE if lost_money is None else NO_EVIDENCE,
+        ),
+        tile(
+            "Lost GPU-hours",
+            None if goodput is None else amount(total["lost"]),
+            f"of {amount(total['hours'])}",
+            reason=NO_EVIDENCE,
+        ),
+        tile(
+            "Running now",
+            link(counted(now["running"], "job"), "jobs", state="RUNNING"),
+            joined(filter(None, running), ", "),
+        ),
+        tile("Alerts", link(f"{now['firing']:,} firing", "alerts")),
+    )
+
+
+def _trend(
+    days: Sequence[Row], key: str, name: str, colour: str, axis: str = "", form: str = ".0%"
+) -> Iterator[Block]:
+    yield heading(f"{name} by day")
+    if known := [day for day in days if day[key] is not None and day["all_goodput"] is not None]:
+        yield line(known, key, axis or name, form, colour=colour, height=170)
+    else:
+        yield note("It is unknown on every day of this range.")
+
+
+def paid_to_productive(views: Views, window: Window, total: Row) -> Iterator[Block]:
+    """Jobs outside any contract are paid for as they are allocated."""
+    parts = ", ".join(f"sum({p}_gpu_hours) AS {p}" for p in ("free", "down", "unobserved"))
+    unheld = views.one(
+        f"SELECT count() AS days, {parts} FROM capacity_daily WHERE {window.has_day()}"
+    )
+    in_service = total["hours"] + unheld["free"]
+    observed = in_service + unheld["down"]
+    stages = [
+        ("paid", observed + unheld["unobserved"], GREY, "Contracted hours, and those on demand."),
+        ("observed", observed, GREY, "In the time that job records cover."),
+        ("in service", in_service, GREY, "Less the hours of nodes that were down."),
+        ("allocated", total["hours"], GREY, DEFINITIONS["GPU-hours"]),
+        ("with evidence", total["hours"] - total["unknown"], GREY, DEFINITIONS["Coverage"]),
+        ("productive", total["productive"], GREEN, DEFINITIONS[Entry.PRODUCTIVE]),
+    ]
+    hint = "Import contracts to see the hours that no job held."
+    yield heading("From paid to productive", None if unheld["days"] else hint)
+    yield funnel(stages if unheld["days"] else stages[3:])
+
+
+def _losses(days: Sequence[Row]) -> Iterator[Block]:
+    rows = [{"day": d["day"], "entry": e, "amount": d[e]} for d in days for e in LOSSES if d[e]]
+    yield heading("Losses by day")
+    if not rows:
+        yield note("No dated loss is known in this range.")
+        return
+    used = {row["entry"] for row in rows}
+    yield daily_losses(rows, "GPU-hours", height=200)
+    yield legend({entry: colour for entry, colour in ENTRY_COLOURS.items() if entry in used})
