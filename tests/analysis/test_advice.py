@@ -1,9 +1,12 @@
 """Each kind of advice on a planted fault, and its silence on the healthy twin."""
 
 import random
+from itertools import product
 
 import pytest
 from in_memory import found, job_from, run_of
+from tensorboardX import SummaryWriter
+from tensorboardX.proto.summary_pb2 import Summary
 
 from flopledger.analytics.assembly.model import Attempt, Authority, Job
 from flopledger.analytics.findings import Finding
@@ -14,7 +17,7 @@ from flopledger.core.options import Options
 from flopledger.core.results import GPU_METRICS
 from flopledger.simulator.megatron_log import MegatronLog
 
-from support import T0, event, per_gpu, steps
+from support import T0, event, only_job, per_gpu, steps
 
 HOUR = 3600
 
@@ -158,3 +161,25 @@ def test_a_slowdown_that_passed():
 )
 def test_no_slowdown(twin):
     assert paced(**twin) == []
+
+
+@pytest.mark.parametrize(
+    "scalars",
+    [
+        {"lm loss": 2, "iteration-time": 10, "batch-generator-time": 2},
+        {
+            "loss_metrics/global_avg_loss": 2,
+            "time_metrics/end_to_end(s)": 10,
+            "time_metrics/data_loading(%)": 20,
+        },
+    ],
+    ids=["megatron", "torchtitan"],
+)
+def test_the_data_loaders_timer_in_tensorboard(tmp_path, scalars):
+    with SummaryWriter(str(tmp_path)) as writer:
+        for step, (tag, value) in product(range(1, 11), scalars.items()):
+            # add_scalar would rewrite the spaces and brackets in a tag.
+            summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])
+            writer.file_writer.add_summary(summary, step, T0 + 10 * step)
+    job = only_job(tmp_path, "--gpus", 1)
+    assert (per_gpu(job)["data_wait"], len(found(job, "data_stall"))) == (20, 1)
