@@ -4,6 +4,7 @@ Usage: python benchmarks/fleet_health.py [GPUS]. Each pass takes in one scrape o
 one Xid line. Its CPU time is shown beside that of sifting the whole store, from the same run.
 """
 
+import resource
 import statistics
 import sys
 import tempfile
@@ -83,3 +84,4 @@ if __name__ == "__main__":
     for stored_hours in (1, 8):
         whole, one = measure(count, stored_hours)
         print(f"| {stored_hours} | {whole:.2f} | {one:.2f} | {one / whole:.2f} |", flush=True)
+    print(f"\nPeak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:,.0f} MiB")

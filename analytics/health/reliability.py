@@ -1,5 +1,6 @@
 """How often nodes fail and how long they stay down, by cluster and provider."""
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,8 @@ from flopledger.core.hosts import expand_hosts, short_host
 from flopledger.core.results import Cause, Party
 
 _TAIL = 0.025
+# Loading SciPy takes longer than the report on one job, so a few failures are done without it.
+_FEW = 20
 _FLEET = ("cluster", "provider")
 _NODE = ("cluster", "host")
 # An outage that begins within this of a fault is that fault's.
@@ -27,11 +30,21 @@ _NO_NODES = "No input names the nodes, so there is no rate for a node."
 
 def poisson_interval(count: int) -> tuple[float, float]:
     """Garwood's exact 95% interval for the mean."""
-    if not count:
-        return 0, 3.6888794541139363  # -ln(0.025), without loading SciPy for every report
+    if count <= _FEW:
+        return _mean_at(count - 1, 1 - _TAIL) if count else 0, _mean_at(count, _TAIL)
     from scipy.special import gammaincinv
 
     return float(gammaincinv(count, _TAIL)), float(gammaincinv(count + 1, 1 - _TAIL))
+
+
+def _mean_at(count: int, chance: float) -> float:
+    """The Poisson mean that gives `count` or fewer with that chance, by bisection."""
+    low, high = 0.0, 3.0 * count + 10
+    for _ in range(60):
+        mean = (low + high) / 2
+        at_most = math.exp(-mean) * sum(mean**k / math.factorial(k) for k in range(count + 1))
+        low, high = (mean, high) if at_most > chance else (low, mean)
+    return low
 
 
 def median_interval(ordered: Sequence[float]) -> tuple[float | None, float | None]:

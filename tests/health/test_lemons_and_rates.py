@@ -133,6 +133,7 @@ def test_rates_by_provider_count_each_failure_once():
 
 def test_the_intervals_are_those_of_the_tables():
     assert poisson_interval(10) == pytest.approx((4.795, 18.39), 1e-3)
+    assert poisson_interval(30) == pytest.approx((20.24, 42.83), 1e-3)
     assert median_interval(range(1, 6)) == (None, None)
     assert median_interval(range(1, 7)) == (1, 6)
     assert median_interval(range(1, 101)) == (40, 61)
