@@ -29,7 +29,7 @@ class Evaluator:
     def __init__(
         self, store: Store, settings: AlertSettings, public_url: str, started_us: int
     ) -> None:
-        self._store, self._settings, self._started_us = store, settings, started_us
+        self._store, self._settings, self._listening_us = store, settings, started_us
         incidents = records.read_open(store)
         for incident in incidents:
             # When they were last seen is not stored, and may be as late as now.
@@ -39,6 +39,7 @@ class Evaluator:
         self._own: dict[str, list[Symptom]] = {}
         self._unwritten: list[Incident] = []
         self._written_state = b""
+        self._was_cut_off = False
         self._reach_us = FRESH_US + us(max((r.reach_s() for r in settings.rules), default=0))
         self.failures: dict[str, str] = {}
         """By rule, why its last evaluation failed."""
@@ -48,7 +49,7 @@ class Evaluator:
     def check_own_rules(self, reader: Reader) -> None:
         for rule in self._settings.own_rules:
             try:
-                rule.check(reader, self._started_us)
+                rule.check(reader, self._listening_us)
             except FlopledgerError as error:
                 raise FlopledgerError(f"the alert rule {rule.name!r}: {error}") from None
 
@@ -61,7 +62,10 @@ class Evaluator:
     def evaluate(self, now_us: int) -> list[Incident]:
         """The revisions that are now stored. If the store refuses them, the next call has them."""
         store = self._store
-        scene = Scene(store, now_us - self._reach_us, now_us, listening_since_us=self._started_us)
+        # While the store was away, nothing could arrive.
+        self._listening_us = now_us if self._was_cut_off else self._listening_us
+        self._was_cut_off = True
+        scene = Scene(store, now_us - self._reach_us, now_us, listening_since_us=self._listening_us)
         running = [
             a for run in scene.runs.values() for a in run.attempts if a["state"] == "RUNNING"
         ]
@@ -78,7 +82,7 @@ class Evaluator:
             now_us, symptoms, scene.condition_of, silences, unjudged
         )
         records.write_revisions(store, self._unwritten)
-        written, self._unwritten = self._unwritten, []
+        written, self._unwritten, self._was_cut_off = self._unwritten, [], False
         return written
 
     def _tried(self, name: str, find: Callable[[], Iterable[Symptom]]) -> list[Symptom]:

@@ -105,8 +105,12 @@ class Outbox:
 
     def _try(self, letter: _Letter, now_us: int) -> tuple[Verdict, str]:
         receiver = self.receiver
-        reply = self._send(receiver.request(letter.notice, now_us), receiver.timeout_s)
-        verdict, error = judge(receiver, reply)
+        try:
+            request = receiver.request(letter.notice, now_us)
+        except Exception as error:  # it would stop the outbox again at every start
+            return Verdict.REFUSED, f"it could not be written ({type(error).__name__})"
+        reply = self._send(request, receiver.timeout_s)
+        verdict, cause = judge(receiver, reply)
         letter.tries += 1
         backoff_s = min(2 ** min(letter.tries - 1, 10), _LONGEST_BACKOFF_S) * random.uniform(0.8, 1)
         ended_us = self._clock_us()
@@ -115,9 +119,9 @@ class Outbox:
         if verdict is Verdict.SLOW_DOWN or (verdict is Verdict.RETRY and reply.retry_after_s):
             self._free_us = max(self._free_us, letter.due_us)
         if verdict is Verdict.GONE:
-            self._gone = f"{error}, so it gets nothing more until the service restarts"
+            self._gone = f"{cause}, so it gets nothing more until the service restarts"
             return verdict, self._gone
-        return verdict, error
+        return verdict, cause
 
     def _remind(self, receiver: Forgetful, now_us: int) -> None:
         self._remind_us = now_us + round(receiver.resend_s * US_PER_S)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import tomllib
 
 import pytest
 from standardwebhooks import Webhook
@@ -135,6 +136,10 @@ def test_own_rules_fire_fail_alone_and_can_be_silenced(history):
     with connect(str(history), create=False) as client:
         store, reader = Store(client), Reader(client, LIMITS)
         evaluator = Evaluator(store, read_settings(rules, webhook="http://127.0.0.1"), "", us(0))
+        example = tomllib.loads(re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1])
+        secrets = {"PAGERDUTY_KEY": ROUTING_KEY, "SLACK_URL": "http://127.0.0.1"}
+        (documented,) = read_settings(*example.values(), secrets).own_rules
+        assert documented.rows(reader, us(0)) == []
         evaluator.check_own_rules(reader)
         opened = []
         for at_s in (1000, 1060):

@@ -151,6 +151,14 @@ def test_a_dead_receiver_is_tried_each_minute_and_nobody_is_woken_by_what_is_lon
     ]
 
 
+def test_a_notice_that_cannot_be_written_holds_up_no_other():
+    slack = receiver("slack", "http://127.0.0.1/")
+    outcomes = Courier(
+        slack, notice(start_us=2**62), notice(revision=2), transport=lambda *_: Reply(200, "")
+    ).run()
+    assert statuses(outcomes) == [(1, "failed"), (2, "delivered")]
+
+
 def test_an_endpoint_that_is_gone_gets_no_more():
     with Inbox("slack", [(410, {}, b"channel_is_archived")]) as inbox:
         outcomes = Courier(receiver("slack", inbox.url), notice(), resolution()).run()

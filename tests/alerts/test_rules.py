@@ -8,9 +8,11 @@ from collections import defaultdict
 import polars as pl
 import pytest
 
+from flopledger.alerts import records
 from flopledger.alerts.evaluation import Evaluator
 from flopledger.alerts.rules import RULES
 from flopledger.alerts.settings import read_settings
+from flopledger.core.errors import StoreError
 from flopledger.core.facts import JOB_EVENTS, SPANS, STREAMS
 from flopledger.core.health import FAULTS, FLEET_FINDINGS
 from flopledger.core.results import RESULT_TABLES
@@ -254,9 +256,16 @@ def show(store, world):
         store.insert(table.name, table.from_rows(world.rows[table.name]))
 
 
+def refuse(*arguments):
+    raise StoreError("away")
+
+
 @pytest.fixture(scope="module")
 def timeline(module_store):
-    """By subject, each revision and when it was made; and the view at the end."""
+    """By subject, each revision and when it was made; and the view at the end.
+
+    The store refuses the updates at first, and none may be lost or made twice.
+    """
     settings = read_settings(webhook="http://127.0.0.1")
     revisions = defaultdict(list)
     with open_store(str(module_store), create=True) as store:
@@ -266,6 +275,11 @@ def timeline(module_store):
             for story in STORIES:
                 story(world)
             show(store, world)
+            if now == UPDATES:
+                with pytest.MonkeyPatch.context() as away:
+                    away.setattr(records, "write_revisions", refuse)
+                    with pytest.raises(StoreError):
+                        evaluator.evaluate(us(now))
             for one in evaluator.evaluate(us(now)):
                 subject = one.subject
                 revisions[(subject.job_id or subject.host or "fleet").lower()].append((now, one))
