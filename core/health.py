@@ -164,7 +164,7 @@ JOB_PARTS = {
     LEDGER: _part_of(LEDGER, "job_id attempt entry gpu_seconds"),
     FINDINGS: _part_of(FINDINGS, "job_id attempt fault_id hosts cost_gpu_hours"),
 }
-NODE_EVENTS = _part_of(JOB_EVENTS, "cluster provider hosts time event")
+NODE_EVENTS = _part_of(JOB_EVENTS, "stream cluster provider hosts time event")
 NODE_OUTAGES = Table(
     "node_outages",
     {"host": TEXT, "cluster": TEXT, "start": TIME, "end": TIME, "is_planned": FLAG},

@@ -16,7 +16,7 @@ from flopledger.analytics.health.check_findings import check_findings
 from flopledger.analytics.health.fault import Fault
 from flopledger.analytics.health.history import attempt_history, holdings, short_hosts
 from flopledger.analytics.health.lemons import find_lemons
-from flopledger.analytics.health.reliability import reliability
+from flopledger.analytics.health.reliability import reliability, without_snapshots
 from flopledger.core.facts import CHECK_RUNS
 from flopledger.core.frames import Frames, Table, with_epoch_us
 from flopledger.core.health import (
@@ -102,7 +102,7 @@ class Fleet:
             self._findings[CHECKS] = _rows(check_findings(trials, places))
             results[CHECKS] = CHECKS.from_rows(checks.check_rows(trials))
         if RELIABILITY in self._stale:
-            results[RELIABILITY] = self._reliability(places)
+            results[RELIABILITY] = self._reliability(streams, places)
         if results:
             rows = [row for own in self._findings.values() for row in own]
             results[FLEET_FINDINGS] = FLEET_FINDINGS.from_rows(rows)
@@ -112,8 +112,10 @@ class Fleet:
         self._book_version = book.version
         return results
 
-    def _reliability(self, places: Places) -> pl.DataFrame:
-        events, outages = self._facts[NODE_EVENTS], self._facts[NODE_OUTAGES]
+    def _reliability(self, streams: Mapping[int, Stream], places: Places) -> pl.DataFrame:
+        events, outages = without_snapshots(
+            self._facts[NODE_EVENTS], self._facts[NODE_OUTAGES], streams
+        )
         if self._history.is_empty() and events.is_empty():
             self._findings[RELIABILITY] = []
             return RELIABILITY.empty()

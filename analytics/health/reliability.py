@@ -1,15 +1,16 @@
 """How often nodes fail and how long they stay down, by cluster and provider."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import polars as pl
 
+from flopledger.analytics.assembly.model import Stream
 from flopledger.analytics.health.history import HOUR_US, KEY
 from flopledger.core.errors import InputError
-from flopledger.core.frames import INT, TEXT, US_PER_S, with_epoch_us
+from flopledger.core.frames import ID, INT, TEXT, TIME, US_PER_S, with_epoch_us
 from flopledger.core.health import RELIABILITY
 from flopledger.core.hosts import expand_hosts, short_host
 from flopledger.core.results import Cause, Party
@@ -17,6 +18,7 @@ from flopledger.core.results import Cause, Party
 _TAIL = 0.025
 # Loading SciPy takes longer than the report on one job, so a few failures are done without it.
 _FEW = 20
+_LISTINGS = ("scontrol", "sinfo", "slurm_json", "kubernetes")
 _FLEET = ("cluster", "provider")
 _NODE = ("cluster", "host")
 # An outage that begins within this of a fault is that fault's.
@@ -55,6 +57,20 @@ def median_interval(ordered: Sequence[float]) -> tuple[float | None, float | Non
 
     outside = int((bdtr(range(len(ordered)), len(ordered), 0.5) <= _TAIL).sum()) - 1
     return ordered[outside], ordered[-1 - outside]
+
+
+def without_snapshots(
+    events: pl.DataFrame, outages: pl.DataFrame, streams: Mapping[int, Stream]
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """A saved listing of nodes shows only the outages that were still open, so it gives no rate."""
+    listings = [key for key, s in streams.items() if s.format in _LISTINGS and not s.is_live]
+    if not listings or events.is_empty():
+        return events, outages
+    events = events.filter(~pl.col("stream").is_in(pl.Series(listings, dtype=ID).implode()))
+    downs = (
+        _marks(events).filter(event="node_down").select("host", start=pl.col("time_us").cast(TIME))
+    )
+    return events, outages.join(downs, on=["host", "start"], how="semi")
 
 
 def reliability(

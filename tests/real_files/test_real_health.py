@@ -37,6 +37,10 @@ def test_the_infinitehbd_trace(tmp_path):
     assert fleet["median_repair_h_low"] < 20.39 < fleet["median_repair_h_high"]
 
 
+def test_listings_of_nodes_give_no_rate():
+    assert report(DATA / "jobs" / "nodes")["reliability"] == []
+
+
 def test_a_storm_is_a_few_incidents():
     findings = report(DATA / "gpu" / "xid_storm_syslog.log.gz")["findings"]
     assert sorted(finding["summary"][:6] for finding in findings) == ["Xid 32", *["Xid 62"] * 3]
