@@ -8,7 +8,8 @@ import pytest
 from scheduler_samples import T0, at, controller_job, controller_node, listed, node, pod, pod_spec
 from scheduler_support import Files
 
-from flopledger.core.places import Place
+from flopledger.core.facts import SPANS, STREAMS
+from flopledger.core.places import Place, Places
 from flopledger.core.remedies import describe, take_out
 
 from support import ROOT
@@ -161,3 +162,12 @@ def test_the_manuals_inventory(tmp_path):
     places = Files(tmp_path, table).places
     found = [places.locate("worker-6", us(days * 86_400)) for days in (-60, 0)]
     assert [(place.host, place.rack) for place in found] == [("metal-07", "r1"), ("metal-07", "r4")]
+
+
+def test_a_nodes_collector_places_the_pod_whose_traces_it_sends():
+    span = {"stream": 1, "source": "collectives", "host": "w-0", "start": us(0), "end": us(90)}
+    facts = {
+        SPANS: SPANS.from_rows([span]),
+        STREAMS: STREAMS.from_rows([{"stream": 1, "host": "gpu-7"}]),
+    }
+    assert describe(Places.from_facts(facts).locate("w-0", us(50))) == "gpu-7 (host name w-0)"

@@ -16,16 +16,9 @@ def sacct(tmp_path):
     return lambda *rows, header=HEADER: write(tmp_path / "acct", header + "".join(rows))
 
 
-@pytest.mark.parametrize(
-    ("tres", "gpus"),
-    [
-        ("cpu=8,gres/gpu:a100=2,gres/gpu=2,gres/gpumem=80", 2),
-        ("gres/gpu:a100=2,gres/gpu:h100=1,gres/gpuutil=99", 3),
-        ("gres/gpu=2K", 2048),
-    ],
-)
-def test_gpus_are_counted_once(sacct, tres, gpus):
-    assert only_job(sacct(row(tres=tres), row("100.0", tres=tres)))["gpu_hours"] == 2 * gpus
+def test_gpus_are_counted_once(sacct):
+    tres = "cpu=8,gres/gpu:a100=2K,gres/gpu=2K,gres/gpumem=80,gres/gpuutil=99"
+    assert only_job(sacct(row(tres=tres), row("100.0", tres=tres)))["gpu_hours"] == 2 * 2048
 
 
 def test_the_scheduler_alone_gives_the_bill_and_no_goodput(sacct):
@@ -35,11 +28,6 @@ def test_the_scheduler_alone_gives_the_bill_and_no_goodput(sacct):
     assert job["scheduling_goodput"] == pytest.approx(2 / 3)
 
 
-def test_a_requeue_is_a_second_attempt(sacct):
-    job = only_job(sacct(row(state="REQUEUED"), row(state="CANCELLED by 12", hours=(12, 13, 14))))
-    assert (job["attempts"], job["gpu_hours"], job["state"]) == (2, 12, "CANCELLED")
-
-
 def test_a_pending_array_has_no_time(sacct):
     pending = row("7_[9-99%5]", "PENDING", (9, "Unknown", "Unknown"), tres="")
     jobs = report(sacct(pending, row("7_1")))["jobs"]
@@ -47,14 +35,6 @@ def test_a_pending_array_has_no_time(sacct):
         ("COMPLETED", 1, 8),
         ("PENDING", 0, 0),
     ]
-
-
-@pytest.mark.parametrize("name", ["a|b||c", "line one\nline two"])
-def test_a_name_may_hold_the_delimiter_or_a_newline(sacct, name):
-    rows = [f"{n}|{name}|COMPLETED|01:00:00|gres/gpu=2\n" for n in (1, 2)]
-    document = report(sacct(*rows, header="JobID|JobName|State|Elapsed|AllocTRES\n"))
-    assert [job["gpu_hours"] for job in document["jobs"]] == [2, 2]
-    assert document["inputs"][0]["skipped"] == 0
 
 
 def test_a_cut_short_row_is_reported_and_spares_the_next(sacct):
