@@ -1,5 +1,7 @@
 """Read schedulers' files and assemble their jobs, with no store."""
 
+from pathlib import Path
+
 import polars as pl
 
 from flopledger.analytics.assembly.evidence import Evidence
@@ -12,6 +14,8 @@ from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.reading import Reading
 from flopledger.ingest.source import Source
 
+from support import write
+
 
 def read_facts(path, columns=None, zone=None):
     source = Source(path)
@@ -21,12 +25,12 @@ def read_facts(path, columns=None, zone=None):
 
 
 class Files:
-    """Each text is a file, imported in turn."""
+    """Each text is a file or its path, imported in turn."""
 
     def __init__(self, folder, *texts, **hints):
         self.facts, self.warnings, streams = {}, [], []
         for key, text in enumerate(texts, 1):
-            (path := folder / f"saved-{key}").write_text(text)
+            path = text if isinstance(text, Path) else write(folder / f"saved-{key}", text)
             frames, reading = read_facts(path, **hints)
             self.warnings += reading.warnings()
             for table, frame in frames.items():

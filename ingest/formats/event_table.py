@@ -60,8 +60,8 @@ def read(reading: Reading) -> Frames:
 
 
 def frames(rows: list[dict[str, Any]]) -> Frames:
-    """The agent, whose events have an allocation, says itself what its hosts are."""
-    hostlists = {row["hosts"] for row in rows if row["job"] and not row.get("allocation")}
+    """A job's hosts are some scheduler's nodes, though events do not say whose."""
+    hostlists = {row["hosts"] for row in rows if row["job"]}
     hosts = sorted({host for hostlist in hostlists for host in expand_hosts(hostlist)})
     nodes = PLACE_FACTS.from_rows([{"kind": Named.NODE, "name": host} for host in hosts])
     return {JOB_EVENTS: JOB_EVENTS.from_rows(rows), **({PLACE_FACTS: nodes} if hosts else {})}

@@ -24,7 +24,7 @@ ORDER BY (name, kind, host, stream, stay, cluster, pod, gpu, pid)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
 
 CREATE OR REPLACE VIEW places (
-    kind String COMMENT 'What is named: slurm_node, kubernetes_node, pod, machine (in an inventory), gpu or process',
+    kind String COMMENT 'What is named: slurm_node, kubernetes_node, pod, hostname, node (in events), machine (in an inventory), gpu or process',
     name String COMMENT 'Its own name; a pod has its namespace, and a process its pid',
     host String COMMENT 'What it is on, in lower case and without its domain, as in `nodes`',
     start Nullable(DateTime64(6, 'UTC')) COMMENT 'From when this holds; null when its source has no date',
@@ -49,7 +49,7 @@ FROM (
     SELECT
         kind AS what, name AS own, if(host = '', name, host) AS under, stay, start AS first,
         end AS last, toString(cluster) AS in_cluster, pod, rack AS in_rack, switch AS on_switch,
-        nvlink_domain AS in_domain, gpus AS how_many, gpu_model AS model, gpu AS used,
+        nvlink_domain AS in_domain, gpus AS how_many, gpu_model AS model, if(kind = 'kubernetes_node', '', gpu) AS used,
         gpu_index AS at_index, pid
     FROM place_facts FINAL WHERE stream IN (SELECT stream FROM streams)
     UNION ALL

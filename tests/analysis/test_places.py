@@ -171,3 +171,8 @@ def test_a_nodes_collector_places_the_pod_whose_traces_it_sends():
         STREAMS: STREAMS.from_rows([{"stream": 1, "host": "gpu-7"}]),
     }
     assert describe(Places.from_facts(facts).locate("w-0", us(50))) == "gpu-7 (host name w-0)"
+
+
+def test_an_event_tables_host_can_be_excluded_but_not_drained(tmp_path):
+    table = f"job,time,event,hosts,allocation\nj,{T0},start,n[1-2],j@1\n"
+    assert commands(Files(tmp_path, table).places.locate("n2")) == ["sbatch --exclude=n2"]

@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from scheduler_support import read_facts
+from scheduler_support import Files, read_facts
 
 from flopledger.core.facts import ALLOCATIONS, JOB_EVENTS
 from flopledger.core.hosts import expand_gpu_indices, expand_hosts
@@ -55,14 +55,20 @@ def test_accounting_records(name):
     "name",
     [name for name in under("sacct", "sacct-json", "k8s") if EXPECTED[name].get("gpu_hours")],
 )
-def test_gpu_hours_in_the_report(name):
+def test_gpu_hours(name):
     known = EXPECTED[name]
-    columns = ["--columns", known["columns_no_header"]] if "columns_no_header" in known else []
-    jobs = report(JOBS / name, *columns)["jobs"]
+    files = Files(None, JOBS / name, columns=known.get("columns_no_header"))
+    held = files.held
+    gpu_s = sum(gpus * seconds for attempts in held.values() for _, gpus, seconds in attempts)
     gpu_hours = 240 if name in RUNAWAYS else known["gpu_hours"]
-    assert len(jobs) == known["jobs"]
-    assert sum(job["gpu_hours"] or 0 for job in jobs) == pytest.approx(gpu_hours, abs=1e-4)
-    assert any(has_note(job, "runaway") for job in jobs) == (name in RUNAWAYS)
+    assert (len(held), gpu_s / 3600) == (known["jobs"], pytest.approx(gpu_hours, abs=1e-4))
+    notes = [note for job in files.jobs for attempt in job.attempts for note in attempt.notes]
+    assert any("runaway" in note for note in notes) == (name in RUNAWAYS)
+
+
+def test_two_snapshots_of_the_runaway_are_one_job_in_the_report():
+    (job,) = report(*(JOBS / name for name in RUNAWAYS))["jobs"]
+    assert (job["gpu_hours"], has_note(job, "runaway")) == (240, True)
 
 
 @pytest.mark.parametrize("name", under("scontrol"))

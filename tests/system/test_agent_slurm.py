@@ -97,9 +97,9 @@ def test_a_requeued_job_is_one_job_with_two_attempts(slurm, store, tmp_path):
             (name, NODE, "xid | 79") for name in ("node_down", "node_up")
         ]
 
-        assert service.rows("SELECT kind, host, gpus, gpu_model FROM places") == [
-            {"kind": "slurm_node", "host": NODE, "gpus": 4, "gpu_model": "h100"}
-        ]
+        assert service.rows(
+            "SELECT kind, host, gpus, gpu_model FROM places WHERE kind != 'node'"
+        ) == [{"kind": "slurm_node", "host": NODE, "gpus": 4, "gpu_model": "h100"}]
 
         # Neither an agent that starts afresh nor a saved file adds anything.
         agent_once(service, tmp_path / "afresh", environment=slurm.environment)
