@@ -31,13 +31,17 @@ def counter_activity(metrics: pl.DataFrame) -> pl.DataFrame:
     busy = pl.col("is_busy")
     follows_work = busy.shift(1) & (pl.col("end_us").shift(1) == pl.col("start_us"))
     precedes_work = busy.shift(-1) & (pl.col("start_us").shift(-1) == pl.col("end_us"))
+    # One reading says nothing of the hours until a rare next one.
+    idle_until_us = pl.min_horizontal("end_us", pl.col("last_us") + IDLE_AFTER_US)
+    is_idle = ~busy & (pl.col("last_us") > pl.col("start_us")) & (gap_us >= IDLE_AFTER_US)
     entry = (
-        pl.when(~busy & (gap_us >= IDLE_AFTER_US))
+        pl.when(is_idle)
         .then(pl.lit(Entry.IDLE.value))
         .when(busy | (follows_work & precedes_work).over("unit"))
         .then(pl.lit(Entry.PRODUCTIVE.value))
     )
-    return ACTIVITY.conform(runs.with_columns(entry=entry).drop_nulls("entry"))
+    end_us = pl.when(is_idle).then(idle_until_us).otherwise("end_us")
+    return ACTIVITY.conform(runs.with_columns(entry=entry, end_us=end_us).drop_nulls("entry"))
 
 
 def collective_activity(collectives: pl.DataFrame, *, is_unbroken: bool = False) -> pl.DataFrame:
@@ -86,7 +90,11 @@ def _runs(rows: pl.DataFrame, value: str) -> pl.DataFrame:
     return (
         rows.with_columns(run=breaks.fill_null(True).cum_sum())
         .group_by("run", maintain_order=True)
-        .agg(pl.col("unit", value, "start_us").first(), pl.col("end_us").last())
+        .agg(
+            pl.col("unit", value, "start_us").first(),
+            pl.col("end_us").last(),
+            last_us=pl.col("start_us").last(),
+        )
     )
 
 

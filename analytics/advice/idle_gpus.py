@@ -15,7 +15,7 @@ _PAUSE_US, _SHARE = 300 * US_PER_S, 0.1
 _LONG_PAUSE_US = 1800 * US_PER_S
 # Counters alone cannot tell start-up from idling.
 _START_UP_US = 900 * US_PER_S
-_UNEXPLAINED = (Entry.IDLE, Entry.PRODUCTIVE, Entry.TEARDOWN)
+_UNEXPLAINED = (Entry.IDLE, Entry.TEARDOWN)
 _MAX_NAMED = 8
 
 
@@ -66,9 +66,16 @@ def _idle(case: Case, at: int) -> pl.DataFrame | None:
     is_start_up = (pl.col("end_us") <= start_us + _START_UP_US) & (
         pl.col("end_us") <= pl.col("start_us").filter(~is_idle).min().over("unit")
     )
+    busy = rows.filter(~is_idle).select("start_us", "end_us").rows()
     rows = rows.filter(is_idle & ~is_start_up.fill_null(False))
-    free = [p for p in periods if p.account.entry in _UNEXPLAINED]
-    return rows.with_columns(idle_us=overlap_us(rows, ((p.start_us, p.end_us) for p in free)))
+    if rows.is_empty():
+        return None
+    free = [(p.start_us, p.end_us) for p in periods if p.account.entry in _UNEXPLAINED]
+    steps = [(p.start_us, p.end_us) for p in periods if p.account.entry is Entry.PRODUCTIVE]
+    # Steps ran on some GPU, so during them another is idle only beside one that is seen at work.
+    beside_us = overlap_us(rows, steps) + overlap_us(rows, busy) - overlap_us(rows, steps + busy)
+    stepless_us = overlap_us(rows, free + steps) - overlap_us(rows, steps)
+    return rows.with_columns(idle_us=beside_us + stepless_us)
 
 
 def _never_asked_for(case: Case) -> Finding | None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import polars as pl
 
 from flopledger.analytics.assembly.model import Attempt, Authority, Phase
+from flopledger.analytics.assembly.requeues import cut_at_requeues
 from flopledger.analytics.assembly.twins import without_twins
 
 _NOT_PLACED = (
@@ -29,6 +30,7 @@ def reconcile(attempts: list[Attempt]) -> list[Attempt]:
 def _move_in(holders: list[Attempt], guests: list[Attempt]) -> list[Attempt]:
     inside: list[list[Attempt]] = [[] for _ in holders]
     strays = []
+    guests = [part for guest in guests for part in cut_at_requeues(guest, holders)]
     for holder in holders:
         # A job that is still running has outlasted the scheduler's snapshot of it.
         later_us = [g.end_us or 0 for g in guests if _is_under_way(holder, g)]

@@ -87,12 +87,12 @@ def test_a_data_stall_that_collectives_show_too_is_said_once(monkeypatch):
     assert (finding["confidence"], finding["evidence"][-1]) == (0.9, "All wait.")
 
 
-def idle_findings(is_idle):
+def idle_findings(is_idle, every_s=30):
     """Four GPUs for an hour, known from their counters."""
     samples = [
         {"gpu": f"g{gpu}", "time": (T0 + s) * 10**6, "util": 0.0 if is_idle(gpu, s) else 0.9}
         for gpu in range(4)
-        for s in range(0, HOUR + 1, 30)
+        for s in range(0, HOUR + 1, every_s)
     ]
     held = Attempt(T0 * 10**6, (T0 + HOUR) * 10**6, Authority.SCHEDULER, allocated_gpus=4)
     telemetry = JobTelemetry(metrics=with_epoch_us(GPU_METRICS.from_rows(samples)))
@@ -107,6 +107,10 @@ def test_idle_gpus():
 
 def test_start_up_and_short_pauses_are_not_idle_gpus():
     assert idle_findings(lambda gpu, s: s < 600 or s % 900 < 90) == []
+
+
+def test_one_rare_sample_is_not_idle_gpus():
+    assert idle_findings(lambda gpu, s: s == 0, every_s=1800) == []
 
 
 def with_losses(losses):

@@ -139,6 +139,20 @@ def test_steps_after_an_end_are_another_attempt():
     assert (job["attempts"], job["repeated_steps"]) == (2, 10)
 
 
+def test_steps_that_carry_on_across_a_requeue_are_billed_once():
+    held = [
+        one
+        for start_s, end_s, state in ((0, 105, "PREEMPTED"), (300, 420, "COMPLETED"))
+        for one in (
+            event("start", start_s, gpus=2, allocation=start_s + 1),
+            event("end", end_s, state=state, allocation=start_s + 1),
+        )
+    ]
+    job = job_from([*held, *steps(1, 10, 0), *steps(11, 20, 320)])
+    assert of_attempts(job, "first_step", "last_step") == [(1, 10), (11, 20)]
+    assert per_gpu(job) == {"productive": 200, "stall": 5, "startup": 20}
+
+
 def test_an_elastic_resize_is_billed_and_paced_at_each_size():
     job = run_of(*steps(1, 20, 0, gpus=8), *steps(21, 40, 230, 20, gpus=4), end_s=630, gpus=8)
     assert of_attempts(job, "gpus", "cause", "is_interruption") == [
