@@ -14,6 +14,9 @@ from google.protobuf import json_format
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 
+from flopledger.simulator.showcase import showcase
+from flopledger.simulator.truth import incidents_of
+
 FLOPLEDGER = [
     sys.executable,
     "-c",
@@ -39,6 +42,8 @@ def wait_for(condition, what, timeout_s=90):
 
 class Service:
     """A context manager. `stop` and `start` keep the store and the ports."""
+
+    command = "serve"
 
     def __init__(
         self, store, *flags, log_path=None, write_token=None, read_token=None, ca_file=None
@@ -72,7 +77,7 @@ class Service:
             "FLOPLEDGER_READ_TOKEN": self.read_token,
         }
         environment = os.environ | {name: token for name, token in tokens.items() if token}
-        command = [*FLOPLEDGER, "serve", "--store", str(self.store), *ports, *self.flags]
+        command = [*FLOPLEDGER, self.command, "--store", str(self.store), *ports, *self.flags]
         with open(self.log_path, "ab") as log:  # noqa: PTH123
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
         wait_for(self._is_ready, "the service")
@@ -129,6 +134,21 @@ class Service:
         reply = self.http.request("POST", self.sql_url, body=body.encode(), headers=key)
         assert reply.status == 200, reply.data
         return [json.loads(line) for line in reply.data.splitlines()]
+
+
+class Demo(Service):
+    command = "demo"
+
+    def wait_for_findings(self):
+        """Five kinds, in running jobs."""
+        kinds = (
+            "SELECT DISTINCT kind FROM findings "
+            "WHERE job_id IN (SELECT job_id FROM jobs WHERE is_live)"
+        )
+        wait_for(lambda: len(self.rows(kinds)) >= 5, "five kinds of finding")
+
+    def planted(self, kind):
+        return [one for one in incidents_of(showcase(time.time())) if one.kind == kind]
 
 
 def attributes(values):

@@ -91,8 +91,12 @@ def stragglers_page(site: Site, views: Views) -> None:
         return
     is_live = job.read_job(views, job_id)["state"] == "RUNNING"
     draw_live(lambda: stragglers.suspects(views, job.read_job(views, job_id)), is_live=is_live)
-    if not (launches := [str(launch) for launch in stragglers.launches_of(views, job_id)]):
-        return
+    if launches := [str(launch) for launch in stragglers.launches_of(views, job_id)]:
+        _rank_map(views, job_id, launches, is_live=is_live)
+    draw_live(lambda: stragglers.other_suspects(views, job_id), is_live=is_live)
+
+
+def _rank_map(views: Views, job_id: str, launches: list[str], *, is_live: bool) -> None:
     with _row():
         draw([heading("Who is slow, and when", "The worst first.")])
         launch = controls.choice("Launch", "launch", launches) if launches[1:] else launches[0]

@@ -1,7 +1,7 @@
 """A finding, as a row of a table or as a card with its evidence and commands."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from markupsafe import Markup
 
@@ -78,7 +78,18 @@ def _name(finding: Row) -> Markup:
     return joined([target, chip("open", "bad") if finding["is_open"] else None], " ")
 
 
-def finding_card(views: Views, finding: Row) -> Iterator[Block]:
+def finding_cards(
+    views: Views, findings: Sequence[Row], offered: Iterable[Command] = ()
+) -> Iterator[Block]:
+    """A command is offered once."""
+    seen = set(offered)
+    for finding in findings:
+        yield _card(views, finding)
+        yield from (command for command in commands_in(finding["action"]) if command not in seen)
+        seen.update(commands_in(finding["action"]))
+
+
+def _card(views: Views, finding: Row) -> Markup:
     grade = next(word for least, word in _GRADES if finding["confidence"] >= least)
     gpus = finding["gpus"] if len(finding["gpus"]) <= _MAX_GPUS_NAMED else ()
     about = (
@@ -89,16 +100,15 @@ def finding_card(views: Views, finding: Row) -> Iterator[Block]:
         price_of(views, finding),
         defined("Confidence") + f": {grade}",
         defined("id", "`flopledger report --finding ID` writes a ticket for the provider.")
-        + f" {finding['finding_id']}",
+        + f"\u00a0{finding['finding_id']}",
     )
-    yield card(
+    return card(
         tag("p", finding["summary"], css="fl-lead"),
         note(joined(about, " · ")),
         bullets(finding["evidence"]),
         tag("p", tag("b", "What to do. "), with_code(finding["action"])),
         tone="bad" if finding["is_open"] else "warn",
     )
-    yield from commands_in(finding["action"])
 
 
 def price_of(views: Views, finding: Row) -> str | None:

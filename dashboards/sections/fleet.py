@@ -108,7 +108,7 @@ def _headline(views: Views, total: Row) -> Markup:
 
 
 def _trend(
-    days: Sequence[Row], key: str, name: str, colour: str, axis: str = "", form: str = ".0%"
+    days: Sequence[Row], key: str, name: str, colour: str, axis: str = "", form: str = ".1~%"
 ) -> Iterator[Block]:
     yield heading(f"{name} by day")
     if known := [day for day in days if day[key] is not None and day["all_goodput"] is not None]:

@@ -35,7 +35,7 @@ from flopledger.dashboards.palette import PARTY_COLOURS
 from flopledger.dashboards.sections.findings import (
     RANK_KINDS,
     commands_in,
-    finding_card,
+    finding_cards,
     findings_of,
     more_findings,
 )
@@ -61,6 +61,7 @@ def job_title(job: Row, lead: str = "Job") -> Markup:
         counted(job["attempts"], "attempt"),
         *(job[name] and f"{name} {job[name]}" for name in ("user", "team", "cluster", "provider")),
         job["start"] and f"{when(job['start'], zone=False)} to {when(job['end'] or job['start'])}",
+        lead != "Job" and link("the whole job", "job", job=job["job_id"]),
     )
     since = job["stalled_since"]
     return title(
@@ -156,13 +157,11 @@ def _finish(job: Row) -> Markup:
 def details(views: Views, job: Row, window: Window) -> Iterator[Block]:
     findings = findings_of(views, job["job_id"])
     yield from _ledger(views, job, window)
-    if findings:
-        yield heading("Findings") + more_findings(_MAX_FINDINGS, len(findings))
-    offered = set(commands_in(job["next_step"]))
-    for finding in findings[:_MAX_FINDINGS]:
-        yield from (block for block in finding_card(views, finding) if block not in offered)
     yield from attempts(views, job, window)
     yield from progress(views, job, findings, window)
+    if findings:
+        yield heading("Findings") + more_findings(_MAX_FINDINGS, len(findings))
+    yield from finding_cards(views, findings[:_MAX_FINDINGS], commands_in(job["next_step"]))
     yield from gpu_metrics(views, job, window)
     yield Columns([[_how_counted(job)], [_inputs(job)]])
 

@@ -27,8 +27,8 @@ _MAX_ATTEMPTS = 30
 _POINTS = 400
 _SLICES = 300
 _METRICS = {
-    "util": ("Utilisation", ".0%"),
-    "tensor_active": ("Tensor activity", ".0%"),
+    "util": ("Utilisation", ".1~%"),
+    "tensor_active": ("Tensor activity", ".1~%"),
     "power_w": ("Power (W)", ",~r"),
     "sm_clock_mhz": ("SM clock (MHz)", ",~r"),
     "gpu_temp_c": ("Temperature (°C)", ",~r"),
@@ -159,7 +159,7 @@ def progress(views: Views, job: Row, findings: Sequence[Row], window: Window) ->
     yield from drawn("step_s", "Step time (s)", ",~r", "No input gives the time of a step.")
     yield Columns(
         [
-            drawn("mfu", "MFU", ".0%", "There is no MFU for each step.", colour=GREEN),
+            drawn("mfu", "MFU", ".1~%", "There is no MFU for each step.", colour=GREEN),
             drawn("loss", "Loss", ",~r", "No input gives the loss.", colour=PINK),
         ]
     )

@@ -33,7 +33,7 @@ from flopledger.dashboards.markup import (
     when,
     with_code,
 )
-from flopledger.dashboards.sections.findings import PRICED, commands_in, finding_card
+from flopledger.dashboards.sections.findings import PRICED, commands_in, finding_cards
 from flopledger.dashboards.views import Views, Window, short_host_sql
 from flopledger.dashboards.wording import amount, counted, duration, in_words
 
@@ -85,8 +85,7 @@ def all_nodes(views: Views) -> Iterator[Block]:
         f"SELECT * FROM ({PRICED}) WHERE kind = 'lemon_node' ORDER BY cost_gpu_hours DESC LIMIT 5"
     )
     yield note("None.") * (not lemons)
-    for lemon in lemons:
-        yield from finding_card(views, lemon)
+    yield from finding_cards(views, lemons)
     columns = [
         Column("Node", lambda row: node_links([row["host"]])),
         text_column("Rack", "rack"),
@@ -205,7 +204,7 @@ def _gravest(views: Views, host: str) -> Iterator[Block]:
         host=host,
     )
     if finding:
-        yield from finding_card(views, finding)
+        yield from finding_cards(views, [finding])
     elif fault := views.one(
         "SELECT * FROM faults WHERE host = %(host)s AND severity != 'info' "
         "ORDER BY severity, end DESC LIMIT 1",

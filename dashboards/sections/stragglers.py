@@ -13,7 +13,6 @@ from flopledger.dashboards.markup import (
     chip,
     figure_column,
     heading,
-    link,
     node_links,
     note,
     table,
@@ -26,7 +25,8 @@ from flopledger.dashboards.markup import (
 from flopledger.dashboards.sections.findings import (
     PRICED,
     RANK_KINDS,
-    finding_card,
+    commands_in,
+    finding_cards,
     findings_of,
     findings_table,
     more_findings,
@@ -59,7 +59,7 @@ _RACKS = """LEFT JOIN (
 ) AS p ON w.short = p.short"""
 _SINGLE_ROWS = 20
 _BANDS = 12
-_MAX_FINDINGS = 3
+_MAX_FINDINGS = 8
 _MAX_CULPRITS = 8
 
 
@@ -100,11 +100,15 @@ def suspects(views: Views, job: Row) -> Iterator[Block]:
         yield card(tag("p", lead, css="fl-lead"), bullets(map(with_code, why)))
         return
     yield _restart_or_wait(views, findings[0])
-    for finding in findings[:_MAX_FINDINGS]:
-        yield from finding_card(views, finding)
-    if rest := findings[_MAX_FINDINGS:]:
-        yield more_findings(_MAX_FINDINGS, len(findings)) + findings_table(
-            views, rest, "", jobs=False
+    yield from finding_cards(views, findings[:1])
+
+
+def other_suspects(views: Views, job_id: str) -> Iterator[Block]:
+    findings = [f for f in findings_of(views, job_id) if f["kind"] in RANK_KINDS]
+    if findings[1:]:
+        yield heading("Other findings") + more_findings(_MAX_FINDINGS, len(findings))
+        yield from finding_cards(
+            views, findings[1:_MAX_FINDINGS], commands_in(findings[0]["action"])
         )
 
 
@@ -186,9 +190,11 @@ def rank_map(
         return
     _name_rows(cells, by)
     yield heat_map(cells, field, title)
+    yield note(f"A row of several {by}s shows the highest among them.") * any(
+        cell["best"] < cell["worst"] for cell in cells
+    )
     yield heading("Culprit beside victims", "A culprit works longer and waits less than the rest.")
     yield _culprits(views, job_id, launch, own)
-    yield note(link("The whole job", "job", job=job_id))
 
 
 def _name_rows(cells: Sequence[Row], by: str) -> None:
@@ -199,7 +205,7 @@ def _name_rows(cells: Sequence[Row], by: str) -> None:
     for cell in cells:
         best, worst = places[cell["row"]]
         if best < worst:
-            cell["label"] = f"worst of {by}s {best:,}–{worst:,} in order"
+            cell["label"] = f"the next {worst - best + 1:,}, to place {worst:,}"
         elif cell["is_blamed"]:
             cell["label"] = f"▶ {cell['label']}"
 
@@ -230,7 +236,7 @@ def _culprits(views: Views, job_id: str, launch: int, own: str) -> Markup:
         Column("Host", lambda row: node_links([row["host"]] if row["host"] else [])),
         *[text_column("GPU", "gpu")] * any(row["gpu"] for row in rows),
         *[text_column("Stage", "stage")] * any(row["stage"] for row in rows),
-        figure_column("Own work", "excess", "{:+.1%}".format, "It has no like to compare with."),
+        figure_column("Own work", "excess", "{:+z.1%}".format, "It has no like to compare with."),
         figure_column("Waiting", "wait", percent, "The traces do not time the waits."),
     ]
     return table(columns, rows)
