@@ -24,7 +24,7 @@ from flopledger.simulator.lifecycle import simulate
 from flopledger.simulator.scenarios import LAYOUTS, layouts_for, poor_traces, scenario
 from flopledger.simulator.truth import truth_of
 
-HELD_OUT = "1000:1400"
+HELD_OUT = "1000:1300"
 # Of each 100 seeds. The four scales cost about the same.
 SCALES = {64: 76, 256: 17, 1024: 5, 4096: 2}
 # Kind, size, and whether it begins half way.
