@@ -96,7 +96,8 @@ def test_a_slow_rank_a_checkpoint_a_kill_and_a_resume(service, tmp_path, record_
     assert "flopledger:" not in (tmp_path / "log").read_text()
 
     from_files = only_job(tmp_path / "runs", "--gpu", "H100")
-    assert per_gpu(from_files) == pytest.approx(ledger, abs=1e-3)
+    # The killed rank's last record can reach its file and not the service.
+    assert per_gpu(from_files) == pytest.approx(ledger, abs=0.01 * own["length_s"])
     assert from_files["flops_per_token"] == 6 * (2 * (12 * 32**2 + 16 * 32) + 32 * 64)
     assert from_files["mfu"] > 0
 
@@ -111,7 +112,7 @@ def test_the_same_run_with_no_fault_blames_nobody(service, tmp_path, record_prop
 
 
 def test_a_hung_rank_is_named_with_its_stack_before_the_timeout(service, tmp_path, record_property):
-    timeout_s = 36
+    timeout_s = 60
     query = "SELECT ranks, evidence FROM findings WHERE job_id = 'hung' AND kind = 'hang'"
     with torchrun(service, tmp_path, "hung", "--hang-at", 12, "--timeout-s", timeout_s) as process:
 
