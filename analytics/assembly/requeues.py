@@ -9,9 +9,10 @@ from flopledger.analytics.assembly.model import Attempt
 
 
 def cut_at_requeues(guest: Attempt, holders: list[Attempt]) -> list[Attempt]:
-    if len(holders) < 2 or not guest.is_dated or guest.steps.is_empty() or not guest.duration_us:
+    holders = [holder for holder in holders if holder.overlap_us(guest.start_us, guest.end_us) > 0]
+    if len(holders) < 2 or not guest.is_dated or guest.steps.is_empty():
         return [guest]
-    held = sorted((h.start_us or 0, h.end_us or 0) for h in holders if h.is_dated and h.duration_us)
+    held = sorted((h.start_us or 0, h.end_us or 0) for h in holders)
     ends_us = pl.col("end_us")
     inside = guest.steps.select(pl.any_horizontal(False, *(ends_us.is_between(*h) for h in held)))
     if not inside.to_series().all():
