@@ -136,7 +136,7 @@ def facts(pairs: Iterable[tuple[str, object]], css: str = "fl-facts") -> Markup:
 
 def when(moment: datetime | None, *, zone: bool = True) -> str | None:
     """Without `zone` only under a heading that names it."""
-    return moment and f"{moment:%Y-%m-%d %H:%M}" + " UTC" * zone
+    return f"{moment:%Y-%m-%d %H:%M}" + " UTC" * zone if moment else None
 
 
 def swatch(colour: str) -> Markup:

@@ -38,7 +38,7 @@ class Views:
     def currency(self) -> str:
         """A sign, or a code and a space. Blank when the prices name none, or several."""
         named = self.rows("SELECT DISTINCT currency FROM contracts WHERE currency IS NOT NULL")
-        signs = {_SIGNS.get(row["currency"], row["currency"]) for row in named}
+        signs = {_SIGNS.get(code, code) for code in (str(row["currency"]) for row in named)}
         sign = signs.pop() if len(signs) == 1 else ""
         return f"{sign} " if len(sign) > 1 else sign
 
@@ -69,7 +69,8 @@ class Window:
     def parameters(self) -> dict[str, str | None]:
         """As a link holds it."""
         texts = (
-            m and f"{m:%Y-%m-%dT%H:%M:%S}".removesuffix("T00:00:00") for m in (self.start, self.end)
+            f"{m:%Y-%m-%dT%H:%M:%S}".removesuffix("T00:00:00") if m else None
+            for m in (self.start, self.end)
         )
         return dict(zip(("from", "to"), texts, strict=True))
 

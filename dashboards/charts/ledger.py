@@ -76,7 +76,7 @@ def _ranges(bars: Sequence[Row], total: float) -> Chart:
 
 def timeline(periods: Sequence[Row], attempts: int) -> Chart:
     """Each row has an attempt, an entry, a start, an end, and the share of the GPUs from `low`."""
-    rows = [
+    rows: list[Row] = [
         row | {"lane": f"attempt {row['attempt']}", "since": when(row["start"])} for row in periods
     ]
     used = {row["entry"] for row in rows}

@@ -192,7 +192,7 @@ def _ledger(views: Views, job: Row, window: Window) -> Iterator[Block]:
 
 def whose_loss(views: Views, lost: list[Row]) -> Markup:
     """Each row has `charged_to`, `hours` and `money`."""
-    parties = []
+    parties: list[Row] = []
     for party in PARTY_COLOURS:
         if own := [row for row in lost if (row["charged_to"] or "unknown") == party]:
             costs = [row["money"] for row in own]

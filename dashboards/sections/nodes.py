@@ -112,7 +112,7 @@ def _key(nodes: Sequence[Row]) -> Markup:
         for name, (tone, sign) in _HEALTH.items()
     )
     cut = note(f"The worst {len(nodes):,} of {nodes[0]['total']:,} nodes.")
-    return tag("div", *keys, css="fl-legend") + cut * (nodes[0]["total"] > len(nodes))
+    return tag("div", *keys, css="fl-legend") + cut * bool(nodes[0]["total"] > len(nodes))
 
 
 def _racks(nodes: Sequence[Row]) -> Markup:

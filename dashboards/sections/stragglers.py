@@ -116,6 +116,7 @@ def _restart_or_wait(views: Views, finding: Row) -> Markup:
     rate, after_s = finding["lost_gpu_hours_per_hour"], finding["restart_pays_after_s"]
     slowdown, lost = finding["slowdown"], finding["cost_gpu_hours"]
     even = after_s and f"a restart pays for itself after {duration(after_s)}"
+    advice: str | None
     if not finding["is_open"]:
         advice, even = "Over", even or "it is no longer seen"
     elif finding["kind"] == "hang":
