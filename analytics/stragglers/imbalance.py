@@ -41,7 +41,9 @@ def find_expert_imbalance(trace: Trace, world: World) -> Verdict:
         if (slots := expert_slots(stage, trace.usual_step_s)).any():
             work_s = world.work_s[at][:, slots]
             changed[at] = world.work_s[at].copy()
-            changed[at][:, slots] = work_s.mean(axis=2, keepdims=True)
+            mean_s = work_s.mean(axis=2, keepdims=True)
+            kept = min(_HEALTHY_SPREAD / max(float(np.nanstd(ratio(work_s, mean_s))), 1e-9), 1)
+            changed[at][:, slots] = mean_s + kept * (work_s - mean_s)
             excess.append(median(ratio(work_s.max(axis=2), work_s.mean(axis=2))) - 1)
     if not changed:
         return Verdict([], world)

@@ -23,8 +23,8 @@ _MIN_EXCESS = 0.4
 _MIN_COST_UNLOCATED = 0.005
 _MAX_NAMED = 8
 _FAST = 1.15
-# More than two 800 Gb/s ports carry: hosts that reach it share an NVLink domain.
-_NVLINK_BYTES_PER_S = 2e11
+# A part of a host's ports carries less, so hosts that reach it share an NVLink domain.
+_NVLINK_BYTES_PER_S = 3e11
 _LOCAL_ROLES = (Role.TENSOR, Role.EXPERT)
 
 Names = NDArray[Any]
@@ -181,8 +181,10 @@ def _all_split(trace: Trace, domains: Names) -> list[Cause]:
     room = max(Counter(domains).values())
     for link in trace.links:
         if link.role in _LOCAL_ROLES and all(domains) and len(link.groups[0]) <= room:
-            shares = len(link.groups[0]) if link.op in ("AllGather", "ReduceScatter") else 1
-            bytes_per_s = median(ratio(link.size_bytes, link.transfer_s)) * shares
+            # nccl-tests' bus bandwidth, which is comparable between operations.
+            ranks = len(link.groups[0])
+            moved = {"AllReduce": 2 - 2 / ranks, "AllToAll": 1}.get(link.op, ranks - 1)
+            bytes_per_s = median(ratio(link.size_bytes, link.transfer_s)) * moved
             is_slow = 0 < bytes_per_s < _NVLINK_BYTES_PER_S
             if is_slow and min(_spread(group, domains) for group in link.groups) > 1:
                 cause = Cause("placement", INDIRECT, 0, len(trace.steps))

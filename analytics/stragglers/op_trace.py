@@ -138,7 +138,7 @@ def op_trace(rows: pl.DataFrame) -> Trace:
         )
     if (share := (rows["world_size"][0] or 0) // len(workers)) > 1:
         trace.notes.append(
-            f"One rank in {share} is traced, and stands for its tensor group: a fault on it can "
+            f"One rank in {share} is traced, and stands for its group: a fault on it can "
             f"be in any of those {share} GPUs."
         )
     return trace

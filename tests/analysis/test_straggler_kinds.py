@@ -1,0 +1,64 @@
+"""Each kind of fault is told from the others, in the simulator's lossy Inspector files."""
+
+from dataclasses import replace
+
+import pytest
+
+from flopledger.simulator.files import write_files
+from flopledger.simulator.lifecycle import simulate
+from flopledger.simulator.scenarios import poor_traces, scenario
+from flopledger.simulator.truth import truth_of
+
+from storeless import analysed
+from support import has_note
+from toy_ranks import kinds
+
+
+def judge(folder, layout, kind, size, ranks=16, recording=None, **fault):
+    job = replace(scenario(3, ranks, kind, size, layout=layout, steps=16), restarts=0)
+    run = simulate(replace(job, faults=tuple(replace(one, **fault) for one in job.faults)))
+    write_files(run, folder, replace(poor_traces(3), **recording or {}))
+    return analysed(folder), truth_of(run)
+
+
+@pytest.mark.parametrize(
+    ("layout", "kind", "size"),
+    [
+        ("pp", "slow_rank", 0.1),
+        ("fsdp", "slow_rank", 0.3),
+        ("tp_fsdp", "slow_rank", 0.3),
+        ("ep", "slow_rank", 0.1),
+        ("tp", "drift", 0.3),
+        ("tp", "pauses", 0.5),
+        ("tp", "data_stall", 0.5),
+        ("tp_cp_pp", "stage_imbalance", 0.3),
+        ("pp", "sequence_imbalance", 0.2),
+        ("ep", "expert_imbalance", 0.5),
+    ],
+)
+def test_the_kind_the_ranks_and_the_price(tmp_path, layout, kind, size):
+    job, truth = judge(tmp_path, layout, kind, size)
+    assert kinds(job) == [(kind, truth.incidents[0].ranks)]
+    assert job["slowdown"] == pytest.approx(truth.slowdown, rel=0.03)
+
+
+def test_groups_that_are_all_split_have_no_price(tmp_path):
+    job, _ = judge(tmp_path, "tp", "placement", None)
+    assert (kinds(job), job.get("slowdown")) == ([("placement", [])], None)
+
+
+def test_a_link_that_turns_slow_in_the_only_group_names_no_host(tmp_path):
+    job, _ = judge(tmp_path, "dp", "slow_link", 5, step=9)
+    assert [(f["kind"], f["hosts"]) for f in job["findings"]] == [("slow_link", [])]
+
+
+def test_overlap_is_said_to_make_prices_estimates(tmp_path):
+    job, _ = judge(tmp_path, "fsdp", None, None)
+    assert (job["findings"], job["slowdown"]) == ([], 1)
+    assert has_note(job, "beside compute")
+
+
+def test_without_sends_a_tensor_group_still_shows_its_slow_rank(tmp_path):
+    job, truth = judge(tmp_path, "tp_cp_pp", "slow_rank", 0.3, recording={"nccl": "2.28"})
+    assert kinds(job) == [("slow_rank", truth.incidents[0].ranks)]
+    assert has_note(job, "NCCL 2.30")
