@@ -12,6 +12,8 @@ _MIN_COST = 0.025
 _MIN_STAGE_EXCESS = 0.03
 # One operation's length varies by 2.0% and 2.7% in ByteDance's traces of even batches.
 _HEALTHY_SPREAD = 0.02
+# And a whole step's, between replicas, by 0.3% and 0.4%.
+_HEALTHY_STEP_SPREAD = 0.004
 _MIN_CORRELATION = 0.6
 _MIN_REPLICA_EXCESS = 0.05
 _EARLY_SLOTS = 4
@@ -25,12 +27,18 @@ def _if_costly(trace: Trace, world: World, changed: dict[int, Floats], cause: Ca
     return Verdict([cause], fixed) if is_costly else Verdict([], world)
 
 
-def _evened(stage: Stage, work_s: Floats, kept: float) -> Floats:
+def _evened(stage: Stage, work_s: Floats, kept: float, hides_waits: bool) -> Floats:
     """Each tensor group brought toward the mean work, with the differences within it kept."""
     own_s = work_s
     if stage.mates is not None:
         own_s = np.nanmean(stage.mates.split(work_s), axis=-1)[..., stage.mates.of]
-    mean_s = work_s.mean(axis=2, keepdims=True)
+    by_step = filled(ratio(work_s.mean(axis=(1, 2)), work_s.mean()), 1)
+    mean_s = (by_step[:, None] * work_s.mean(axis=(0, 2)))[..., None]
+    if hides_waits:
+        # Light groups' work includes their waiting, except where all set out together.
+        first_s = own_s[:, np.argmax(stage.usual_s > stage.usual_s.mean() / 2)]
+        shares = (ratio(s.mean(axis=1), s.max(axis=1)).mean() for s in (first_s, own_s.sum(axis=1)))
+        mean_s = mean_s * np.fmin(ratio(*shares), 1)
     even_s = filled(work_s * ratio(mean_s + kept * (own_s - mean_s), own_s), work_s)
     return np.where(stage.holds_experts[:, None], work_s, even_s)
 
@@ -102,8 +110,12 @@ def find_sequence_imbalance(trace: Trace, world: World) -> Verdict:
         evidence=[evidence],
     )
     # What does not echo is noise, which balanced batches would have too.
-    kept = 0.0 if is_lasting else min(np.sqrt(1 - (echo or 0)), _HEALTHY_SPREAD / max(spreads))
-    changed = {at: _evened(stage, world.work_s[at], kept) for at, stage in enumerate(trace.stages)}
+    healthy = _HEALTHY_SPREAD if echo else _HEALTHY_STEP_SPREAD
+    kept = 0.0 if is_lasting else min(np.sqrt(1 - (echo or 0)), healthy / max(spreads))
+    changed = {
+        at: _evened(stage, world.work_s[at], kept, stage.hides_waits and len(trace.stages) == 1)
+        for at, stage in enumerate(trace.stages)
+    }
     return _if_costly(trace, world, changed, cause)
 
 
@@ -125,9 +137,13 @@ def _echo(excess: Floats) -> list[float]:
 def find_stage_imbalance(trace: Trace, world: World) -> Verdict:
     if not trace.shows_pipeline or any(stage.hides_waits for stage in trace.stages):
         return Verdict([], world)
-    totals_s = np.array([np.median(work_s.sum(axis=1)) for work_s in world.work_s])
+    # Around the optimizer, stages wait for one another in collectives too small to be recorded.
+    passes = [~stage.updates for stage in trace.stages]
+    totals_s = np.array(
+        [np.median(w[:, own].sum(axis=1)) for w, own in zip(world.work_s, passes, strict=True)]
+    )
     heavy, mean_s = int(totals_s.argmax()), totals_s.mean()
-    if totals_s[heavy] < mean_s * (1 + _MIN_STAGE_EXCESS):
+    if totals_s.min() <= 0 or totals_s[heavy] < mean_s * (1 + _MIN_STAGE_EXCESS):
         return Verdict([], world)
     others_s = np.median(np.delete(totals_s, heavy))
     listed = ", ".join(f"{total_s:,.3f}" for total_s in totals_s[:16])
@@ -146,7 +162,7 @@ def find_stage_imbalance(trace: Trace, world: World) -> Verdict:
         cause.advice = f"Move layers out of stage {heavy}, or swap its host to rule that out."
         cause.evidence.append("The stage has no replica, so a slow host would look the same.")
     changed = {
-        at: work_s * np.float32(mean_s / max(totals_s[at], 1e-9))
+        at: work_s * np.where(passes[at], mean_s / totals_s[at], 1).astype(np.float32)[:, None]
         for at, work_s in enumerate(world.work_s)
     }
     return _if_costly(trace, world, changed, cause)

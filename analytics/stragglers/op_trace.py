@@ -187,7 +187,8 @@ def _stage(replay: _Replay, members: Ints, stage: int, step_s: Floats) -> Stage:
     wait_s = np.maximum(step_s[:, None] - np.nansum(work_s, axis=1), 0)
     nowhere = np.zeros(len(slots), bool)
     replicas = [Groups(np.zeros(len(members), int))] if len(members) > 1 else []
-    return Stage(members, work_s, wait_s, nowhere, nowhere, replicas=replicas)
+    updates = np.array([not replay.ops[at].name.endswith("compute") for at in slots])
+    return Stage(members, work_s, wait_s, nowhere, nowhere, updates, replicas=replicas)
 
 
 def _link(replay: _Replay, key: tuple[int, str], members: Ints) -> Link:

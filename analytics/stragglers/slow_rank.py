@@ -5,6 +5,7 @@ waiting is not recorded it does look like work, and then only ranks that wait al
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -32,6 +33,8 @@ from flopledger.analytics.stragglers.trace import Stage, Trace, World
 MIN_EXCESS = 0.03
 _MIN_COST = 0.02
 _MANY_SLOTS = 4
+# Two ranks with jitter of their own differ by √2 times that of one.
+_LOCKSTEP_NOISE = 0.4
 
 _PIPELINE = (
     "One rank is late in each of several groups that no record links, as in a pipeline with one "
@@ -42,6 +45,10 @@ _WHOLE_GROUP = (
     "No single rank is slow, but all the ranks of one group are persistently late together. That "
     "is a slow host, a replica with more work, or waiting that is not recorded; a profiler trace "
     "of those ranks can tell which."
+)
+_LOCKSTEP = (
+    "Several of its ranks are late in lockstep, so they meet in operations that are not recorded, "
+    "and any one of them may be the source."
 )
 _NOBODY = "No rank is persistently slower than its peers in the traces."
 _BLURRED = "The traces single out no slow rank, but are too few or too noisy to rule one out."
@@ -90,8 +97,13 @@ def find_slow_ranks(trace: Trace, world: World) -> Verdict:
             for one in suspects
             if one.is_broad or share_of_time(trace, saved_s, *one.stretch[1:3]) >= _MIN_COST
         ]
+    in_lockstep = _in_lockstep(trace, suspects, [against_all for against_all, _ in views])
+    if len(set(trace.hosts[list(in_lockstep)])) > 1 or "" in trace.hosts[list(in_lockstep)]:
+        suspects = [suspect for suspect in suspects if suspect.proc not in in_lockstep]
+        notes.append(_WHOLE_GROUP)
     if not suspects:
-        is_clear = all(
+        is_blind = any(stage.hides_waits and stage.mates is None for stage in trace.stages)
+        is_clear = not is_blind and all(
             min(_least_visible(view) for view in own if view is not None) < 0.06 for own in views
         )
         return Verdict(
@@ -100,6 +112,10 @@ def find_slow_ranks(trace: Trace, world: World) -> Verdict:
     fixed = _without(world, suspects)
     groups = _by_host(trace, suspects)
     causes = [_cause(trace, group) for group in groups]
+    for cause in causes:
+        if in_lockstep.intersection(cause.procs):
+            cause.hosts, cause.procs, cause.confidence = [trace.hosts[cause.procs[0]]], [], INDIRECT
+            cause.evidence.append(_LOCKSTEP)
     weights_s = [np.max([_excess_s(world, one) for one in group], axis=0) for group in groups]
     share_out(causes, weights_s, trace.saving(world, fixed))
     return Verdict(causes, fixed)
@@ -202,6 +218,21 @@ def _could_be_victims(trace: Trace, suspects: list[_Suspect], excess: list[Float
                 if at != suspect.stage and np.any(levels > stretch.level / 3):
                     return True
     return False
+
+
+def _in_lockstep(trace: Trace, suspects: list[_Suspect], excess: list[Floats]) -> set[int]:
+    """Ranks that wait for one another unrecorded, as in an all-to-all before NCCL 2.30, share
+    their jitter. Ranks that are each slow do not."""
+    found: set[int] = set()
+    for at, stage in enumerate(trace.stages):
+        own = [suspect for suspect in suspects if suspect.stage == at]
+        usual = noise(excess[at]) if len(own) > 1 and stage.mates is None else 0
+        for one, other in pairwise(sorted(own, key=lambda suspect: suspect.proc) if usual else ()):
+            if noise(one.excess - other.excess) < _LOCKSTEP_NOISE * usual:
+                found |= {one.proc, other.proc}
+        if found.intersection(suspect.proc for suspect in own) and len(found) * 2 >= len(own):
+            found.update(suspect.proc for suspect in own)
+    return found
 
 
 def _slow_replicas(trace: Trace, suspects: list[_Suspect]) -> set[int]:

@@ -96,6 +96,7 @@ def find_spikes(trace: Trace, world: World, is_explained: Flags) -> Verdict:
     if any(stage.hides_waits for stage in trace.stages):
         # The others stood still too, waiting for it.
         rest = rest.where(~np.isin(rest.step, spikes.step[is_culprits]))
+        rest = rest.where(rest.loads_data | ~rest.with_mates)
     if trace.trusts_clocks:
         # With no durations, a slow transfer looks like a stall on all its ranks.
         rest = rest.where(~rest.with_stage)
@@ -106,7 +107,7 @@ def find_spikes(trace: Trace, world: World, is_explained: Flags) -> Verdict:
             notes.append(_SCHEDULED)
         elif _is_for_data(trace, rest, is_shared):
             charge([_data_stall(trace, rest)], [rest], _MIN_COST)
-        elif not is_shared:
+        elif not is_shared and (trace.shows_pipeline or len(trace.stages) == 1):
             charge([_scattered(trace, rest)], [rest], _MIN_COST)
     return Verdict(causes, world, tuple(dict.fromkeys(notes)))
 

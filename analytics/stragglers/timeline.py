@@ -73,6 +73,13 @@ def read_program(folded: Folded, layout: Layout, number: int) -> Program:
         holds_experts=_between_exchanges(
             [folded.slots[k[0]].op for k in kernels], work_s, material_s
         ),
+        updates=np.array(
+            [
+                role not in _MODEL_ROLES
+                and (roles[first] not in _MODEL_ROLES or folded.slots[first].op == "Recv")
+                for role, (first, *_) in zip(before, kernels, strict=True)
+            ]
+        ),
         mates=next(iter(groups(Role.TENSOR)), None),
         replicas=groups(Role.DATA),
         hides_waits=layout.hides_pipeline

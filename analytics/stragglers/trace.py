@@ -37,6 +37,8 @@ class Stage:
     """By slot: a batch may be fetched in it."""
     holds_experts: Flags
     """By slot: it lies between a dispatch of tokens and their return."""
+    updates: Flags
+    """By slot: it lies between steps, where the optimizer runs."""
     mates: Groups | None = None
     """Tensor groups, whose ranks get the same data and wait for the same others."""
     replicas: list[Groups] = field(default_factory=list)

@@ -71,8 +71,7 @@ def test_a_low_clock_supports_a_verdict_and_starts_none(slow):
         GPU_METRICS: GPU_METRICS.from_rows(samples),
     }
     seats = [
-        {"kind": "gpu", "name": "gpu-01", "host": "gpu-01", "gpu": f"GPU-{n}", "gpu_index": n}
-        for n in range(8)
+        {"kind": "gpu", "name": f"GPU-{n}", "host": "gpu-01", "gpu_index": n} for n in range(8)
     ]
     findings = analysed(facts, Job("j", places=Places(PLACE_FACTS.from_rows(seats))))["findings"]
     assert [(f["gpus"], says(f, "1,400 MHz against 1,980")) for f in findings] == [

@@ -62,3 +62,8 @@ def test_without_sends_a_tensor_group_still_shows_its_slow_rank(tmp_path):
     job, truth = judge(tmp_path, "tp_cp_pp", "slow_rank", 0.3, recording={"nccl": "2.28"})
     assert kinds(job) == [("slow_rank", truth.incidents[0].ranks)]
     assert has_note(job, "NCCL 2.30")
+
+
+def test_an_unrecorded_all_to_all_blames_the_host_and_none_of_its_ranks(tmp_path):
+    job, truth = judge(tmp_path, "ep", "slow_rank", 0.3, recording={"nccl": "2.28"})
+    assert [(f["ranks"], f["hosts"]) for f in job["findings"]] == [([], truth.incidents[0].hosts)]
