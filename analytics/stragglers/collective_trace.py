@@ -63,6 +63,9 @@ def collective_trace(records: Records, layout: Layout) -> Trace | None:
     first = next(iter(stages.values()))
     if len(first.steps) < MIN_STEPS:
         return None
+    # Where few gaps can be measured, the ranks taken for like ones run different programs.
+    if any(np.isnan(one.stage.work_s).all(axis=(0, 2)).mean() > 0.5 for one in programs.values()):
+        return None
     transfers = find_transfers(stages, layout)
     _count_waits(stages, programs, transfers)
     step_s = first.end_s - first.begin_s

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from flopledger.analytics.stragglers.folding import Folded
 from flopledger.analytics.stragglers.layout import Layout
-from flopledger.analytics.stragglers.robust import Floats, Groups, filled, median
+from flopledger.analytics.stragglers.robust import Floats, Groups, filled, median, sigma
 
 _SAME_CLOCK = 0.25
+_MIN_SIGMAS = 10
 
 
 def with_waits(folded: Folded, layout: Layout, hosts: NDArray[Any]) -> Folded:
@@ -38,15 +39,16 @@ def with_waits(folded: Folded, layout: Layout, hosts: NDArray[Any]) -> Folded:
 def _ahead_s(folded: Folded, hosts: NDArray[Any]) -> Floats:
     """How late a rank is at every one of its calls, if the rest of its host is as late."""
     late_s = median(folded.start_s - median(folded.start_s, axis=2)[..., None], axis=0)
-    always_s = filled(
-        np.take_along_axis(late_s, np.abs(filled(late_s, 1e9)).argmin(0)[None], 0), 0
-    )[0]
+    least = np.abs(filled(late_s, np.inf)).argmin(axis=0)
+    always_s = filled(late_s[least, np.arange(len(least))], 0)
     if len(set(hosts)) == 1 and hosts[0]:
-        return np.zeros_like(always_s)
+        return np.zeros(len(always_s))
     # With no hosts named, neighbouring ranks are the ones that may share a clock.
     may_share = (hosts[1:] == hosts[:-1]) | (hosts[1:] == "")
     agree = may_share & (np.abs(np.diff(always_s)) <= _SAME_CLOCK * np.abs(always_s[1:]))
     is_alone = ~np.append(may_share, False) & ~np.append(False, may_share)
     is_clock = np.append(agree, False) | np.append(False, agree) | is_alone
+    # Clocks that are this far apart among the rest could be as far out here.
+    is_clock |= np.abs(always_s) < _MIN_SIGMAS * sigma(always_s)
     step_s = median(folded.end_s - folded.begin_s)
     return np.where(is_clock | (np.abs(always_s) > step_s), always_s, 0)

@@ -135,12 +135,13 @@ def fold(
         return None
     shape = (len(cuts.steps) - 1, len(members))
     strays = strays.filter(pl.col("proc").is_in(members))
-    stray_member = [np.searchsorted(members, strays["proc"].to_numpy())]
+    stray_member: list[Ints] = [np.searchsorted(members, strays["proc"].to_numpy())]
     stray_s = [strays["end_us"].to_numpy() / US_PER_S]
     slots: list[Slot] = []
     blocks = []
     is_irregular = np.diff(cuts.steps) != 1
     for key, own in series.items():
+        step: Ints
         if key == pacing:
             step = np.searchsorted(cuts.last_seq, own.seq) - 1
         else:
@@ -183,6 +184,7 @@ def fold(
         median(cuts.at_s - edges_s[:, None], axis=0),
         cuts.jitter_s,
     )
+    is_irregular |= folded.end_s <= folded.begin_s
     return folded.of_steps(np.flatnonzero(~is_irregular & (seen_share >= usual_share / 2)))
 
 
@@ -230,7 +232,7 @@ def _step_of(cuts: _Cuts, member: Ints, at_s: Floats) -> Ints:
     # Laid end to end, all members' cuts are one sorted array.
     lined_s = (cuts.at_s - first_s + np.arange(len(first_s)) * width_s).T.ravel()
     own_s = np.clip(at_s - first_s[member], -0.5, width_s - 1) + member * width_s
-    return np.searchsorted(lined_s, own_s) - 1 - member * len(cuts.steps)
+    return np.asarray(np.searchsorted(lined_s, own_s) - 1 - member * len(cuts.steps))
 
 
 def _turns(

@@ -168,10 +168,30 @@ def _islands(members: pl.DataFrame, processes: int) -> Ints:
     return np.unique(label, return_inverse=True)[1]
 
 
+def _spans(members: pl.DataFrame) -> pl.DataFrame:
+    """The `stages` of each communicator. One that lacks a member's file spans what its like do."""
+    comms = members.group_by("comm").agg(
+        pl.col("size", "has_sends", "exchanges").first(),
+        stages=pl.col("stage").unique().sort(),
+        lacks=pl.len() < pl.col("size").first(),
+        one_a_stage=pl.len() == pl.col("stage").n_unique(),
+    )
+    shape = ("size", "has_sends", "exchanges")
+    seen = comms.group_by(*shape, "stages").agg(pl.col("lacks").all()).sort(*shape, "stages").rows()
+    rows = []
+    for comm, *own_shape, stages, lacks, one_a_stage in comms.iter_rows():
+        alike = [row[-2:] for row in seen if list(row[:-2]) == own_shape] if lacks else []
+        is_usual = any(other == stages and not all_lack for other, all_lack in alike)
+        wider = [other for other, _ in alike if {*stages} < {*other}]
+        if wider and not is_usual and (one_a_stage or len(stages) > 1):
+            stages = max(wider, key=len)
+        rows.append((comm, stages))
+    return pl.DataFrame(rows, {"comm": pl.Int64, "stages": pl.List(pl.Int64)}, orient="row")
+
+
 def _with_kinds(comms: pl.DataFrame, members: pl.DataFrame) -> pl.DataFrame:
     """Where a process has several communicators of one size, their traffic tells them apart."""
-    stages = members.group_by("comm").agg(stages=pl.col("stage").unique().sort())
-    comms = comms.join(stages, on="comm").with_columns(
+    comms = comms.join(_spans(members), on="comm").with_columns(
         span=pl.col("stages").cast(pl.List(pl.String)).list.join(" ")
     )
     alike = ("span", "size", "has_sends", "exchanges")

@@ -126,7 +126,7 @@ def _spread(procs: Ints, domains: Names) -> int:
 
 def _crosses_rails(trace: Trace, procs: Ints) -> bool:
     """Its ranks have a host each, but not the same place in it."""
-    return len(set(trace.hosts[procs]) - {""}) == len(procs) and np.ptp(trace.seats[procs]) > 0
+    return len(set(trace.hosts[procs]) - {""}) == len(procs) and len(set(trace.seats[procs])) > 1
 
 
 def _is_misplaced(trace: Trace, slow: _Slow, domains: Names) -> bool:

@@ -178,7 +178,7 @@ def _step_s(rows: pl.DataFrame) -> Floats:
         took_us=(start_us + pl.col("duration_us")).max() - start_us.min()
     )
     by_step = took.group_by("step").agg(pl.col("took_us").median()).sort("step")
-    return np.maximum(by_step["took_us"].to_numpy(), 1) / US_PER_S
+    return np.asarray(np.maximum(by_step["took_us"].to_numpy(), 1) / US_PER_S)
 
 
 def _stage(replay: _Replay, members: Ints, stage: int, step_s: Floats) -> Stage:

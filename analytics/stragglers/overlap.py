@@ -12,6 +12,7 @@ import numpy as np
 from flopledger.analytics.stragglers.robust import Flags, Floats, filled, median, ratio
 
 _OPENING_SHARE = 0.3
+_NARROW = 1.1
 
 
 def triggers(gaps_s: Floats, material_s: float) -> Flags:
@@ -27,9 +28,10 @@ def opening_slot(gaps_s: Floats, is_trigger: Flags) -> int:
 def true_work_s(gaps_s: Floats, start_s: Floats, is_trigger: Flags, tolerance_s: float) -> Floats:
     opening = opening_slot(gaps_s, is_trigger)
     pace = ratio(gaps_s[:, opening], median(gaps_s[:, opening], axis=1)[:, None])
+    is_guess = np.isnan(pace)
     pace = filled(pace, median(pace, axis=0), 1).clip(0.2)
     work_s, earlier = gaps_s.copy(), opening
-    for slot in np.flatnonzero(is_trigger[opening + 1 :]) + opening + 1:
+    for slot in (np.flatnonzero(is_trigger[opening + 1 :]) + opening + 1).tolist():
         least_s, beat_s = gaps_s[:, slot], start_s[:, slot] - start_s[:, earlier]
         # An operation that had to queue began later than the work that follows it.
         most_s = np.where(gaps_s[:, earlier] > tolerance_s, beat_s, np.inf)
@@ -37,5 +39,7 @@ def true_work_s(gaps_s: Floats, start_s: Floats, is_trigger: Flags, tolerance_s:
         of_the_last_s = median(np.take_along_axis(beat_s / pace, last, axis=1))
         usual_s = np.fmax(np.fmin(of_the_last_s, median(most_s / pace)), median(least_s / pace))
         work_s[:, slot] = np.maximum(np.fmin(usual_s * pace, most_s), least_s)
+        # Without this step's own pace, only a narrow interval is a measurement.
+        work_s[:, slot][is_guess & ~(most_s < least_s * _NARROW)] = np.nan
         earlier = slot
     return work_s

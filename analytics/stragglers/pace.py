@@ -23,7 +23,7 @@ def material_slots(stage: Stage, step_s: float) -> Flags:
     usual_s = stage.usual_s
     by_length_s = np.sort(usual_s)
     typical_s = by_length_s[np.searchsorted(np.cumsum(by_length_s), 0.1 * by_length_s.sum())]
-    return (usual_s >= typical_s / 8) & (usual_s > 1e-5 * step_s)
+    return np.asarray((usual_s >= typical_s / 8) & (usual_s > 1e-5 * step_s))
 
 
 def pace(stage: Stage, step_s: float, slots: Flags | None = None) -> Floats:

@@ -89,7 +89,7 @@ def _could_be_luck(stretch: Stretch, excess: Floats, others: Floats) -> bool:
     own_chance = np.sum(rest >= stretch.level * 0.8) / (len(rest) + 1)
     chance = max((float(beyond) + 1) / (len(others) + 2), float(own_chance))
     tries = excess.shape[1] * (len(excess) - (stretch.last - stretch.first) + 1)
-    return binomial_tail(high, held, chance) * tries > _MAX_LUCK
+    return bool(binomial_tail(high, held, chance) * tries > _MAX_LUCK)
 
 
 def binomial_tail(least: int, tries: int, chance: float) -> float:

@@ -81,13 +81,18 @@ def _join_exchanges(rows: pl.DataFrame) -> pl.DataFrame:
         .group_by("comm")
         .agg(is_regular=(pl.col("same").min() >= _CONSISTENT) & pl.col("sends").any())
     )
-    sizes = sends.group_by("comm").agg(size=pl.col("comm_size").max())
+    sizes = sends.group_by("comm").agg(
+        size=pl.col("comm_size").max(), has_first=pl.col("comm_rank").min() == 0
+    )
+    vouched = pl.col("is_regular") & pl.col("has_first")
     exchanges = (
         lanes.group_by("comm")
         .agg(pl.col("peers", "targets", "together").median())
         .join(regular, on="comm")
         .join(sizes, on="comm")
-        .filter((pl.col("peers") >= 3) | (pl.col("is_regular") & (pl.col("together") > 0.2)))
+        .with_columns(is_regular=pl.col("is_regular") & (pl.col("together") > 0.2))
+        # A pipeline's last stage is regular too, so only a group's first rank can vouch for it.
+        .filter((pl.col("peers") >= 3) | (pl.col("is_regular") & vouched.any().over("size")))
         .select("comm", "targets", is_ring=(pl.col("targets") < 2) & (pl.col("size") > 2))
     )
     if exchanges.is_empty():

@@ -34,7 +34,8 @@ def mean(values: Floats, axis: int | None = None) -> Floats:
 
 def ratio(above: Any, below: Any) -> Floats:
     """NaN where there is nothing to divide by."""
-    return np.asarray(above / np.where(np.asarray(below) > 0, below, np.nan))
+    with np.errstate(invalid="ignore"):
+        return np.asarray(above / np.where(np.asarray(below) > 0, below, np.nan))
 
 
 def sigma(values: Floats) -> float:

@@ -125,7 +125,9 @@ def summed_saving(
             less_s = (link.transfer_s * was).max(axis=1) - (link.transfer_s * now).max(axis=1)
             own = by_role.setdefault(link.role, {})
             own[link.stage] = own.get(link.stage, 0) + less_s * link.exposed_share
-    return saved_s + sum(np.max(list(own.values()), axis=0) for own in by_role.values())
+    for own in by_role.values():
+        saved_s = saved_s + np.max(list(own.values()), axis=0)
+    return saved_s
 
 
 def _with_luck(stage: Stage, work_s: Floats, by_group_s: Floats) -> Floats:

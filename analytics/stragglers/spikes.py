@@ -125,18 +125,7 @@ def _in_stage(trace: Trace, at: int, work_s: Floats) -> _Spikes:
     excess_s -= np.minimum(own_s, _MIN_SIGMAS * noise_s[:, None])
     slot = excess_s.argmax(axis=1)
     top_s = np.take_along_axis(excess_s, slot[:, None], axis=1)[:, 0]
-    apart_s = noise_s
-    if members >= _MIN_MEMBERS:
-        # What a whole step has more or less of is no noise in comparing its ranks.
-        common_s = quantile(excess_s, 0.5, axis=2)
-        off_s = np.moveaxis(np.abs(excess_s - common_s[..., None]), 1, 0).reshape(slots, -1)
-        apart_s = quantile(off_s, 0.8, axis=1) / 1.28
-        is_alone = (
-            top_s - np.take_along_axis(common_s, slot, axis=1)
-            >= _MIN_SIGMAS_OF_A_CULPRIT * apart_s[slot]
-        )
-    else:
-        is_alone = top_s >= _MIN_SIGMAS_OF_A_CULPRIT * apart_s[slot]
+    is_alone = _stands_out(excess_s, slot, top_s, noise_s)
     is_plain = top_s >= _MIN_SIGMAS * noise_s[slot]
     # A long batch lengthens the backward pass as well.
     is_spike = (is_plain | is_alone) & (top_s >= _MIN_STEP_SHARE * trace.usual_step_s)
@@ -165,6 +154,17 @@ def _in_stage(trace: Trace, at: int, work_s: Floats) -> _Spikes:
         with_mates[is_spike],
         with_stage[is_spike],
     )
+
+
+def _stands_out(excess_s: Floats, slot: Ints, top_s: Floats, noise_s: Floats) -> Flags:
+    """What a whole step has more or less of is no noise in comparing its ranks."""
+    _, slots, members = excess_s.shape
+    if members >= _MIN_MEMBERS:
+        common_s = median(excess_s, axis=2)
+        off_s = np.moveaxis(np.abs(excess_s - common_s[..., None]), 1, 0).reshape(slots, -1)
+        noise_s = quantile(off_s, 0.8, axis=1) / 1.28
+        top_s = top_s - np.take_along_axis(common_s, slot, axis=1)
+    return top_s >= _MIN_SIGMAS_OF_A_CULPRIT * noise_s[slot]
 
 
 def _culprits(trace: Trace, spikes: _Spikes) -> list[int]:

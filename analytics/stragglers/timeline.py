@@ -19,7 +19,6 @@ from flopledger.analytics.stragglers.robust import (
     filled,
     mean,
     median,
-    ratio,
 )
 from flopledger.analytics.stragglers.trace import Stage
 
@@ -155,9 +154,7 @@ def _gaps(
     if may_overlap:
         lasts = np.diff(sample(done_s), axis=0)
         # An operation that can outlast the next must be known too.
-        for at in np.flatnonzero(
-            ratio(np.sum(lasts < -tolerance_s, 1), np.sum(lasts < np.inf, 1)) > 0
-        ):
+        for at in np.flatnonzero(np.any(lasts < -tolerance_s, axis=1)).tolist():
             done_s[:, at + 1] = np.maximum(done_s[:, at + 1], done_s[:, at])
         done_s = np.where(np.isnan(done_s), np.nan, np.fmax.accumulate(done_s, axis=1))
     work_s = np.maximum(begun_s - _one_back(done_s, folded.steps), 0).astype(np.float32)
@@ -202,7 +199,7 @@ def _between_exchanges(ops: list[str], work_s: Floats, material_s: float) -> Fla
     opens[np.flatnonzero(is_exchange)[1:]] = np.diff(worked_s[is_exchange]) > material_s / 10
     if opens.sum() % 2:
         return np.roll(is_exchange, 1)
-    return np.roll(np.cumsum(opens) % 2 == 1, 1)
+    return np.roll(np.asarray(np.cumsum(opens) % 2 == 1), 1)
 
 
 def _with_lost_ends(folded: Folded, layout: Layout) -> Floats:

@@ -67,3 +67,13 @@ def test_without_sends_a_tensor_group_still_shows_its_slow_rank(tmp_path):
 def test_an_unrecorded_all_to_all_blames_the_host_and_none_of_its_ranks(tmp_path):
     job, truth = judge(tmp_path, "ep", "slow_rank", 0.3, recording={"nccl": "2.28"})
     assert [(f["ranks"], f["hosts"]) for f in job["findings"]] == [([], truth.incidents[0].hosts)]
+
+
+@pytest.mark.parametrize("layout", ["pp", "ep_pp"])
+def test_a_missing_file_hides_no_slow_rank_of_another_replica(tmp_path, layout):
+    run = simulate(scenario(3, 16, "slow_rank", 0.2, layout=layout, steps=12))
+    write_files(run, tmp_path, poor_traces(3))
+    (slow,) = truth_of(run).incidents[0].ranks
+    assert slow % 4
+    sorted(tmp_path.rglob("*.log"))[0].unlink()
+    assert kinds(analysed(tmp_path)) == [("slow_rank", [slow])]
