@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import polars as pl
-
 from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.pipeline import result_frames, result_of
 from flopledger.core.facts import COLLECTIVES
@@ -139,21 +137,6 @@ def records(operations, *, lost_share=0.0, clock_skew_s=0.0, hosts=host_of, seed
             if chance.random() >= lost_share
         ]
     )
-
-
-def write_inspector(folder, operations):
-    for (host, pid), own in records(operations).partition_by("host", "pid", as_dict=True).items():
-        lines = own.select(
-            header=pl.struct(id="comm", rank="comm_rank", n_ranks="comm_size"),
-            metadata=pl.struct("pid", hostname="host", dump_timestamp_us=pl.col("time").dt.epoch()),
-            coll_perf=pl.struct(
-                coll="op",
-                coll_sn="seq",
-                coll_msg_size_bytes="size_bytes",
-                coll_exec_time_us="duration_us",
-            ),
-        )
-        lines.write_ndjson(folder / f"{host}-pid{pid}.log")
 
 
 def analysed(facts, job=None):

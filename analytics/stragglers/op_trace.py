@@ -88,7 +88,11 @@ class _Replay:
 def op_trace(rows: pl.DataFrame) -> Trace:
     """`rows` are one file's PIPELINE_OPS."""
     rows = rows.with_columns(
-        pl.col("stage", "replica", "step").rank("dense").name.suffix("_at").cast(pl.Int64) - 1
+        pl.col("op").cast(pl.Enum(rows["op"].unique().sort())),
+        **{
+            f"{name}_at": rows[name].unique().sort().search_sorted(rows[name])
+            for name in ("stage", "replica", "step")
+        },
     )
     stages, replicas, steps = (rows[f"{n}_at"].n_unique() for n in ("stage", "replica", "step"))
     workers = rows.select("rank", "stage", "replica").unique().sort("stage", "replica")
@@ -150,7 +154,8 @@ def _arranged(rows: pl.DataFrame, steps: int, replicas: int) -> tuple[list[Op], 
     usual = rows.group_by(key).len().filter(pl.col("len") * 2 > steps * replicas).drop("len")
     if len(usual) * _MAX_SPARSENESS * steps * replicas < len(rows):
         raise UnusableTraceError("The trace's steps differ too much in their operations to replay.")
-    rows = rows.join(usual, on=key)
+    columns = (*key, "step_at", "replica_at", "start_us", "duration_us", "chunk")
+    rows = rows.select(columns).join(usual, on=key, how="semi")
     fullest = (
         rows.group_by("stage_at", "step_at", "replica_at")
         .len()
