@@ -17,6 +17,7 @@ from flopledger.core.pipeline_ops import PIPELINE_OPS
 from flopledger.core.traces import NCCL_LINES, TRACE_EVENTS
 
 _ONE_HANG_US = 1800 * US_PER_S
+_ONE_STEP_US = 60 * US_PER_S
 _NAMED_AFTER_THEIR_JOB = ("job_stderr", "nccl_ras")
 _BY_RANK = (RECORDER_GROUPS, TRACE_EVENTS)
 
@@ -112,7 +113,8 @@ def _hosts_folders_joined(folders: Mapping[str, list[Piece]]) -> list[tuple[str,
     joined: list[tuple[str, list[Piece]]] = []
     for folder, held in sorted(folders.items()):
         for at, (other, others) in enumerate(joined):
-            is_near = PurePosixPath(folder).parent.is_relative_to(PurePosixPath(other).parent)
+            outer, inner = sorted(PurePosixPath(one).parent for one in (folder, other))
+            is_near = inner.is_relative_to(outer)
             if _share_a_communicator(held, others) or (is_near and _are_of_one_run(held, others)):
                 pairs = zip(PurePosixPath(folder).parts, PurePosixPath(other).parts, strict=False)
                 common = [part for part, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
@@ -142,7 +144,9 @@ def _are_of_one_run(these: Sequence[Piece], those: Sequence[Piece]) -> bool:
     if not (start_us and end_us and other_start_us and other_end_us):
         return False
     is_traced = sources | other_sources <= {table.name for table in (COLLECTIVES, *_BY_RANK)}
-    return is_traced and start_us <= other_end_us and other_start_us <= end_us
+    # A hang's dumps can hold only what came after the last finished collective.
+    apart_us = max(start_us, other_start_us) - min(end_us, other_end_us)
+    return is_traced and apart_us < _ONE_STEP_US
 
 
 def _one_set(these: Sequence[Piece], those: Sequence[Piece], table: Table) -> bool:

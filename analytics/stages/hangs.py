@@ -3,13 +3,13 @@
 import polars as pl
 
 from flopledger.analytics.assembly.model import Attempt
-from flopledger.analytics.findings import Finding
 from flopledger.analytics.stages.case import US_PER_HOUR, Case
 from flopledger.analytics.stragglers.waits import Hang
 from flopledger.analytics.traces.silence import silent_hang
 from flopledger.core.frames import US_PER_S
 from flopledger.core.remedies import take_out
 from flopledger.core.results import Cause
+from flopledger.core.xids import Severity
 
 _SAME_LAUNCH_US = 60 * US_PER_S
 _SAME_FAULT_US = 300 * US_PER_S
@@ -92,14 +92,18 @@ def price_hangs(case: Case) -> None:
         gpus = next((one.gpus for one in case.booked if one.attempt is attempt), case.gpus)
         if gpus and case.gpus and lasted_us and lasted_us > 0:
             hang.cost_gpu_hours = lasted_us * gpus / US_PER_HOUR
-        hang.evidence += _faults_at(hang, case.findings)
+        hang.evidence += _faults_at(hang, case)
 
 
-def _faults_at(hang: Hang, findings: list[Finding]) -> list[str]:
+def _faults_at(hang: Hang, case: Case) -> list[str]:
     """A GPU that dies inside a collective leaves its whole group looking alike."""
-    return [
-        f"A GPU fault on {', '.join(fault.hosts)} came at the same time, and is the likely cause."
-        for fault in findings
-        if fault.kind == "gpu_fault" and fault.hosts and fault.start_us and hang.start_us
+    nodes = {
+        fault.node
+        for fault in case.job.faults
+        if fault.meaning.severity is Severity.CRITICAL and fault.start_us and hang.start_us
         if abs(fault.start_us - hang.start_us) < _SAME_FAULT_US and not hang.ranks
+    }
+    return [
+        f"A critical GPU fault on {node} came at the same time, and is the likely cause."
+        for node in sorted(nodes)
     ]

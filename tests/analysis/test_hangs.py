@@ -6,8 +6,9 @@ from flopledger.core.frames import with_epoch_us
 from flopledger.ingest.formats import flight_recorder
 from flopledger.simulator.formats.flight_recorder import recorder_entry, write_dump
 
+from samples import inspector_line
 from storeless import analysed, says, telemetry_of
-from support import T0, blamed, has_note
+from support import T0, blamed, has_note, only_job, write
 
 WORLD = {"0": range(4)}
 
@@ -116,6 +117,16 @@ def test_dumps_taken_twice_in_one_hang_give_one_finding(tmp_path):
             entries = [done(1), *(waiting(2 + n) for n in range(pending if rank else 0))]
             write_dump(tmp_path / f"take{pending}" / f"trace_{rank}", WORLD, entries)
     assert [hang["ranks"] for hang in analysed(tmp_path)["findings"]] == [[0]]
+
+
+def test_dumps_a_folder_deeper_than_the_inspectors_files_are_of_their_job(tmp_path):
+    for rank in range(2):
+        lines = (inspector_line(rank, seq) for seq in range(9))
+        write(tmp_path / "nccl-inspector-7" / f"n1-pid7{rank}.log", "".join(lines))
+        dump = tmp_path / "flight-recorder-7" / "restart-0" / f"trace_{rank}"
+        write_dump(dump, {"0": range(2)}, [waiting(9)] if rank else [])
+    (hang,) = only_job(tmp_path)["findings"]
+    assert (hang["ranks"], hang["hosts"]) == ([0], ["n1"])
 
 
 def test_a_live_snapshot_brings_its_host_stack_and_wait():
