@@ -10,6 +10,7 @@ from flopledger.analytics.stages.case import Case
 from flopledger.analytics.stragglers.attribution import Attribution, attribute_launch, attribute_ops
 from flopledger.analytics.stragglers.heat import rank_work
 from flopledger.analytics.stragglers.restarts import Verdicts, follow_faults, weigh_restart
+from flopledger.analytics.stragglers.slow_rank import BLURRED, NOBODY
 from flopledger.analytics.stragglers.witnesses import add_gpu_evidence
 from flopledger.analytics.stragglers.wording import Priced, findings_of
 from flopledger.core.frames import US_PER_S
@@ -53,7 +54,9 @@ def find_stragglers(case: Case) -> None:
             case.delays += _delays(priced)
     follow_faults([launch for launch, _ in verdicts])
     case.delays += [delay for _, priced in verdicts for delay in _delays(priced)]
-    case.notes += notes or [note for found, _ in judged for note in found.notes]
+    notes = notes or [note for found, _ in judged for note in found.notes]
+    is_blamed = any(cause.procs or cause.hosts for found, _ in judged for cause in found.causes)
+    case.notes += [note for note in notes if not (is_blamed and note in (NOBODY, BLURRED))]
     _add_figures(case, [found for found, _ in judged])
 
 

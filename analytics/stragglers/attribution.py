@@ -68,6 +68,7 @@ def attribute_launch(
 ) -> Attribution:
     """`pauses_us` are the checkpoints and evaluations that other inputs tell of."""
     records = number_records(launch)
+    records.processes = _with_seats(records.processes, places, launch.span_us)
     found = Attribution(records.processes, span_us=launch.span_us)
     marked_steps = launch.collectives["step"].drop_nulls().n_unique()
     if records.rows.is_empty() or len(records.processes) < 2 or 0 < marked_steps < MIN_STEPS:
@@ -97,6 +98,18 @@ def attribute_launch(
     elif not trace.is_exact and found.causes:
         found.notes.append(_INEXACT)
     return found
+
+
+def _with_seats(processes: pl.DataFrame, places: Places, span_us: Span | None) -> pl.DataFrame:
+    """The Inspector names no GPU, but launchers give a host's GPUs to its ranks in order."""
+    at_us = span_us[1] if span_us else None
+    counts = processes.filter(pl.col("host") != "").group_by("host").agg(pl.col("rank").count())
+    full = [host for host, ranks in counts.rows() if 0 < ranks == len(places.gpus_of(host, at_us))]
+    is_assumed = pl.col("gpu_index").is_null() & pl.col("host").is_in(full)
+    seat = pl.int_range(pl.len()).over("host")
+    return processes.with_columns(
+        gpu_index=pl.when(is_assumed).then(seat).otherwise("gpu_index"), is_seat_assumed=is_assumed
+    )
 
 
 def attribute_ops(rows: pl.DataFrame) -> Attribution:

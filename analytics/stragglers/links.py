@@ -90,7 +90,10 @@ def _slow_groups(trace: Trace, at: int) -> list[_Slow]:
     like_s = np.fmin(quantile(cost_s, 0.3, axis=1), quantile(pooled_s, 0.3, axis=1))
     excess = ratio(cost_s, like_s[:, None]) - 1
     found = stretches(excess, _MIN_EXCESS)
-    if not found and len(cost_s) >= 3 * MIN_STEPS and np.ptp(link.size_bytes) == 0:
+    # Small messages, and those within a host, vary with the CPU's load more than with a link.
+    is_network = len(set(trace.hosts[link.groups[0]])) > 1
+    is_steady = np.ptp(link.size_bytes) == 0 and link.size_bytes.min() >= 2**20 * link.operations
+    if not found and len(cost_s) >= 3 * MIN_STEPS and is_network and is_steady:
         # With no faster group beside them, their own earlier steps are the standard.
         excess = ratio(cost_s, median(cost_s[:MIN_STEPS], axis=0)) - 1
         found = [s for one in range(excess.shape[1]) for s in _own_stretch(excess, one)]

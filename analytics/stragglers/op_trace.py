@@ -120,6 +120,7 @@ def op_trace(rows: pl.DataFrame) -> Trace:
             host=pl.lit(""),
             pid="rank",
             gpu_index=pl.lit(None, pl.Int64),
+            is_seat_assumed=False,
             data_group="stage",
         ),
         [_stage(replay, members[stage], stage, took_s) for stage in range(stages)],

@@ -5,7 +5,6 @@ waiting is not recorded it does look like work, and then only ranks that wait al
 """
 
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
@@ -24,6 +23,7 @@ from flopledger.analytics.stragglers.robust import (
     Floats,
     Ints,
     filled,
+    mean,
     median,
     median_of_others,
     ratio,
@@ -50,8 +50,8 @@ _LOCKSTEP = (
     "Several of its ranks are late in lockstep, so they meet in operations that are not recorded, "
     "and any one of them may be the source."
 )
-_NOBODY = "No rank is persistently slower than its peers in the traces."
-_BLURRED = "The traces single out no slow rank, but are too few or too noisy to rule one out."
+NOBODY = "No rank is persistently slower than its peers in the traces."
+BLURRED = "The traces single out no slow rank, but are too few or too noisy to rule one out."
 _PEERLESS = "Some ranks have no traced peer that does the same work, so they cannot be judged."
 _SLOW_ADVICE = "Check the GPU's clocks and temperature, and what else runs on its host."
 _NARROW_ADVICE = (
@@ -106,9 +106,7 @@ def find_slow_ranks(trace: Trace, world: World) -> Verdict:
         is_clear = not is_blind and all(
             min(_least_visible(view) for view in own if view is not None) < 0.06 for own in views
         )
-        return Verdict(
-            [], world, tuple(dict.fromkeys(notes)) or (_NOBODY if is_clear else _BLURRED,)
-        )
+        return Verdict([], world, tuple(dict.fromkeys(notes)) or (NOBODY if is_clear else BLURRED,))
     fixed = _without(world, suspects)
     groups = _by_host(trace, suspects)
     causes = [_cause(trace, group) for group in groups]
@@ -225,13 +223,12 @@ def _in_lockstep(trace: Trace, suspects: list[_Suspect], excess: list[Floats]) -
     their jitter. Ranks that are each slow do not."""
     found: set[int] = set()
     for at, stage in enumerate(trace.stages):
-        own = [suspect for suspect in suspects if suspect.stage == at]
-        usual = noise(excess[at]) if len(own) > 1 and stage.mates is None else 0
-        for one, other in pairwise(sorted(own, key=lambda suspect: suspect.proc) if usual else ()):
-            if noise(one.excess - other.excess) < _LOCKSTEP_NOISE * usual:
-                found |= {one.proc, other.proc}
-        if found.intersection(suspect.proc for suspect in own) and len(found) * 2 >= len(own):
-            found.update(suspect.proc for suspect in own)
+        own = sorted((one for one in suspects if one.stage == at), key=lambda one: one.proc)
+        if len(own) > 1 and stage.mates is None:
+            apart = np.diff([one.excess for one in own], axis=0)
+            jitter = np.sqrt(mean(np.diff(apart, axis=1) ** 2, axis=1) / 2)
+            if median(jitter) < _LOCKSTEP_NOISE * noise(excess[at]):
+                found.update(one.proc for one in own)
     return found
 
 

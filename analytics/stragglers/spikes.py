@@ -8,7 +8,15 @@ from flopledger.analytics.findings import DIRECT, INDIRECT, WEAK
 from flopledger.analytics.stragglers.causes import Cause, Verdict, share_of_time, share_out
 from flopledger.analytics.stragglers.pace import material_slots
 from flopledger.analytics.stragglers.persistence import binomial_tail
-from flopledger.analytics.stragglers.robust import Flags, Floats, Ints, filled, median, quantile
+from flopledger.analytics.stragglers.robust import (
+    Flags,
+    Floats,
+    Ints,
+    filled,
+    median,
+    median_of_others,
+    quantile,
+)
 from flopledger.analytics.stragglers.trace import Trace, World
 
 _MIN_EVENTS = 3
@@ -51,7 +59,7 @@ class _Spikes(NamedTuple):
     loads_data: Flags
     with_mates: Flags
     with_stage: Flags
-    """Half of the stage or more has one in that step."""
+    """Half of the stage or more has one of a like size in that step."""
 
     def where(self, chosen: Flags) -> "_Spikes":
         return _Spikes._make(column[chosen] for column in self)
@@ -137,8 +145,7 @@ def _in_stage(trace: Trace, at: int, work_s: Floats) -> _Spikes:
     with_mates = np.zeros((steps, members), bool)
     if stage.mates is not None:
         with_mates = filled(stage.mates.median_of_others(sizes_s), 0) > sizes_s / 3
-    others = (is_spike.sum(axis=1, keepdims=True) - 1) / max(members - 1, 1)
-    with_stage = np.broadcast_to(others >= 0.5, is_spike.shape)
+    with_stage = filled(median_of_others(sizes_s), 0) > sizes_s / 3
     if stage.hides_waits and stage.mates is not None:
         with_stage = with_stage & with_mates
     step, member = np.nonzero(is_spike)
@@ -295,9 +302,11 @@ def _scattered(trace: Trace, spikes: _Spikes) -> Cause:
 
 
 def _data_stall(trace: Trace, spikes: _Spikes) -> Cause:
+    # With one stretch of work a step, a busy CPU looks the same.
+    is_one_slot = material_slots(trace.stages[0], trace.usual_step_s).sum() < 2
     return Cause(
         "data_stall",
-        INDIRECT,
+        WEAK if is_one_slot else INDIRECT,
         0,
         len(trace.steps),
         what=f"Ranks stand still where they fetch a batch, {_tally(trace, spikes)}",

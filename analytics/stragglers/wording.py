@@ -86,6 +86,8 @@ def _named(cause: Cause, processes: pl.DataFrame, places: Places, at_us: int | N
         if host
     )
     finding.gpus = sorted({gpu for gpu in used if gpu})
+    if finding.gpus and own["is_seat_assumed"].any():
+        finding.evidence.append("Its GPU is named by the order of the ranks on its host.")
     where = ", ".join(describe(place) for place in located[:_MAX_NAMED])
     where += f" and {len(located) - _MAX_NAMED:,} more hosts" if len(located) > _MAX_NAMED else ""
     if cause.procs:

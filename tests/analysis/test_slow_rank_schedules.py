@@ -150,3 +150,13 @@ def test_noisy_records_do_not_clear_the_ranks():
     job = judge(trainer)
     assert blamed(job, "slow_rank") == []
     assert has_note(job, "too few or too noisy")
+
+
+def test_small_spikes_on_the_others_hide_no_large_pause():
+    trainer = Trainer(4)
+    for step in range(40):
+        if step in (5, 11, 20, 24, 33):
+            for rank, pause_s in enumerate((0.3, 3, 0.3, 0.3)):
+                trainer.compute_s[rank] += pause_s
+        trainer.blocking(1)
+    assert blamed(judge(trainer), "pauses") == [1]

@@ -66,7 +66,7 @@ def test_a_low_clock_supports_a_verdict_and_starts_none(slow):
         for s in range(20)
     ]
     facts = {
-        COLLECTIVES: records(operations(Layout(1, 8), slow)).with_columns(gpu_index="comm_rank"),
+        COLLECTIVES: records(operations(Layout(1, 8), slow)),
         GPU_DEVICES: GPU_DEVICES.from_rows(devices),
         GPU_METRICS: GPU_METRICS.from_rows(samples),
     }

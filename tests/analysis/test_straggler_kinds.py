@@ -24,15 +24,15 @@ def judge(folder, layout, kind, size, ranks=16, recording=None, **fault):
 @pytest.mark.parametrize(
     ("layout", "kind", "size"),
     [
-        ("pp", "slow_rank", 0.1),
+        pytest.param("pp", "slow_rank", 0.1, marks=pytest.mark.system),
         ("fsdp", "slow_rank", 0.3),
         ("tp_fsdp", "slow_rank", 0.3),
-        ("ep", "slow_rank", 0.1),
+        pytest.param("ep", "slow_rank", 0.1, marks=pytest.mark.system),
         ("tp", "drift", 0.3),
         ("tp", "pauses", 0.5),
         ("tp", "data_stall", 0.5),
-        ("tp_cp_pp", "stage_imbalance", 0.3),
-        ("pp", "sequence_imbalance", 0.2),
+        pytest.param("tp_cp_pp", "stage_imbalance", 0.3, marks=pytest.mark.system),
+        pytest.param("pp", "sequence_imbalance", 0.2, marks=pytest.mark.system),
         ("ep", "expert_imbalance", 0.5),
     ],
 )
@@ -58,6 +58,7 @@ def test_overlap_is_said_to_make_prices_estimates(tmp_path):
     assert has_note(job, "beside compute")
 
 
+@pytest.mark.system
 def test_without_sends_a_tensor_group_still_shows_its_slow_rank(tmp_path):
     job, truth = judge(tmp_path, "tp_cp_pp", "slow_rank", 0.3, recording={"nccl": "2.28"})
     assert kinds(job) == [("slow_rank", truth.incidents[0].ranks)]
@@ -69,6 +70,7 @@ def test_an_unrecorded_all_to_all_blames_the_host_and_none_of_its_ranks(tmp_path
     assert [(f["ranks"], f["hosts"]) for f in job["findings"]] == [([], truth.incidents[0].hosts)]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("layout", ["pp", "ep_pp"])
 def test_a_missing_file_hides_no_slow_rank_of_another_replica(tmp_path, layout):
     run = simulate(scenario(3, 16, "slow_rank", 0.2, layout=layout, steps=12))
