@@ -22,7 +22,7 @@ test: install
 	$(BIN)/pytest -n auto --maxprocesses 4
 
 test-system: install
-	$(BIN)/pytest -m system
+	$(BIN)/pytest -m system -n 3 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,7 +23,7 @@ from flopledger.core.results import JOBS, STEPS
 from flopledger.dashboards.comparison import render_comparison
 from flopledger.dashboards.document import plain
 from flopledger.sql.connection import public_name
-from flopledger.sql.store import Store, open_store
+from flopledger.sql.store import Store, open_store, temporary_store
 
 _Runs = tuple[pl.DataFrame, pl.DataFrame]
 """Jobs, and their steps."""
@@ -62,10 +61,7 @@ def compare_stored(store: Store, job_ids: Sequence[str]) -> dict[str, Any]:
 
 def _from_path(name: str, options: Options) -> _Runs:
     """In a store of its own, or one run would be taken for a restart of another."""
-    with (
-        tempfile.TemporaryDirectory(prefix="flopledger-") as folder,
-        open_store(folder, create=True) as store,
-    ):
+    with temporary_store() as store:
         import_with_warnings(store, [Path(name)], options)
         results = analyse_all(store)
     jobs = results[JOBS]

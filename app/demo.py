@@ -41,6 +41,8 @@ def demo(settings: ServiceSettings) -> None:
     click.echo("Simulating a week on two providers.", err=True)
     _fill(settings.store)
     stopping = threading.Event()
+    # The feed's last request would be retried aloud while the service stops.
+    logging.getLogger("urllib3").setLevel(logging.ERROR)
 
     def begin(otlp_url: str) -> None:
         sender = Sender(otlp_url, settings.write_token)
@@ -87,6 +89,8 @@ def _run_jobs(sender: Sender, stopping: threading.Event) -> None:
             history = showcase(time.time())
             collectors = Collectors(history, LIVE)
             for span in spans(history.start_s, history.end_s, 3600, _TICK_S):
+                if stopping.is_set():
+                    return
                 sender.send(collectors.requests(*span))
     except OSError as error:
         if not stopping.is_set():

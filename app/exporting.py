@@ -1,6 +1,5 @@
 """`report --html` and `report --finding`: what is to be passed on, drawn from a store's views."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -17,16 +16,13 @@ from flopledger.dashboards.views import Views, Window
 from flopledger.dashboards.wording import printable
 from flopledger.ingest.parsing.times import LATEST_US
 from flopledger.sql.connection import public_name
-from flopledger.sql.store import open_store
+from flopledger.sql.store import open_store, temporary_store
 
 
 @contextmanager
 def _views(paths: Sequence[Path], location: str, options: Options) -> Iterator[Views]:
     if paths:
-        with (
-            tempfile.TemporaryDirectory(prefix="flopledger-") as folder,
-            open_store(folder, create=True) as store,
-        ):
+        with temporary_store() as store:
             inputs = import_with_warnings(store, paths, options)
             if all(one.error or one.is_side_file for one in inputs):
                 raise nothing_read(inputs)

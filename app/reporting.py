@@ -2,7 +2,6 @@
 
 import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -30,7 +29,7 @@ from flopledger.ingest.importer import FactSink, Input, import_paths
 from flopledger.ingest.remote import RemoteFacts
 from flopledger.sql.connection import public_name, running_service
 from flopledger.sql.publishing import drop_replaced_results
-from flopledger.sql.store import Store, open_store
+from flopledger.sql.store import Store, open_store, temporary_store
 from flopledger.sql.upkeep import roll_up
 
 _INPUT_KEYS = ("path", "format", "records", "skipped", "warnings")
@@ -46,10 +45,7 @@ def report_files(
     as_json: bool,
     every_job: bool,
 ) -> None:
-    with (
-        tempfile.TemporaryDirectory(prefix="flopledger-") as folder,
-        open_store(folder, create=True) as store,
-    ):
+    with temporary_store() as store:
         inputs = import_with_warnings(store, paths, options)
         results = analyse_all(store, is_new=True)
         gpus = store.read_gpus()

@@ -7,6 +7,11 @@ import clickhouse_connect
 import pytest
 from clickhouse_connect.driver.binding import format_str
 
+from flopledger.app import comparing, exporting, reporting
+from flopledger.sql import engine
+
+from scratch_store import ScratchStore
+
 TEST_SERVER = os.environ.get("FLOPLEDGER_TEST_SERVER")
 
 
@@ -17,6 +22,15 @@ def _private_default_store(tmp_path_factory, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "no-config"))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data-home")))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_scratch_store():
+    with closing(ScratchStore()) as scratch, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(engine, "running", scratch.make_way)
+        for module in (comparing, exporting, reporting):
+            patch.setattr(module, "temporary_store", scratch.emptied)
+        yield
 
 
 @contextmanager

@@ -12,14 +12,13 @@ from typing import Any
 
 import streamlit as st
 import uvicorn
-from clickhouse_connect.driver.client import Client
 from streamlit.web.bootstrap import load_config_options
 
 from flopledger.app import comparing, doctor
 from flopledger.app.service.access import BrowserGate
 from flopledger.dashboards.pages.navigation import OPTIONS, show
 from flopledger.dashboards.pages.site import Site
-from flopledger.sql.connection import Service, clickhouse_errors, service_client
+from flopledger.sql.connection import Client, Service, clickhouse_errors, service_client
 from flopledger.sql.limits import Limits
 from flopledger.sql.read_only import Reader
 from flopledger.sql.store import Store

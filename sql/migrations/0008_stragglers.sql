@@ -11,7 +11,8 @@ CREATE TABLE IF NOT EXISTS pipeline_ops (
     chunk Nullable(Int64),
     start_us Int64 CODEC(Delta, ZSTD),
     duration_us Int64 CODEC(ZSTD),
-    world_size Nullable(Int64)
+    world_size Nullable(Int64),
+    received DateTime('UTC') DEFAULT now()
 ) ENGINE = ReplacingMergeTree
 ORDER BY (stream, step, rank, op, seq)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;

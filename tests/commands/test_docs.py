@@ -20,5 +20,5 @@ def test_the_event_table_example(tmp_path):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [
-        page.name for page in (ROOT / "docs").iterdir() if f"docs/{page.name}" not in readme
+        page.name for page in (ROOT / "docs").glob("*.md") if f"docs/{page.name}" not in readme
     ] == []

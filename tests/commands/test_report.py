@@ -56,7 +56,7 @@ def test_the_demo_finds_what_was_planted(demo):
 def test_the_text_leads_with_the_verdict_and_fits_a_screen(demo):
     lines = run("report", demo[0], "--tz", "UTC").stdout.splitlines()
     labels = [line[:11].strip() for line in lines if line[:1].strip()]
-    assert labels[:7] == ["Job", "Verdict", "Losses", "Next step", "Ledger", "Goodput", "MFU"]
+    assert labels[:6] == ["Job", "Verdict", "Losses", "Charged to", "Next step", "Ledger"]
     assert labels[-1] == "Would help"
     assert "dense BF16 peak of 989" in " ".join(lines)
     assert len(lines) <= 36
