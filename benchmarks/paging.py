@@ -116,7 +116,8 @@ def match(history: History, notices: Sequence[Notice]) -> tuple[list[Planted], l
         causes = [
             one
             for one in planted
-            if one.incident.start_s - 15 <= at_s <= one.end_s + MARGIN_S
+            if (one.incident.start_s - 15 <= at_s or _names_its_ranks(notice, one.incident))
+            and at_s <= one.end_s + MARGIN_S
             and (
                 one.incident.job_id == subject.job_id
                 or (one.incident.kind in OF_A_NODE and subject.host in one.incident.hosts)
@@ -127,6 +128,11 @@ def match(history: History, notices: Sequence[Notice]) -> tuple[list[Planted], l
         else:
             (causes[-1].tickets if subject.host else causes[-1].pages).append(notice)
     return planted, stray
+
+
+def _names_its_ranks(notice: Notice, incident: Incident) -> bool:
+    """A replay dates a straggler from its finding's start, which can be before it was planted."""
+    return notice.symptom == "Straggler" and list(notice.suspects.ranks) == incident.ranks
 
 
 def main() -> None:
@@ -178,7 +184,11 @@ def report(history: History, notices: Sequence[Notice]) -> bool:
     ]
     for one in wrong:
         print(
-            one.incident.kind, one.incident.job_id, [p.headline for p in one.pages], file=sys.stderr
+            one.incident.kind,
+            one.incident.job_id,
+            one.incident.slowdown,
+            [p.headline for p in one.pages],
+            file=sys.stderr,
         )
     for notice in stray:
         print("stray", notice.headline, file=sys.stderr)
