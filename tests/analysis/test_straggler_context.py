@@ -1,10 +1,12 @@
 """What goes with a verdict: places, restarts, GPU telemetry and the heat map."""
 
+from itertools import pairwise
+
 import numpy as np
 import polars as pl
 import pytest
 
-from flopledger.analytics.assembly.model import Attempt, Job, Phase
+from flopledger.analytics.assembly.model import STEP_ROWS, Attempt, Job, Phase
 from flopledger.analytics.findings import Finding
 from flopledger.analytics.stragglers import heat
 from flopledger.analytics.stragglers.restarts import weigh_restart
@@ -136,3 +138,18 @@ def test_the_median_of_the_others():
     values[::3, 0] = np.nan
     slowly = [[np.nanmedian(np.delete(row, at)) for at in range(1, 6)] for row in values]
     assert median_of_others(values)[:, 1:].tolist() == slowly
+
+
+@pytest.mark.parametrize(("total_steps", "pays"), [(5000, True), (50, False)])
+def test_a_running_job_is_told_whether_to_restart(total_steps, pays):
+    ops = operations(Layout(1, 8), [3])
+    ends_us = sorted({round(op.end_s * 1e6) for op in ops if op.size_bytes == 4})
+    rows = [
+        {"step": n, "count": 1, "start_us": start_us, "end_us": end_us}
+        for n, (start_us, end_us) in enumerate(pairwise([T0 * 10**6, *ends_us]), 1)
+    ]
+    attempt = Attempt((T0 - 100) * 10**6, ends_us[-1], state="RUNNING", is_watched=True)
+    attempt.steps, attempt.settings = STEP_ROWS.from_rows(rows), {"total_steps": str(total_steps)}
+    (finding,) = judge_operations(ops, Job("j", [attempt]))["findings"]
+    assert finding["restart_pays"] is pays
+    assert finding["restart_pays_after_s"] == pytest.approx(100 / (0.3 / 1.36), rel=0.05)
