@@ -21,7 +21,7 @@ def charges(job: Row, width: int) -> list[str]:
     return field("Charged to", f"{', '.join(parts)} GPU-hours", width) if parts else []
 
 
-def attempt_lines(job: Row, width: int) -> Iterator[str]:
+def attempt_lines(job: Row, width: int, *, in_full: bool) -> Iterator[str]:
     attempts = job["attempt_details"]
     if len(attempts) == 1:
         yield from _lone_attempt(attempts[0], width)
@@ -34,7 +34,7 @@ def attempt_lines(job: Row, width: int) -> Iterator[str]:
         yield from field("", f"The {len(attempts) - len(shown):,} earlier are in --json.", width)
     by_detail: dict[str, list[str]] = {}
     for attempt in shown:
-        if attempt["cause_detail"]:
+        if in_full and attempt["cause_detail"]:
             by_detail.setdefault(attempt["cause_detail"], []).append(f"#{attempt['attempt']}")
     for detail, numbers in list(by_detail.items())[-_MAX_DETAILS:]:
         yield from field("", f"{', '.join(numbers)}: {detail}", width)

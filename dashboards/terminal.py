@@ -27,6 +27,7 @@ _BAR_WIDTH = 30
 _BAR_EIGHTHS = " ▏▎▍▌▋▊▉█"
 _MAX_LISTED = 10
 _MAX_FINDINGS = 3
+_MAX_EVIDENCE = 3
 _COLUMNS = (("gpu_hours", number), ("goodput", percent), ("mfu", percent))
 
 
@@ -39,7 +40,9 @@ def render(document: Document, *, width: int, every_job: bool = False) -> str:
         blocks.append(iter(field("Window", edges, width)))
     if len(jobs) > 1:
         blocks.append(_job_table(jobs, width, every_job))
-    blocks += [_job(job, formats, width) for job in (jobs if every_job else jobs[:1])]
+    blocks += [
+        _job(job, formats, width, in_full=every_job) for job in (jobs if every_job else jobs[:1])
+    ]
     if health := list(health_lines(document, width, in_full=every_job)):
         blocks.append(iter(health))
     if document["gpus"] and (every_job or not jobs):
@@ -64,7 +67,7 @@ def _attention(job: Row) -> tuple[bool, float, float]:
     return not job["findings"], -sum(hours for _, hours in _losses(job)), -(job["gpu_hours"] or 0)
 
 
-def _job(job: Row, formats: dict[str, str], width: int) -> Iterator[str]:
+def _job(job: Row, formats: dict[str, str], width: int, *, in_full: bool) -> Iterator[str]:
     yield from field("Job", _heading(job), width)
     yield from field("Verdict", job["verdict"], width)
     if losses := _losses(job)[:3]:
@@ -88,13 +91,21 @@ def _job(job: Row, formats: dict[str, str], width: int) -> Iterator[str]:
     if job["steps"]:
         yield from field("Steps", _steps(job), width)
     yield from finish(job, width)
-    yield from attempt_lines(job, width)
+    yield from attempt_lines(job, width, in_full=in_full)
     if job["collectives"] is not None:
         yield from field("NCCL", _collectives(job), width)
-    for finding in job["findings"][:_MAX_FINDINGS]:
-        yield from field(finding["kind"], _finding(finding, job["verdict"]), width)
-    if more := job["findings"][_MAX_FINDINGS:]:
-        yield from field("", f"{counted(len(more), 'more finding')} in --json.", width)
+    findings = job["findings"]
+    # One that costs nothing is explained by another.
+    shown = (
+        findings if in_full else [f for f in findings if f["cost_gpu_hours"] != 0][:_MAX_FINDINGS]
+    )
+    for finding in shown:
+        evidence = finding["evidence"][: None if in_full else max(_MAX_EVIDENCE // len(shown), 1)]
+        yield from field(finding["kind"], _finding(finding, job["verdict"], evidence), width)
+    if more := len(findings) - len(shown):
+        yield from field(
+            "", f"--all shows {counted(more, 'more finding')}, and all evidence.", width
+        )
     yield ""
     for at, note in enumerate(job["notes"]):
         yield from field("" if at else "Notes", note, width)
@@ -177,9 +188,9 @@ def _collectives(job: Row) -> str:
     return text + (f", slowdown {job['slowdown']:.2f}×" if job["slowdown"] else "")
 
 
-def _finding(finding: Row, verdict: str) -> str:
+def _finding(finding: Row, verdict: str, evidence: list[str]) -> str:
     parts = [] if finding["summary"] in verdict else [finding["summary"]]
-    parts += finding["evidence"][:3]
+    parts += evidence
     if finding["kind"] == "hang" and finding["hosts"]:
         parts.append(f"On {', '.join(finding['hosts'][:_MAX_LISTED])}.")
     if finding["cost_gpu_hours"] is not None:

@@ -72,7 +72,8 @@ def _name_hosts(case: Case, hang: Hang) -> None:
     if places:
         during_us = start_us - _SAME_FAULT_US, hang.end_us or start_us
         hang.evidence += case.telemetry.port_evidence(hang.hosts, *during_us)
-        hang.action += f" If they show a fault: {take_out(places, 'a job hung on it')}"
+        remedy = take_out(places, "a job hung on it")
+        hang.action += f" If they show a fault: {remedy[:1].lower()}{remedy[1:]}"
 
 
 def _attempt_at(case: Case, time_us: int | None) -> Attempt | None:

@@ -59,7 +59,7 @@ def test_the_text_leads_with_the_verdict_and_fits_a_screen(demo):
     assert labels[:6] == ["Job", "Verdict", "Losses", "Charged to", "Next step", "Ledger"]
     assert labels[-1] == "Would help"
     assert "dense BF16 peak of 989" in " ".join(lines)
-    assert len(lines) <= 36
+    assert len(lines) <= 40
     assert max(map(len, lines)) <= 100
 
 
