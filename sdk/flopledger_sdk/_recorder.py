@@ -39,8 +39,8 @@ class Row:
 class Recorder:
     """Only the training thread writes here, and other threads only read or take rows."""
 
-    def __init__(self, place: Place) -> None:
-        self.place = place
+    def __init__(self, place: Place, is_on: bool = True) -> None:
+        self.place, self._is_on = place, is_on
         self.rows: deque[Row] = deque()
         self.dropped = 0
         self.thread = get_ident()
@@ -54,6 +54,13 @@ class Recorder:
         self._wait_ns = self._paused_ns = 0
         self._lengths = self._squared_lengths = 0
         self._last_mark: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recorder, (self.place, False)
+
+    def turn_off(self) -> None:
+        """From here on no row is kept, and no tensor or device is touched."""
+        self._is_on, self.gpu = False, None
 
     @property
     def seq_len(self) -> int | None:
@@ -105,21 +112,16 @@ class Recorder:
         index = self.steps if self.doing == STEP else max(self.steps - 1, 0)
         now_ns = monotonic_ns()
         row = Row(LOSS, index, None, now_ns, now_ns)
+
+        def keep(loss: float) -> None:
+            row.value = loss
+            self._put(row)
+
         with harmless("record the loss"):
-            read = self._reader(value)
-
-            def finish(is_reached: bool) -> None:
-                if is_reached:
-                    row.value = read()
-                    self._put(row)
-
-            if not getattr(value, "is_cuda", False):
-                finish(True)
-            elif self.gpu and (mark := self.gpu.mark()) is not None:
-                self.gpu.when_reached(mark, finish)
+            self._read(value, keep)
 
     def begin_step(self) -> tuple[Any, ...]:
-        if self.steps < _STEPS_TO_SETTLE:
+        if self.steps < _STEPS_TO_SETTLE and self._is_on:
             self._settle()
         self.thread, self.doing = get_ident(), STEP
         mark = self._mark() if self.gpu else None
@@ -136,28 +138,19 @@ class Recorder:
         row.gc_ns, self._booked_gc_ns = gc_ns - self._booked_gc_ns, gc_ns
         self.steps += 1
         self.last_step = number
-        read_tokens = None
         if type(tokens) is int:
             row.value = tokens
         elif tokens is not None:
             with harmless("record a step's tokens"):
-                read_tokens = self._reader(tokens)
-                if not getattr(tokens, "is_cuda", False):
-                    row.value, read_tokens = read_tokens(), None
+                self._read(tokens, lambda number: setattr(row, "value", number))
         if self.gpu and (last_mark := self._mark()) is not None:
             marks = self._last_mark, first_mark, last_mark
             self._last_mark = last_mark
-            self._time_on_gpu(row, marks, waited_before_ns, read_tokens)
+            self._time_on_gpu(row, marks, waited_before_ns)
         # It is queued at once, so that a step is on record even if the next one never ends.
         self._put(row)
 
-    def _time_on_gpu(
-        self,
-        row: Row,
-        marks: tuple[Any, Any, Any],
-        waited_before_ns: int,
-        read_tokens: Callable[[], float] | None,
-    ) -> None:
+    def _time_on_gpu(self, row: Row, marks: tuple[Any, Any, Any], waited_before_ns: int) -> None:
         assert self.gpu
         row.gpu_ns = PENDING
         nested_ns = row.end_ns - row.start_ns - row.own_ns
@@ -166,7 +159,6 @@ class Recorder:
             gpu_ns = None
             try:
                 if is_reached:
-                    row.value = read_tokens() if read_tokens else row.value
                     # A wait that the GPU worked through blocked nothing.
                     if (idle_ns := _cuda.elapsed_ns(*marks[:2])) is not None:
                         row.wait_ns -= max(waited_before_ns - idle_ns, 0)
@@ -193,15 +185,16 @@ class Recorder:
         if self.gpu and get_ident() == self.thread:
             self._mark()
 
-    def _reader(self, value: Any) -> Callable[[], float]:
-        if hasattr(value, "detach"):
-            value = value.detach()
-        if getattr(value, "is_cuda", False):
-            # The copy lands in pinned memory when the stream gets to it.
-            value = value.to("cpu", non_blocking=True)
-        elif getattr(getattr(value, "device", None), "type", "cpu") != "cpu":
-            raise TypeError(f"reading a tensor on {value.device} would wait for that device")
-        return lambda: float(value)
+    def _read(self, value: Any, then: Callable[[float], None]) -> None:
+        """`then` gets the number now, or once the GPU has it, or never."""
+        if not self._is_on:
+            return
+        if type(value) is not float:
+            value = _plain_scalar(value)
+        if not getattr(value, "is_cuda", False):
+            then(float(value))
+        elif self.gpu:
+            self.gpu.read(value, then)
 
     def _settle(self) -> None:
         if not self.steps:  # what was collected before is start-up
@@ -215,15 +208,37 @@ class Recorder:
             self.place = place
 
     def _put(self, row: Row) -> None:
+        if not self._is_on:
+            return
         if len(self.rows) < MAX_ROWS:
             self.rows.append(row)
         else:
             self.dropped += 1
 
 
+def _plain_scalar(value: Any) -> Any:
+    """One number on the host or on CUDA. Anything else would block, or fail when it is read."""
+    if hasattr(value, "detach"):
+        value = value.detach()
+    if hasattr(value, "placements"):  # a DTensor
+        if not all(placement.is_replicate() for placement in value.placements):
+            raise TypeError("reading a DTensor that is not replicated would take a collective")
+        value = value.to_local()
+    if hasattr(value, "numel") and value.numel() != 1:
+        raise TypeError(f"a tensor of {value.numel()} elements is not one number")
+    if not (getattr(value, "is_cuda", False) or _is_on_host(value)):
+        raise TypeError(f"reading a tensor on {value.device} would wait for that device")
+    return value
+
+
+def _is_on_host(value: Any) -> bool:
+    """PyTorch, JAX, TensorFlow and NumPy each name a device in their own way."""
+    return "cpu" in str(getattr(value, "device", "cpu")).lower()
+
+
 def _number(step: Any) -> int | None:
     try:
-        if step is None or getattr(step, "is_cuda", False):
+        if step is None or not _is_on_host(step):
             return None
         return int(step)
     except Exception:

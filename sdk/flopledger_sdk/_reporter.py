@@ -67,6 +67,9 @@ class Reporter:
     def close(self, state: str, reason: str) -> None:
         if self._was_signalled and state == "COMPLETED":
             reason = "SIGTERM"
+        elif self._was_signalled and reason.startswith("SystemExit:"):
+            # A handler's `sys.exit(143)` is no fault of the program.
+            state, reason = "CANCELLED", "SIGTERM"
         if not self._ending[0]:
             self._ending = state, reason
         self._flush(CLOSE_WITHIN_S, is_last=True)
@@ -197,12 +200,21 @@ class Reporter:
             record["collectives"] = collectives
         self._serial += 1
         items = len(rows) + sum(len(part["entries"]["record_id"]) for part in collectives)
-        text = json.dumps(record, separators=(",", ":"))
+        text = _as_line(record)
         for outbox in self._outboxes:
             outbox.put(text, items)
 
     def _epoch_us(self, monotonic_ns: int) -> int:
         return (monotonic_ns + self._epoch_ns) // 1000
+
+
+def _as_line(record: dict[str, Any]) -> str:
+    text = json.dumps(record, separators=(",", ":"))
+    if "\\ud" not in text:
+        return text
+    # A path's undecodable bytes are lone surrogates, for which a reader refuses the record.
+    valid = json.dumps(record, ensure_ascii=False).encode(errors="replace")
+    return json.dumps(json.loads(valid), separators=(",", ":"))
 
 
 def _stall_after_s() -> float | None:

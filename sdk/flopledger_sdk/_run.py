@@ -56,6 +56,7 @@ class Run:
         self._recorder = Recorder(find_place(os.environ))
         self._reporter: Reporter | None = None
         if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+            self._recorder.turn_off()
             return
         settings: dict[str, Any] = labels(os.environ)
         with harmless("describe the model"):
@@ -96,12 +97,17 @@ class Run:
     def watch(self, batches: Iterable[Batch]) -> Iterable[Batch]:
         """The same batches, with the wait for each one timed. Length and attributes carry over."""
         if hasattr(type(batches), "__next__"):
-            return _WatchedIterator(batches, self._recorder)
+            kind = _WatchedSizedIterator if isinstance(batches, Sized) else _WatchedIterator
+            return kind(batches, self._recorder)
         return (_WatchedSized if isinstance(batches, Sized) else _Watched)(batches, self._recorder)
 
     def close(self) -> None:
         """Send what is left, for 3 s at most. `with` does it, and so does the process's exit."""
         self._end(None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy records nothing, as in a loader's spawned worker or an EMA model."""
+        return _blank_run, (), {"_recorder": self._recorder, "_reporter": None}
 
     def __enter__(self) -> Run:
         return self
@@ -135,6 +141,7 @@ class Run:
 
     def _detach(self) -> None:
         self._reporter = None
+        self._recorder.turn_off()
         with suppress(ValueError):
             _open_runs.remove(self)
             gc.callbacks.remove(self._recorder.on_gc)
@@ -193,11 +200,19 @@ class _WatchedIterator(_Watched):
         return batch
 
 
+class _WatchedSizedIterator(_WatchedIterator, _WatchedSized):
+    pass
+
+
 def _ending(error: BaseException | None) -> tuple[str, str]:
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return "COMPLETED", ""
     state = "CANCELLED" if isinstance(error, KeyboardInterrupt) else "FAILED"
     return state, f"{type(error).__name__}: {error}"[:_MAX_REASON_CHARS]
+
+
+def _blank_run() -> Run:
+    return Run.__new__(Run)
 
 
 def _on_sigterm(is_fatal: bool) -> None:
@@ -217,7 +232,6 @@ def _forget_in_child() -> None:
     global _is_first_run
     _is_first_run = True
     for run in list(_open_runs):
-        run._recorder.gpu = None
         run._detach()
 
 

@@ -19,6 +19,7 @@ from typing import Any
 from flopledger_sdk._warnings import harmless
 
 _watch: _Watch | None = None
+_forking = threading.local()
 
 
 def watch(flush: Callable[[bool], None]) -> None:
@@ -33,6 +34,30 @@ def unwatch() -> None:
     if _watch and _is_main_thread():
         _watch.stop()
         _watch = None
+
+
+def _hold_for_fork() -> None:
+    """A new child shares the descriptor, so a SIGTERM meant for it would be heard as ours."""
+    if _watch:
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        _forking.is_held = signal.SIGTERM not in blocked
+
+
+def _release() -> None:
+    if vars(_forking).pop("is_held", False):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def _leave_in_child() -> None:
+    with harmless("restore the handling of SIGTERM"):
+        unwatch()
+    _release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_hold_for_fork, after_in_parent=_release, after_in_child=_leave_in_child
+    )
 
 
 def _is_main_thread() -> bool:

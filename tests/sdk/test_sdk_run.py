@@ -1,10 +1,11 @@
 """The SDK in this process, with its files read by the product's parser."""
 
+import copy
 import gc
 import json
 import math
+import pickle
 import signal
-import sys
 import threading
 import time
 from types import SimpleNamespace
@@ -12,36 +13,13 @@ from types import SimpleNamespace
 import numpy as np
 import polars as pl
 import pytest
+from sdk_files import facts, lines, slowly
 
-from flopledger.core.sdk import SDK_RANKS, SDK_STEPS
-from flopledger.ingest.formats.sdk import Records
 from flopledger_sdk import Run, _outbox, _recorder, _stall
 
 from live import wait_for
 from sdk_records import CONFIG
 from support import only_job, per_gpu
-
-MS = 1000
-
-
-def lines(folder):
-    return [line for file in folder.glob("*/*.jsonl") for line in file.read_text().splitlines()]
-
-
-def facts(folder):
-    """The last status, and the rows."""
-    records = Records()
-    for line in lines(folder):
-        records.add(line)
-    frames = records.frames()
-    status = frames[SDK_RANKS].sort("serial").row(-1, named=True)
-    return status, frames.get(SDK_STEPS, SDK_STEPS.empty())
-
-
-def slowly(count, seconds):
-    for _ in range(count):
-        time.sleep(seconds)
-        yield np.zeros((2, 128), np.int64)
 
 
 def test_the_three_lines_give_a_ledger_and_mfu(runs_folder):
@@ -249,82 +227,56 @@ def test_collectives_that_go_on_are_progress_and_pytorchs_timeout_bounds_the_wai
     assert watch.check(began_ns + 110 * 10**9)
 
 
-class StandInCuda:
-    """Follows the documented behaviour of `torch.cuda`, and has no way to synchronise. It checks
-    our bookkeeping only: no GPU has run this path."""
-
-    def __init__(self):
-        self.now_ms, self.reached_ms, self.is_capturing = 0, -1, False
-        self.threads = set()
-        cuda = self
-
-        class Event:
-            def __init__(self, enable_timing):
-                assert not cuda.is_capturing
-
-            def record(self):
-                self.at_ms = cuda.now_ms
-
-            def query(self):
-                cuda.threads.add(threading.get_ident())
-                return self.at_ms <= cuda.reached_ms
-
-            def elapsed_time(self, other):
-                assert other.query()
-                return other.at_ms - self.at_ms
-
-        self.Event = Event
-
-    def is_initialized(self):
-        return True
-
-    def current_device(self):
-        return 3
-
-    def get_device_properties(self, device):
-        return SimpleNamespace(name="NVIDIA H100 80GB HBM3", uuid="aa0")
-
-    def is_current_stream_capturing(self):
-        return self.is_capturing
-
-    def tensor(self, number):
-        cuda, ready_ms = self, self.now_ms
-
-        class Copy:
-            def __float__(self):
-                assert ready_ms <= cuda.reached_ms
-                return number
-
-        return SimpleNamespace(
-            is_cuda=True, to=lambda device, non_blocking: non_blocking and Copy()
-        )
-
-
-def test_gpu_times_and_tensors_are_read_later(runs_folder, monkeypatch, caplog):
-    cuda = StandInCuda()
-    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
-    with Run("r") as run:
-        for step, _ in enumerate(run.watch(slowly(5, 0.005))):
-            cuda.now_ms += 2 * (step == 2)  # only here does the GPU run dry
-            cuda.is_capturing = step == 3
-            with run.step(step, tokens=8 if step == 3 else cuda.tensor(8.0)):
-                cuda.now_ms += 100 + step
-                run.loss(cuda.tensor(float(step)))
-            cuda.is_capturing, cuda.reached_ms = False, cuda.now_ms - 50
-        cuda.reached_ms = cuda.now_ms
-    status, rows = facts(runs_folder)
-    steps = rows.filter(kind="step")
-    assert steps["gpu_us"].to_list() == [100 * MS, 101 * MS, 102 * MS, None, 104 * MS]
-    assert steps["wait_us"].to_list()[1:3] == [0, 2 * MS]
-    assert steps["value"].to_list() == [8] * 5
-    assert rows.filter(kind="loss").select("index", "value").rows() == [
-        (n, n) for n in (0, 1, 2, 4)
-    ]
-    assert (status["gpu_index"], status["gpu_uuid"]) == (3, "GPU-aa0")
-    assert (cuda.threads, caplog.messages) == ({threading.get_ident()}, [])
-
-
 def test_a_record_is_strict_json(runs_folder):
     with Run("r") as run, run.step(1):
         run.loss(math.inf)
     assert [json.loads(line, parse_constant=pytest.fail) for line in lines(runs_folder)]
+
+
+def test_an_undecodable_path_in_an_error_does_not_cost_the_record(runs_folder):
+    run = Run("r")
+    with run.step(1):
+        pass
+    run.__exit__(OSError, OSError("cannot open /data/\udcff/\U0001f600"), None)
+    status, rows = facts(runs_folder)
+    assert (status["reason"], len(rows)) == ("OSError: cannot open /data/?/\U0001f600", 1)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda held: pickle.loads(pickle.dumps(held))])
+def test_what_holds_a_run_can_be_copied_and_the_copy_records_nothing(runs_folder, clone):
+    with Run("r") as run:
+        twin, loader = clone((run, run.watch([1, 2])))
+        with twin, twin.step(99):
+            assert list(loader) == [1, 2]
+        with run.step(1):
+            pass
+    assert facts(runs_folder)[1]["step"].to_list() == [1]
+
+
+def test_a_watched_iterator_keeps_its_length():
+    class Batches:
+        def __len__(self):
+            return 3
+
+        def __next__(self):
+            return 7
+
+    with Run("r") as run:
+        batches = run.watch(Batches())
+        assert (len(batches), next(iter(batches))) == (3, 7)
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        {"device": "cuda:0"},  # JAX
+        {"device": "/job:localhost/replica:0/task:0/device:GPU:0"},
+        {"placements": [SimpleNamespace(is_replicate=lambda: False)]},
+    ],
+)
+def test_a_number_that_would_have_to_be_waited_for_is_not_read(runs_folder, caplog, where):
+    number = type("Number", (), {"__float__": lambda self: 1.0, **where})()
+    with Run("r") as run, run.step(1):
+        run.loss(number)
+    assert facts(runs_folder)[1]["kind"].to_list() == ["step"]
+    assert "would" in caplog.messages[0]

@@ -127,6 +127,34 @@ def test_a_forked_child_neither_reports_nor_takes_its_parent_with_it(tmp_path):
     )
 
 
+def test_a_child_that_is_ended_as_it_starts_does_not_take_its_parent_with_it(tmp_path):
+    # As a pool ends a worker that has not been scheduled yet.
+    text = """
+    with flopledger_sdk.Run('r') as run:
+        train(run)
+        for _ in range(20):
+            if not (child := os.fork()):
+                time.sleep(1)
+                os._exit(0)
+            os.kill(child, signal.SIGTERM)
+            os.wait()
+    """
+    with script(tmp_path, text, PYTHONWARNINGS="ignore") as process:
+        assert process.wait(60) == 0
+    assert (records(tmp_path)[-1]["state"], records(tmp_path)[-1]["reason"]) == ("COMPLETED", "")
+
+
+def test_a_handler_that_exits_with_143_is_no_failure(tmp_path):
+    text = """
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    with flopledger_sdk.Run('r') as run: train(run); time.sleep(60)
+    """
+    with script(tmp_path, text) as process:
+        process.terminate()
+        assert process.wait(30) == 143
+    assert records(tmp_path)[-1]["state"] == "CANCELLED"
+
+
 def test_a_run_that_is_never_closed_ends_with_the_process(tmp_path):
     with script(tmp_path, "train(flopledger_sdk.Run('r')); 1 / 0") as process:
         assert process.wait(30) == 1
