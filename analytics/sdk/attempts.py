@@ -17,7 +17,7 @@ from flopledger.core.results import Cause, Entry
 # More than this did not die without a word: their last records did not get through.
 _MAX_SILENT = 16
 _NO_GPU = "The SDK's ranks used no CUDA device, and each is counted as one GPU."
-_CARRIED = "The trainer's step number falls back with no restore, so it was counted on instead."
+_CARRIED = "The trainer's step number falls back where no work is redone, so it was counted on."
 
 
 def jobs(ranks: pl.DataFrame, rows: pl.DataFrame) -> list[Job]:
@@ -43,13 +43,28 @@ def _attempts(launch: SdkLaunch, earlier: list[Attempt]) -> list[Attempt]:
     rows = timeline.on_one_clock(launch.timeline)
     phases = timeline.phases_of(rows)
     steps = timeline.numbered(timeline.steps_of(rows, phases, launch.world_size), phases)
+    is_resume = (pl.col("kind") == Entry.RESTORE.value) & (pl.col("index") == 0)
+    loaded = next(iter(phases.filter(is_resume)["step"].drop_nulls().tail(1)), None)
+    saved = _saved_as(loaded, earlier)
+    if loaded is not None and saved is not None and len(steps):
+        steps = timeline.resumed(steps, loaded, saved)
+    # The trainer may number its saves as its steps, or by a count that never fell back.
+    stated, carried = pl.col("step"), pl.col("carried")
+    is_by_job = stated + carried > pl.col("reached") + 1  # a save may lie within the next step
+    number = (
+        pl.when(is_resume)
+        .then(stated if saved is None else pl.lit(saved, pl.Int64))
+        .when(carried > 0)
+        .then(pl.when(is_by_job).then("reached").otherwise(stated + carried))
+        .otherwise(stated)
+    )
     # A phase belongs with the step before it, but a restore with the one after.
     at = pl.col("index") - (pl.col("kind") != Entry.RESTORE.value).cast(pl.Int64)
     phases = (
         phases.with_columns(at=at)
         .sort("at", "end_us")
-        .join_asof(steps.select("part", "carried", at="index"), on="at")
-        .with_columns(pl.col("step") + pl.col("carried").fill_null(0), pl.col("part").fill_null(0))
+        .join_asof(steps.select("part", "carried", reached="step", at="index"), on="at")
+        .with_columns(pl.col("part").fill_null(0), step=number, stated_step=stated)
     )
     found: list[Attempt] = []
     for part in steps["part"].unique().sort().to_list() or [0]:
@@ -63,6 +78,16 @@ def _attempts(launch: SdkLaunch, earlier: list[Attempt]) -> list[Attempt]:
     _add_ending(last, launch)
     last.notes += _notes(launch, steps)
     return found
+
+
+def _saved_as(stated: int | None, earlier: list[Attempt]) -> int | None:
+    """The step in the latest checkpoint that the trainer gave this number."""
+    if stated is None:
+        return None
+    for part in (attempt.sdk for attempt in reversed(earlier) if attempt.sdk):
+        if len(saves := part.phases.filter(kind=Entry.CHECKPOINT.value, stated_step=stated)):
+            return int(saves["step"][-1])
+    return None
 
 
 def _attempt(part: SdkPart, before: Attempt | None) -> Attempt:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import polars as pl
 
 from flopledger.analytics.assembly.model import Job
+from flopledger.analytics.findings import Finding
 from flopledger.analytics.sdk import blocks
 from flopledger.analytics.sdk.lateness import on_job_clock
 from flopledger.analytics.sdk.launches import SdkLaunch
@@ -13,6 +14,7 @@ from flopledger.analytics.stragglers.launches import Launch
 from flopledger.analytics.traces.timing import as_collectives
 from flopledger.core.frames import Frames, with_epoch_us
 from flopledger.core.operations import BATCH, nccl_name
+from flopledger.core.places import Places
 from flopledger.core.sdk import SDK_COLLECTIVES, SDK_STEPS
 
 _MIN_CALLS_A_RANK = 8
@@ -67,6 +69,21 @@ def traced_launches(sent: Sequence[RankTelemetry], others: Sequence[Launch]) -> 
             chosen = [other for other in chosen if all(other is not rival for rival in rivals)]
             chosen += [] if one.is_plain else [Launch(_as_traced(one.calls))]
     return chosen
+
+
+def name_gpus(finding: Finding, sent: Sequence[RankTelemetry], places: Places) -> None:
+    """A rank knows its GPU's UUID, whereas its index may count only the GPUs that it can see."""
+    start_us, end_us = finding.start_us, finding.end_us
+    if not (finding.ranks and start_us and end_us):
+        return
+    for launch in (one.launch for one in sent):
+        if start_us >= launch.last_heard_us or end_us <= launch.ranks["opened_us"][0]:
+            continue
+        own = launch.ranks.filter(pl.col("rank").is_in(finding.ranks), pl.col("gpu_uuid") != "")
+        hosts = {places.host_of(host, end_us) for host in own["host"]}
+        if len(own) == len(finding.ranks) and hosts == set(finding.hosts):
+            finding.gpus = sorted(set(own["gpu_uuid"]))
+            return
 
 
 def _as_traced(calls: pl.DataFrame) -> pl.DataFrame:

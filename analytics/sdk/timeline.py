@@ -105,6 +105,16 @@ def numbered(steps: pl.DataFrame, phases: pl.DataFrame) -> pl.DataFrame:
     ).with_columns(step + pl.col("carried"))
 
 
+def resumed(steps: pl.DataFrame, stated: int, saved: int) -> pl.DataFrame:
+    """Counts on from the checkpoint of step `saved`, which the trainer knows as `stated`.
+
+    A counter that begins below it, as `enumerate` does, counts only this launch's steps.
+    """
+    first = steps["step"][0]
+    more = saved + 1 - first if first < stated else saved - stated
+    return steps.with_columns(pl.col("step", "carried") + more)
+
+
 def step_rows(steps: pl.DataFrame) -> pl.DataFrame:
     """Blocks that repeat a number, as in gradient accumulation, are one step."""
     tokens = pl.col("tokens")

@@ -6,6 +6,7 @@ import polars as pl
 
 from flopledger.analytics.findings import Finding
 from flopledger.analytics.ledger import Delay
+from flopledger.analytics.sdk.telemetry import name_gpus
 from flopledger.analytics.stages.case import Case
 from flopledger.analytics.stragglers.attribution import Attribution, attribute_launch, attribute_ops
 from flopledger.analytics.stragglers.heat import rank_work
@@ -62,6 +63,7 @@ def find_stragglers(case: Case) -> None:
 
 def _corroborate(case: Case, found: Attribution, priced: Priced) -> None:
     finding = priced.finding
+    name_gpus(finding, case.telemetry.sdk, case.job.places)
     if finding.hosts and case.telemetry.metrics is not None:
         add_gpu_evidence(finding, case.telemetry.metrics, case.job.places)
     if finding.kind == "slow_link" and finding.start_us and finding.end_us:

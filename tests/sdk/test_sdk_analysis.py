@@ -162,6 +162,22 @@ def test_a_rollback_in_place_loses_the_steps_since_the_checkpoint():
     }
 
 
+@pytest.mark.parametrize("second_save", [2, 7], ids=["numbered by the launch", "by the job"])
+def test_a_counter_that_begins_anew_after_a_restore_counts_on_from_the_checkpoint(second_save):
+    first = Launch().steps(range(5)).phase("checkpoint", 4, 1).steps(range(5, 8))
+    second = Launch(start_s=40).phase("restore", 4, 2).steps(range(3))
+    second.phase("checkpoint", second_save, 1).steps([3])
+    third = Launch(start_s=80).phase("restore", second_save, 2).steps(range(2))
+    found = Result(first.end("FAILED"), second.end("FAILED"), third.end())
+    assert [attempt["last_step"] for attempt in found.attempts] == [7, 8, 9]
+    assert (found.ledger["productive"], found.ledger["lost_work"]) == (10.1, 4.04)
+
+
+def test_weights_from_another_run_do_not_move_the_counter():
+    found = Result(Launch().phase("restore", 5000, 2).steps(range(3)).end())
+    assert found.attempts[0]["last_step"] == 2
+
+
 def test_steps_whose_records_were_dropped_still_count():
     launch = Launch(dropped=6).steps(range(10)).end()
     for rows in launch.rows.values():
@@ -208,11 +224,14 @@ def test_collectives_timed_on_gpus_go_to_the_attribution_and_a_loss_counts_once(
 ):
     launch = Launch(8, gpu_model="NVIDIA H100 80GB HBM3")
     launch.is_timed = True
+    for rank in range(8):
+        launch.own[rank]["gpu_uuid"] = f"GPU-{rank}"
     launch.steps(range(90), noise_s=0.005, **({fault: only(3, 0.2)} if fault else {})).end()
     for calls in launch.calls.values():
         del calls[40:50]  # between two samples
     found = Result(launch)
     assert found.blamed == blamed
+    assert [f["gpus"] for f in found.of_kind("slow_rank")] == [["GPU-3"]] * len(blamed)
     lost_s = {name: found.ledger[name] for name in {"straggler", "data_wait"} & set(found.ledger)}
     assert lost_s == pytest.approx({entry: 18} if entry else {}, rel=0.15)
 
