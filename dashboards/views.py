@@ -35,11 +35,14 @@ class Views:
         return bool(self.rows("SELECT 1 FROM streams WHERE is_live LIMIT 1"))
 
     @cached_property
+    def currencies(self) -> list[str]:
+        named = self.rows("SELECT DISTINCT currency FROM contracts WHERE currency IS NOT NULL")
+        return sorted({_SIGNS.get(code, code) for code in (str(row["currency"]) for row in named)})
+
+    @property
     def currency(self) -> str:
         """A sign, or a code and a space. Blank when the prices name none, or several."""
-        named = self.rows("SELECT DISTINCT currency FROM contracts WHERE currency IS NOT NULL")
-        signs = {_SIGNS.get(code, code) for code in (str(row["currency"]) for row in named)}
-        sign = signs.pop() if len(signs) == 1 else ""
+        sign = self.currencies[0] if len(self.currencies) == 1 else ""
         return f"{sign} " if len(sign) > 1 else sign
 
     def money(self, amount: float | None) -> str:

@@ -59,6 +59,8 @@ def _load(context: click.Context, parameter: click.Parameter, path: Path | None)
     for key, value in file.items():
         if key in SECTIONS and isinstance(value, list) and all(isinstance(v, dict) for v in value):
             continue
+        if key in SECTIONS:
+            raise click.BadParameter(f"{path}: write [[{key}]], with two brackets, above each one")
         if key in commands and isinstance(value, dict):
             _check(path, {f"{key}.{k}": k for k in value}, set(_flags(commands[key])))
         else:

@@ -15,11 +15,12 @@ from flopledger.dashboards.charts.base import (
 )
 from flopledger.dashboards.markup import when
 from flopledger.dashboards.palette import DEFINITIONS, ENTRY_COLOURS, GREY
-from flopledger.dashboards.wording import amount, percent
+from flopledger.dashboards.wording import UNKNOWN, amount, percent
 
 _BAR_PX = 27
 _AXIS_PX = 45
 _ROOM_FOR_LABELS = 1.28
+_NO_EVIDENCE = f"{UNKNOWN}: no input shows what the GPUs were doing"
 
 
 def waterfall(gpu_hours: Mapping[str, float]) -> Chart:
@@ -31,16 +32,20 @@ def waterfall(gpu_hours: Mapping[str, float]) -> Chart:
         low = max(left - gpu_hours.get(entry, 0), 0)
         bars.append(_bar(entry, low, left, total, ENTRY_COLOURS[entry], DEFINITIONS[entry]))
         left = low
+    if losses == [Entry.UNKNOWN] and not gpu_hours.get(Entry.PRODUCTIVE):
+        bars[-1]["label"] = _NO_EVIDENCE
     return _ranges(bars, total)
 
 
-def funnel(stages: Sequence[tuple[str, float, str, str]]) -> Chart:
+def funnel(stages: Sequence[tuple[str, float | None, str, str]]) -> Chart:
     """Each stage has a name, GPU-hours, a colour and a definition."""
-    total = max(hours for _, hours, _, _ in stages)
+    total = max(hours or 0 for _, hours, _, _ in stages)
     return _ranges([_bar(name, 0, hours, total, *rest) for name, hours, *rest in stages], total)
 
 
-def _bar(name: str, low: float, high: float, total: float, colour: str, meaning: str) -> Row:
+def _bar(name: str, low: float, high: float | None, total: float, colour: str, meaning: str) -> Row:
+    if high is None:
+        return _bar(name, low, low, total, colour, meaning) | {"label": _NO_EVIDENCE}
     label = f"{amount(high - low)} · {percent((high - low) / total if total else 0)}"
     return {"name": name, "low": low, "high": high, "colour": colour} | {
         "label": label,

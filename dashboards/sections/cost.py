@@ -21,7 +21,7 @@ from flopledger.dashboards.markup import (
     unknown,
 )
 from flopledger.dashboards.palette import BLUE, ENTRY_COLOURS, GREY, RED, SKY
-from flopledger.dashboards.sections.fleet import SUMS, paid_to_productive
+from flopledger.dashboards.sections.fleet import SUMS, mixed_currencies, paid_to_productive
 from flopledger.dashboards.sections.job import NO_EVIDENCE, NO_PRICE, whose_loss
 from flopledger.dashboards.spreadsheet import csv_of
 from flopledger.dashboards.views import Views, Window
@@ -90,7 +90,7 @@ def spend(views: Views, by: str, window: Window) -> Iterator[Block]:
     ]
     unpriced = sum(row["hours"] - row["priced"] for row in rows)
     gap = unpriced > 0.001 and f" {amount(unpriced)} GPU-hours have no price, and are in no cost."
-    yield heading(
+    yield mixed_currencies(views) + heading(
         f"By {by}", f"UTC days, each hour at the price of its time.{gap or ''} {_cut(rows) or ''}"
     )
     yield legend({e: c for e, c in ENTRY_COLOURS.items() if any(row[e] for row in rows)})
@@ -127,12 +127,14 @@ def capacity(views: Views, window: Window) -> Iterator[Block]:
         f"SELECT * FROM (SELECT pool, {sums}, sum(paid_cost) AS money, "
         "sum(free_cost) AS free_money "
         f"FROM capacity_daily WHERE {window.has_day()} GROUP BY pool) AS c LEFT JOIN ("
-        "SELECT pool, quantileExact(0.95)(held) AS p95 "
+        # The hours between, in which nothing was held, have no row and count too.
+        "SELECT pool, toNullable(arrayReduce('quantileExact(0.95)', arrayResize(groupArray(held), "
+        "assumeNotNull(dateDiff('hour', min(hour), max(hour))) + 1))) AS p95 "
         "FROM (SELECT assumeNotNull(j.pool) AS pool, hour, sum(gpu_seconds) / 3600 AS held "
         "FROM ledger_hourly JOIN (SELECT job_id, pool FROM jobs "
         "WHERE pool IS NOT NULL) AS j USING job_id "
-        f"WHERE {window.holds('hour')} GROUP BY pool, hour) GROUP BY pool) AS d USING pool LEFT "
-        "JOIN ("
+        f"WHERE hour IS NOT NULL AND {window.holds('hour')} GROUP BY pool, hour) "
+        "GROUP BY pool) AS d USING pool LEFT JOIN ("
         f"SELECT pool, sumIf(gpus, ifNull(toFloat64(start), 0) < (least({window.seconds[1]}, "
         "toFloat64(now())) AS at) "
         "AND ifNull(toFloat64(end), inf) >= at) AS owned FROM contracts "
@@ -145,7 +147,7 @@ def capacity(views: Views, window: Window) -> Iterator[Block]:
         *(figure_column(part.capitalize(), part, amount) for part in _PAID_COLOURS),
         figure_column("On demand", "on_demand", amount),
         figure_column("Paid", "money", views.money),
-        figure_column("GPUs held, p95 hour", "p95", "{:,.0f}".format),
+        figure_column("GPUs held, p95 hour", "p95", "{:,.0f}".format, "No dated job ran in it."),
         figure_column("GPUs under contract", "owned", "{:,}".format),
     ]
     yield heading("Paid hours") + legend(_PAID_COLOURS) * bool(pools)

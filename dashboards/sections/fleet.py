@@ -8,7 +8,17 @@ from flopledger.core.results import Entry
 from flopledger.dashboards.blocks import Block, Columns, Row
 from flopledger.dashboards.charts.ledger import funnel
 from flopledger.dashboards.charts.series import daily_losses, line
-from flopledger.dashboards.markup import heading, joined, legend, link, note, tile, tiles
+from flopledger.dashboards.markup import (
+    NOTHING,
+    card,
+    heading,
+    joined,
+    legend,
+    link,
+    note,
+    tile,
+    tiles,
+)
 from flopledger.dashboards.palette import BLUE, DEFINITIONS, ENTRY_COLOURS, GREEN, GREY
 from flopledger.dashboards.sections.findings import PRICED, findings_table
 from flopledger.dashboards.sections.job import NO_EVIDENCE, NO_PRICE
@@ -37,13 +47,17 @@ def fleet(views: Views, window: Window) -> Iterator[Block]:
         "GROUP BY GROUPING SETS ((day), ()) ORDER BY is_total DESC, day"
     )
     total, days = rows[0], [row | {"time": row["day"]} for row in rows[1:] if row["day"]]
-    yield _headline(views, total)
+    yield mixed_currencies(views) + _headline(views, total)
     findings = views.rows(
-        f"SELECT * FROM ({PRICED}) WHERE is_open OR {window.touches('start', 'end')} "
+        f"SELECT *, count() OVER () AS total FROM ({PRICED}) "
+        f"WHERE is_open OR {window.touches('start', 'end')} "
         "ORDER BY is_open DESC, cost_gpu_hours DESC NULLS LAST, summary "
         f"LIMIT {_MAX_FINDINGS}"
     )
-    yield heading("Findings", "Those of running jobs first, and then by what they cost.")
+    order = "Those of running jobs first, and then by what they cost."
+    if findings and findings[0]["total"] > len(findings):
+        order += f" These are {len(findings)} of {findings[0]['total']:,}."
+    yield heading("Findings", order)
     yield findings_table(views, findings, "Nothing was found in this range.", jobs=True)
     if not total["hours"]:
         return
@@ -63,16 +77,14 @@ def fleet(views: Views, window: Window) -> Iterator[Block]:
 def _headline(views: Views, total: Row) -> Markup:
     now = views.one(
         "SELECT (SELECT count() FROM alerts WHERE status = 'firing') AS firing, "
-        "count() AS running, sum(gpus) AS held, count(stalled_since) AS stalled "
+        "count() AS running, count(gpus) AS sized, sum(gpus) AS held, "
+        "count(stalled_since) AS stalled "
         "FROM jobs WHERE state = 'RUNNING'"
     )
     goodput, mfu, lost_money = total["all_goodput"], total["all_mfu"], total["lost_money"]
     priced = total["priced"] / total["hours"] if total["hours"] else 0
     some = f", the {percent(priced)} of hours with a price" if priced < 0.9995 else ""
-    running = (
-        f"on {counted(now['held'] or 0, 'GPU')}",
-        now["stalled"] and f"{now['stalled']} stalled",
-    )
+    running = (_gpus_held(now), now["stalled"] and f"{now['stalled']} stalled")
     return tiles(
         tile(
             "Goodput",
@@ -107,6 +119,22 @@ def _headline(views: Views, total: Row) -> Markup:
     )
 
 
+def _gpus_held(now: Row) -> str:
+    gpus = counted(now["held"] or 0, "GPU")
+    if now["sized"] == now["running"]:
+        return f"on {gpus}"
+    return f"on at least {gpus}" if now["held"] else "on an unknown number of GPUs"
+
+
+def mixed_currencies(views: Views) -> Markup:
+    """Each table has one currency, but two tables need not have the same."""
+    if len(views.currencies) < 2:
+        return NOTHING
+    named = " and ".join(views.currencies)
+    text = f"Prices are in {named}, and sums of money mix them. Import them all in one currency."
+    return card(text, tone="bad")
+
+
 def _trend(
     days: Sequence[Row], key: str, name: str, colour: str, axis: str = "", form: str = ".1~%"
 ) -> Iterator[Block]:
@@ -125,13 +153,14 @@ def paid_to_productive(views: Views, window: Window, total: Row) -> Iterator[Blo
     )
     in_service = total["hours"] + unheld["free"]
     observed = in_service + unheld["down"]
+    productive = None if total["all_goodput"] is None else total["productive"]
     stages = [
         ("paid", observed + unheld["unobserved"], GREY, "Contracted hours, and those on demand."),
         ("observed", observed, GREY, "In the time that job records cover."),
         ("in service", in_service, GREY, "Less the hours of nodes that were down."),
         ("allocated", total["hours"], GREY, DEFINITIONS["GPU-hours"]),
         ("with evidence", total["hours"] - total["unknown"], GREY, DEFINITIONS["Coverage"]),
-        ("productive", total["productive"], GREEN, DEFINITIONS[Entry.PRODUCTIVE]),
+        ("productive", productive, GREEN, DEFINITIONS[Entry.PRODUCTIVE]),
     ]
     hint = "Import contracts to see the hours that no job held."
     yield heading("From paid to productive", None if unheld["days"] else hint)

@@ -236,7 +236,7 @@ def _culprits(views: Views, job_id: str, launch: int, own: str) -> Markup:
         text_column("Who", "name"),
         Column("Host", lambda row: node_links([row["host"]] if row["host"] else [])),
         *[text_column("GPU", "gpu")] * any(row["gpu"] for row in rows),
-        *[text_column("Stage", "stage")] * any(row["stage"] for row in rows),
+        *[text_column("Stage", "stage")] * any(row["stage"] is not None for row in rows),
         figure_column("Own work", "excess", "{:+z.1%}".format, "It has no like to compare with."),
         figure_column("Waiting", "wait", percent, "The traces do not time the waits."),
     ]

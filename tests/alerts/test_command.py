@@ -167,3 +167,9 @@ def test_own_rules_fire_fail_alone_and_can_be_silenced(history):
 )
 def test_a_wrong_call_is_refused(arguments):
     assert run("alerts", *arguments).exit_code == 2
+
+
+def test_a_receiver_in_single_brackets_is_told_how_to_be_written(tmp_path):
+    (file := tmp_path / "settings.toml").write_text('[alert_receiver]\ntype = "slack"\n')
+    result = run("alerts", "test", "--config", file)
+    assert (result.exit_code, "write [[alert_receiver]]" in result.stderr) == (2, True)
