@@ -1,6 +1,6 @@
 """From assembled jobs to result frames."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from functools import reduce
 from typing import Any
@@ -19,6 +19,7 @@ from flopledger.analytics.job import analyse_job
 from flopledger.analytics.job_telemetry import job_telemetry
 from flopledger.analytics.progress.stretches import stalled_since_us, watch_progress
 from flopledger.analytics.stages.case import JobResult
+from flopledger.core.errors import FlopledgerError
 from flopledger.core.facts import (
     ALLOCATIONS,
     COLLECTIVES,
@@ -87,11 +88,17 @@ def analyse(
     if faults is not None:
         faults.attach(jobs, streams, evidence.places)
 
-    def analysed(job: Job) -> JobResult:
-        options = overrides.over(options_of(job, streams, defaults))
-        return result_of(job, telemetry_of(job), streams, options, present)
+    def analysed() -> Iterator[JobResult]:
+        for job in jobs:
+            options = overrides.over(options_of(job, streams, defaults))
+            try:
+                yield result_of(job, telemetry_of(job), streams, options, present)
+            except FlopledgerError:
+                raise  # the store or a flag is at fault, and not this job
+            except Exception as error:
+                on_failure(job.job_id, error)
 
-    return result_frames(map(analysed, jobs))
+    return result_frames(analysed())
 
 
 def options_of(job: Job, streams: Mapping[int, Stream], defaults: Options) -> Options:

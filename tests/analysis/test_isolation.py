@@ -1,8 +1,11 @@
 """Jobs that share a folder, and inputs that grouping cannot cope with."""
 
+import json
+
 import pytest
 from in_memory import facts_of
 
+from flopledger.analytics import pipeline
 from flopledger.analytics.assembly import scheduler
 from flopledger.analytics.assembly.side_by_side import separate_jobs
 from flopledger.analytics.assembly.telemetry import Piece
@@ -11,7 +14,7 @@ from flopledger.core.facts import JOB_EVENTS, STREAMS
 from flopledger.core.results import JOBS
 from flopledger.sql.store import open_store
 
-from support import T0, event
+from support import T0, event, run, write_events
 
 
 def traces(comm, start_s, end_s, size=2, linked=()):
@@ -64,3 +67,14 @@ def test_a_job_that_breaks_grouping_keeps_its_results_and_stops_no_other(store, 
         monkeypatch.undo()
         failed, states = after([event("submit", 0, job="f")])
     assert (failed, states["b"], states["d"]) == ({}, "FAILED", "FAILED")
+
+
+def test_a_report_leaves_out_the_job_that_breaks_its_analysis(tmp_path, monkeypatch, caplog):
+    def analyse_job(job, *more, real=pipeline.analyse_job):
+        return 1 / 0 if job.job_id == "bad" else real(job, *more)
+
+    monkeypatch.setattr(pipeline, "analyse_job", analyse_job)
+    events = [event("start", 0, job=job, gpus=1) for job in ("bad", "good")]
+    result = run("report", write_events(tmp_path / "events.csv", events), "--json")
+    assert [job["job_id"] for job in json.loads(result.stdout)["jobs"]] == ["good"]
+    assert "'bad' was left out" in caplog.text + result.stderr
