@@ -4,14 +4,17 @@ import gzip
 import math
 import random
 import time
+from contextlib import nullcontext
 
 import polars as pl
 import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
+from flopledger.app import annotating
 from flopledger.app.analyst import Analyst, analyse_all
-from flopledger.core.errors import StoreError
+from flopledger.core.errors import FlopledgerError, StoreError
 from flopledger.core.facts import GPU_SAMPLES
+from flopledger.core.options import Options
 from flopledger.core.results import ATTEMPTS, FINDINGS, JOBS, LEDGER
 from flopledger.ingest.agent.logs import Logs
 from flopledger.ingest.agent.state import open_state
@@ -193,6 +196,27 @@ def test_results_and_hours_outlive_the_samples(cluster):
     assert cluster.redone(later_s=8 * 86_400) == []
     assert cluster.ledger() == {"productive": 100}
     assert store.frame("SELECT samples, round(util, 3) FROM gpu_hourly").rows() == [(11, 0.9)]
+
+
+def test_annotating_a_job_whose_samples_have_expired(cluster, monkeypatch):
+    monkeypatch.setattr(annotating, "service_writer", lambda location: None)
+    monkeypatch.setattr(annotating, "open_store", lambda location: nullcontext(cluster.store))
+    cluster.events("a", held("n1", 0, 100))
+    cluster.utilisation("n1", range(0, 101, 10))
+    cluster.redone()
+    upkeep.set_retention(cluster.store, 7)
+    annotating.annotate_jobs("", ["a"], Options(run="r"), clear=False)
+    cluster.store.command("TRUNCATE TABLE changes")
+    cluster.store.command("TRUNCATE TABLE gpu_samples")
+
+    annotating.annotate_jobs("", ["r"], Options(team="lm", provider="acme"), clear=False)
+    for name, options, clear in (("r", Options(run="s"), False), ("a", Options(), True)):
+        with pytest.raises(FlopledgerError, match="'r' has expired"):
+            annotating.annotate_jobs("", [name], options, clear=clear)
+    assert [(j["job_id"], j["team"], j["provider"]) for j in cluster.jobs().values()] == [
+        ("r", "lm", "acme")
+    ]
+    assert cluster.ledger() == {"productive": 100}
 
 
 def test_replaced_results_are_dropped_and_current_ones_kept(cluster, monkeypatch):
