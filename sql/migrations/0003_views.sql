@@ -135,7 +135,7 @@ CREATE OR REPLACE VIEW findings (
     summary String COMMENT 'The finding, in a sentence',
     evidence Array(String) COMMENT 'What it rests on',
     action String COMMENT 'What to do',
-    attempt Nullable(Int64) COMMENT 'The attempt that the fault ended, for a gpu_fault that ended one',
+    attempt Nullable(Int64) COMMENT 'The attempt that a gpu_fault ended. A hang has it too when such a fault prices the same stall: leave that hang out of a sum',
     fault_id Nullable(String) COMMENT 'The fault, as in `faults`, for a gpu_fault',
     finding_id String COMMENT 'What `flopledger report --finding` takes'
 ) COMMENT 'A cause of loss, with its evidence and price'
@@ -400,7 +400,7 @@ CREATE OR REPLACE VIEW node_outages (
     reason String COMMENT 'Why it was taken out, in the words of the scheduler',
     start DateTime64(6, 'UTC') COMMENT 'The first node_down with this reason',
     end Nullable(DateTime64(6, 'UTC')) COMMENT 'The next node_up with this reason, or with none; null while it is still down',
-    down_s Float64 COMMENT 'Seconds from start to end, or else to the latest event or attempt in the store',
+    down_s Float64 COMMENT 'Seconds from start to end; with no end, to the first job that was then scheduled on the node, or else to the latest event or attempt in the store',
     provider Nullable(String) COMMENT 'The provider that its node_down names',
     is_planned Bool COMMENT 'True when the reason speaks of maintenance, an upgrade or scaling, and of no fault'
 ) COMMENT 'One stretch of a node out of service for one reason. Those with different reasons can overlap'
@@ -413,7 +413,11 @@ AS WITH (
 ) AS as_of
 SELECT
     host, nullIf(named_cluster, '') AS cluster, reason, min(time) AS start, next_up AS end,
-    dateDiff('microsecond', start, coalesce(end, as_of, start)) / 1e6 AS down_s,
+    dateDiff('microsecond', start, coalesce(end, arrayReduce('minOrNull', arrayFilter(
+        (job_start, job_cluster) -> job_start > start + INTERVAL 1 MINUTE
+            AND (job_cluster IN ('', lowerUTF8(named_cluster)) OR named_cluster = ''),
+        any(job_starts), any(job_clusters)
+    )), as_of, start)) / 1e6 AS down_s,
     max(named_provider) AS provider,
     toBool(
         match(reason, '(?i)\\b(maint|planned|scheduled|upgrad|reserv|reimag|decommis|scale.?down|power(ed|ing)?.?(down|sav))')
@@ -451,7 +455,16 @@ FROM (
         FROM job_events
         WHERE job = '' AND event IN ('node_down', 'node_up') AND stream IN (SELECT stream FROM streams)
     )
-)
+) AS events
+-- A saved listing never says that a node came back, but a scheduler starts no job on one that is out.
+GLOBAL LEFT JOIN (
+    SELECT
+        if(match(arrayJoin(a.hosts) AS own, '^[0-9]+\\.'), own, lower(splitByChar('.', own)[1])) AS held_host,
+        groupArray(assumeNotNull(a.start)) AS job_starts, groupArray(lowerUTF8(ifNull(j.cluster, ''))) AS job_clusters
+    FROM attempts AS a GLOBAL JOIN (SELECT job_id, cluster FROM jobs) AS j ON a.job_id = j.job_id
+    WHERE a.attempt = 1 AND a.queue_s IS NOT NULL AND a.start IS NOT NULL
+    GROUP BY held_host
+) AS scheduled ON if(events.next_up IS NULL, events.host, '') = scheduled.held_host
 WHERE event = 'node_down'
 GROUP BY host, named_cluster, reason, next_up;
 

@@ -229,7 +229,7 @@ CREATE OR REPLACE VIEW nodes (
     gpu_hours Nullable(Float64) COMMENT 'Allocated GPU-hours, with each attempt split evenly over its nodes',
     last_held Nullable(DateTime64(6, 'UTC')) COMMENT 'End of the latest attempt on it, or its last evidence',
     findings Int64 COMMENT 'Findings that blame it',
-    blamed_gpu_hours Nullable(Float64) COMMENT 'What those cost, with each split evenly over the nodes that it blames',
+    blamed_gpu_hours Nullable(Float64) COMMENT 'What those cost, with each split evenly over the nodes that it blames. A lemon_node, and a hang that a gpu_fault prices, add nothing',
     last_blamed Nullable(DateTime64(6, 'UTC')) COMMENT 'When the latest of them was last seen',
     faults Int64 COMMENT 'Its rows in `faults` that do not blame an application',
     critical_faults Int64 COMMENT 'Those that call for taking it out of service',
@@ -275,8 +275,9 @@ FROM (
     FROM attempts AS a LEFT JOIN jobs AS j ON a.job_id = j.job_id
     UNION ALL
     SELECT 'finding', arrayJoin(hosts), NULL, '', kind, start, coalesce(end, start),
--- A lemon's cost is that of the attempts it failed, some of which have findings of their own.
-        if(kind = 'lemon_node', NULL, cost_gpu_hours / length(hosts))
+-- A lemon's cost is that of the attempts it failed, some of which have findings of their own,
+-- and a fault that ended an attempt prices the stall of its hang too.
+        if(kind = 'lemon_node' OR (kind = 'hang' AND attempt IS NOT NULL), NULL, cost_gpu_hours / length(hosts))
     FROM findings
     UNION ALL
     SELECT 'fault', assumeNotNull(host), NULL, '', severity, start, end, NULL

@@ -146,41 +146,57 @@ GLOBAL LEFT JOIN (
 ) AS j ON d.job_id = j.job_id
 GROUP BY day, cluster, provider, team, user, gpu_model;
 
--- A node is in the pool of the latest job on it, or else in the only pool that its cluster allows.
+-- A node is in the pool of the latest GPU job on it, or else in the only pool that agrees with its cluster,
+-- provider and chip (h100, mi300x). One that states no GPUs, or ran only jobs with none, is in no pool.
 CREATE OR REPLACE VIEW contract_nodes (
     host String COMMENT 'The node, as in `nodes`',
     pool Nullable(String) COMMENT 'Its pool, as in `contracts`; null when no contract holds it, or several could',
     gpus Nullable(Int64) COMMENT 'Its GPUs, from the scheduler, an inventory or telemetry, or else from the contract',
     rack Nullable(String) COMMENT 'Its latest known rack'
 ) COMMENT 'One node that has had an outage, and the contract that pays for it'
-AS WITH (
-    SELECT groupArray((pool, in_cluster, node_gpus)) FROM (
-        SELECT pool, any(lowerUTF8(cluster)) AS in_cluster, max(gpus_per_node) AS node_gpus
+AS WITH '[a-z]*[0-9]+[a-z]*' AS chip_pattern, (
+    SELECT groupArray((pool, in_cluster, node_gpus, supplier, chip)) FROM (
+        SELECT
+            pool, any(lowerUTF8(cluster)) AS in_cluster, max(gpus_per_node) AS node_gpus,
+            any(lowerUTF8(provider)) AS supplier, any(extract(lower(gpu_model), chip_pattern)) AS chip
         FROM contracts WHERE gpus > 0 GROUP BY pool
     )
 ) AS pools
 SELECT
     name AS host,
-    coalesce(held_in, if(length(arrayFilter(p -> p.2 IN ('', in_cluster) OR in_cluster = '', pools) AS open) = 1, open[1].1, NULL)) AS pool,
+    coalesce(if(
+        in_cluster = '' OR arrayFirst(p -> p.1 = ifNull(held_in, ''), pools).2 IN ('', in_cluster), held_in, NULL
+    ), if(length(arrayFilter(
+        p -> may_have_gpus AND (p.2 IN ('', in_cluster) OR in_cluster = '')
+            AND (p.4 IN ('', supplier) OR supplier = '') AND (p.5 IN ('', chip) OR chip = ''),
+        pools
+    ) AS open) = 1, open[1].1, NULL)) AS pool,
     coalesce(stated_gpus, arrayFirst(p -> p.1 = ifNull(pool, ''), pools).3, nullIf(toInt64(seen_gpus), 0)) AS gpus,
     in_rack AS rack
 FROM (
     SELECT
         if(match(own, '^[0-9]+\\.'), own, lower(splitByChar('.', own)[1])) AS name,
-        ifNull(lowerUTF8(max(its_cluster)), '') AS in_cluster, argMax(its_pool, since) AS held_in,
-        argMax(its_gpus, since) AS stated_gpus, uniqExact(device) AS seen_gpus, argMax(its_rack, since) AS in_rack
+        lowerUTF8(coalesce(maxIf(its_cluster, is_outage), max(its_cluster), '')) AS in_cluster,
+        argMax(its_pool, since) AS held_in,
+        ifNull(lowerUTF8(argMax(its_provider, since)), '') AS supplier,
+        extract(lower(ifNull(argMax(its_model, since), '')), chip_pattern) AS chip,
+        argMax(its_gpus, since) AS stated_gpus, uniqExact(device) AS seen_gpus, argMax(its_rack, since) AS in_rack,
+        seen_gpus > 0 OR coalesce(stated_gpus, max(job_gpus), 1) > 0 AS may_have_gpus
     FROM (
         SELECT
             1 AS is_outage, host AS own, 0 AS since, cluster AS its_cluster, NULL AS its_pool,
-            NULL AS its_gpus, NULL AS device, NULL AS its_rack
+            NULL AS its_gpus, NULL AS device, NULL AS its_rack, provider AS its_provider, NULL AS its_model,
+            NULL AS job_gpus
         FROM node_outages
         UNION ALL
-        SELECT 0, arrayJoin(a.hosts), ifNull(toUnixTimestamp64Second(a.start), 0), NULL, j.pool, NULL, NULL, NULL
-        FROM attempts AS a GLOBAL JOIN (SELECT job_id, pool FROM jobs WHERE pool IS NOT NULL) AS j ON a.job_id = j.job_id
+        SELECT
+            0, arrayJoin(a.hosts), ifNull(toUnixTimestamp64Second(a.start), 0), j.cluster,
+            if(a.gpus > 0, j.pool, NULL), NULL, NULL, NULL, j.provider, j.gpu_type, a.gpus
+        FROM attempts AS a GLOBAL JOIN (SELECT job_id, pool, cluster, provider, gpu_type FROM jobs) AS j ON a.job_id = j.job_id
         UNION ALL
         SELECT
             0, host, ifNull(toUnixTimestamp64Second(start), 0), cluster, NULL, gpus,
-            if(kind = 'gpu', name, NULL), rack
+            if(kind = 'gpu', name, NULL), rack, NULL, gpu_model, NULL
         FROM places WHERE kind IN ('slurm_node', 'kubernetes_node', 'machine', 'gpu')
     )
     GROUP BY name HAVING max(is_outage)
@@ -248,10 +264,11 @@ AS WITH
         GLOBAL JOIN (SELECT * FROM contract_nodes WHERE pool IS NOT NULL) AS n ON o.host = n.host
         GLOBAL LEFT JOIN (
             SELECT
-                if(match(arrayJoin(hosts) AS own, '^[0-9]+\\.'), own, lower(splitByChar('.', own)[1])) AS host,
-                groupArray((toFloat64(assumeNotNull(start)), toFloat64(assumeNotNull(end)))) AS held
-            FROM attempts WHERE end > start GROUP BY host
-        ) AS a ON o.host = a.host
+                if(match(arrayJoin(t.hosts) AS own, '^[0-9]+\\.'), own, lower(splitByChar('.', own)[1])) AS host,
+                j.pool AS pool, groupArray((toFloat64(assumeNotNull(t.start)), toFloat64(assumeNotNull(t.end)))) AS held
+            FROM attempts AS t GLOBAL JOIN (SELECT job_id, pool FROM jobs WHERE pool IS NOT NULL) AS j ON t.job_id = j.job_id
+            WHERE t.end > t.start AND t.gpus > 0 GROUP BY host, pool
+        ) AS a ON o.host = a.host AND n.pool = a.pool
         ARRAY JOIN arrayPushFront(arrayFilter(
             (i, one) -> one.1 < o.back_s AND one.2 > o.out_s, range(2, length(a.held) + 2), a.held
         ), 1) AS k
@@ -311,10 +328,10 @@ CREATE OR REPLACE VIEW downtime_monthly (
     reasons Array(String) COMMENT 'Their reasons. Not all need be the fault of the provider',
     down_hours Float64 COMMENT 'Hours out of service, draining included, with overlapping outages counted once',
     down_gpu_hours Nullable(Float64) COMMENT 'The same times its GPUs',
-    cost Nullable(Float64) COMMENT 'Those at the price of the contracts in force',
+    cost Nullable(Float64) COMMENT 'Those that a contract covers, each at the price of its time',
     availability Float64 COMMENT '1 less down_hours over the hours of the whole month',
     sla Nullable(Float64) COMMENT 'The availability that those contracts promise; the lowest, if they differ',
-    is_below_sla Nullable(Bool) COMMENT 'Whether availability is below it'
+    is_below_sla Nullable(Bool) COMMENT 'Whether the hours down under those contracts take availability below it'
 ) COMMENT 'One month of one node that was out of service in it'
 AS WITH
     (SELECT groupArray((pool, ifNull(toFloat64(start), 0), ifNull(toFloat64(end), inf), ifNull(gpus, 0), price, sla, provider)) FROM contracts WHERE gpus > 0) AS terms,
@@ -331,17 +348,23 @@ AS WITH
             arraySort(groupUniqArrayIf(reason, to_s > month_from_s)) AS why,
             groupArray((greatest(from_s, month_from_s), least(to_s, month_to_s))) AS stretches,
             intervalLengthSum(greatest(from_s, month_from_s), least(to_s, month_to_s)) AS seconds,
-            1 - seconds / (month_to_s - month_from_s) AS up_share
+            month_to_s - month_from_s AS month_s, 1 - seconds / month_s AS up_share
         FROM node_outages GROUP BY host, month HAVING seconds > 0
-    )
+    ),
+-- The downtime, cut wherever an outage or a contract begins or ends: each piece's seconds and contracts.
+    arraySort(arrayDistinct(arrayConcat(m.stretches.1, m.stretches.2, own.2, own.3))) AS edges,
+    arrayFilter(c -> c.1 > 0 AND notEmpty(c.2), arrayMap(
+        (a, b) -> (if(arrayExists(s -> s.1 <= a AND s.2 >= b, m.stretches), b - a, 0), arrayFilter(t -> t.2 <= a AND t.3 >= b, own)),
+        arrayPopBack(edges), arrayPopFront(edges)
+    )) AS covered
 SELECT
     m.month AS month, m.host AS host, n.rack AS rack, m.named AS cluster,
     nullIf((arrayFilter(t -> t.1 = ifNull(n.pool, '') AND arrayExists(s -> s.1 < t.3 AND s.2 > t.2, m.stretches), terms) AS own)[1].7, '') AS provider,
     toInt64(m.how_many) AS outages, m.why AS reasons, m.seconds / 3600 AS down_hours,
     down_hours * n.gpus AS down_gpu_hours,
-    down_gpu_hours * arraySum(t -> t.4 * t.5, own) / nullIf(arraySum(t -> t.4, own), 0) AS cost,
+    if(empty(own), NULL, n.gpus * arraySum(c -> c.1 / 3600 * arraySum(t -> t.4 * t.5, c.2) / arraySum(t -> t.4, c.2), covered)) AS cost,
     m.up_share AS availability, arrayReduce('min', arrayMap(t -> t.6, own)) AS sla,
-    toBool(availability < sla) AS is_below_sla
+    toBool(1 - arraySum(c -> c.1, covered) / m.month_s < sla) AS is_below_sla
 FROM by_month AS m GLOBAL LEFT JOIN contract_nodes AS n ON m.host = n.host;
 
 CREATE OR REPLACE VIEW queue_waits (
