@@ -50,6 +50,12 @@ def test_the_page_has_its_charts_and_fetches_nothing(folder, tmp_path):
         assert text in page.text
 
 
+def test_an_unknown_mfu_has_no_chart_though_the_tokens_are_known(tmp_path):
+    events = [event("start", 0, gpus=8), *steps(1, 20, 10, tokens=4096)]
+    run("report", write_events(tmp_path / "events.csv", events), "--html", tmp_path / "page.html")
+    assert "There is no MFU for each step." in (tmp_path / "page.html").read_text()
+
+
 def test_a_ticket_has_the_hardware_and_nobody(folder):
     (finding,) = [f for f in only_job(folder)["findings"] if f["kind"] == "gpu_fault"]
     ticket = run("report", folder, "--finding", finding["finding_id"]).stdout
