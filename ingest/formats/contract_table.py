@@ -64,7 +64,7 @@ def read(reading: Reading) -> Frames:
         raise InputError(reading.warnings()[0].removeprefix("skipped "))
     reading.records = len(rows)
     reading.require_records("prices")
-    if len(currencies := {row["currency"] for row in rows if row["currency"]}) > 1:
+    if len(currencies := {str(row["currency"]) for row in rows if row["currency"]}) > 1:
         raise InputError(f"its prices are in {' and '.join(sorted(currencies))}; use one currency")
     _close_periods(rows)
     return {CONTRACT_ROWS: CONTRACT_ROWS.from_rows(rows)}

@@ -109,10 +109,9 @@ def test_a_running_job_on_its_own_clock_then_overload(store):
 
         found = wait_for(gauges, "the loop to analyse it unasked")
         assert found["flopledger_job_mfu_ratio"] == pytest.approx(0.341, abs=0.001)
-        assert 0 < found["flopledger_job_goodput_ratio"] < 0.12
-        assert [
-            j["job_id"] for j in service.get(f"{service.otlp_url}/v1/stalled").json()["jobs"]
-        ] == ['a"b']
+        # Old lines that have only just come are a backlog, and the time since is no stall yet.
+        assert found["flopledger_job_goodput_ratio"] == pytest.approx(0.625)
+        assert service.get(f"{service.otlp_url}/v1/stalled").json()["jobs"] == []
         sources = json.loads(run("doctor", "--json", "--job", 'a"b', "--store", store).stdout)[
             "sources"
         ]

@@ -75,7 +75,7 @@ def test_every_encoding_and_any_order_give_the_files_ledger(service, tmp_path):
     service.send(parts[0])
     from_file = only_job(write_events(tmp_path / "e.csv", events), "--price", "2")
     live = job(service, "mixed")
-    assert live | {"inputs": None} == from_file | {"inputs": None}
+    assert live | {"inputs": None} == from_file | {"inputs": None, "is_live": True}
 
 
 def test_late_data_corrects_a_result(service):
@@ -116,7 +116,7 @@ def test_tailed_files_in_shuffled_pieces_equal_the_files(service, tmp_path):
     records = [r for path in files for r in line_records(path, path.read_text().splitlines())]
     for start in (2, 0, 1, 0):
         service.send(logs_request(records[start::3], host="n1"))
-    assert job(service, "tailed") == only_job(tmp_path, "--price", "2")
+    assert job(service, "tailed") == only_job(tmp_path, "--price", "2") | {"is_live": True}
 
 
 def test_a_log_that_a_requeue_overwrote_keeps_both_attempts(service):

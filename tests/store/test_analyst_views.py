@@ -3,6 +3,7 @@
 import json
 import math
 from datetime import datetime
+from unittest.mock import ANY
 
 import pytest
 
@@ -148,6 +149,7 @@ ANSWERS = {
     ],
     "costliest_findings": [
         ["j", "slow_rank", [5], ["n2", "n3"], 0, 3, [], "Drain"],
+        ["night", "slowdown", [], [], 0.9, 2.67, [ANY], ANY],
         ["night", "slow_rank", [5], ["N3.example"], 0, 1, [], "Drain"],
     ],
     "where_the_hours_went": [

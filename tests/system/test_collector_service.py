@@ -101,7 +101,7 @@ def test_the_views_equal_the_report_though_the_service_is_away_for_a_minute(tmp_
 
     jobs = report(node.files)["jobs"]
     assert any(job["collectives"] for job in jobs)
-    assert report("--store", service.store)["jobs"] == jobs
+    assert report("--store", service.store)["jobs"] == [j | {"is_live": True} for j in jobs]
     assert readings(service.rows("SELECT * FROM gpus")) == readings(report(page)["gpus"])
 
 
