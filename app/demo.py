@@ -10,7 +10,6 @@ from pathlib import Path
 
 import click
 
-from flopledger.app.reporting import bring_up_to_date
 from flopledger.app.service import run
 from flopledger.app.service.settings import ServiceSettings
 from flopledger.core.errors import FlopledgerError
@@ -47,7 +46,7 @@ def demo(settings: ServiceSettings) -> None:
     def begin(otlp_url: str) -> None:
         sender = Sender(otlp_url, settings.write_token)
         threading.Thread(target=_run_jobs, args=(sender, stopping), daemon=True).start()
-        log.info("demo: open the dashboard; Ctrl-C ends it")
+        log.info("demo: the dashboard fills as the week is analysed; Ctrl-C ends it")
 
     run.serve(replace(settings, label="Simulated data"), line_formats(), begin, stopping)
 
@@ -70,7 +69,6 @@ def _fill(location: str) -> None:
         FolderWriter(live, folder / "live").write(now_s - 1, now_s)
         (folder / "contracts.csv").write_text(_contracts(week))
         import_paths(store, [folder], Options(tz="UTC"))
-        bring_up_to_date(store)
 
 
 def _contracts(week: History) -> str:

@@ -31,12 +31,12 @@ def free_ports(count):
         return [one.getsockname()[1] for one in held]
 
 
-def wait_for(condition, what, timeout_s=90):
+def wait_for(condition, what, timeout_s=90, every_s=0.1):
     """The first true value of `condition()`."""
     deadline_s = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline_s, f"gave up waiting for {what}"
-        time.sleep(0.1)
+        time.sleep(every_s)
     return value
 
 
@@ -129,6 +129,9 @@ class Service:
     def rows(self, query):
         """The rows of a query, as dictionaries, once the analysis has caught up."""
         self.catch_up()
+        return self.rows_now(query)
+
+    def rows_now(self, query):
         key = {"X-ClickHouse-Key": self.read_token} if self.read_token else {}
         body = f"{query} FORMAT JSONEachRow"
         reply = self.http.request("POST", self.sql_url, body=body.encode(), headers=key)
@@ -145,7 +148,7 @@ class Demo(Service):
             "SELECT DISTINCT kind FROM findings "
             "WHERE job_id IN (SELECT job_id FROM jobs WHERE is_live)"
         )
-        wait_for(lambda: len(self.rows(kinds)) >= 5, "five kinds of finding")
+        wait_for(lambda: len(self.rows_now(kinds)) >= 5, "five kinds of finding", 400, every_s=2)
 
     def planted(self, kind):
         return [one for one in incidents_of(showcase(time.time())) if one.kind == kind]

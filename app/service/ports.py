@@ -35,6 +35,7 @@ def http_port(app: ASGIApp, settings: ServiceSettings, port: int, flag: str) -> 
     config = uvicorn.Config(
         app,
         access_log=False,  # a URL can hold a token
+        lifespan="off",
         log_config=None,
         log_level="warning",
         server_header=False,

@@ -136,7 +136,7 @@ def _why_no_mfu(job: Row) -> str:
     if not job["steps"]:
         return "No input has steps or tensor activity."
     if job["flops_per_token"] is None:
-        return "The model is unknown: pass --model."
+        return "The model's FLOPs are unknown: pass --model, or see the notes."
     if job["peak_tflops"] is None:
         return "The GPU is unknown: pass --gpu."
     return "The tokens, time or GPUs of a step are unknown: see the notes."

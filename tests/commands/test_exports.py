@@ -46,7 +46,7 @@ def test_the_page_has_its_charts_and_fetches_nothing(folder, tmp_path):
     assert page.tags.count("svg") == 3
     assert {"script", "link", "img", "image"}.isdisjoint(page.tags)
     assert {"src", "href", "xlink:href"}.isdisjoint(page.attributes)
-    for text in (NAME, "Xid 79", "lost_work", "Step time (s)", "The model is unknown"):
+    for text in (NAME, "Xid 79", "lost_work", "Step time (s)", "FLOPs are unknown"):
         assert text in page.text
 
 

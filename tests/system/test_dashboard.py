@@ -63,7 +63,7 @@ class TestTheDemo:
             f"sbatch --exclude={fault.hosts[0]}"
             in tab.page.get_by_test_id("stCode").all_inner_texts()
         )
-        (found,) = demo.rows("SELECT gpus FROM findings WHERE kind = 'slow_rank'")
+        (found,) = demo.rows_now("SELECT gpus FROM findings WHERE kind = 'slow_rank'")
         assert found["gpus"][0] in text
         tab.page.get_by_role("link", name=fault.hosts[0]).first.click()
         assert found["gpus"][0] in tab.settle(f"Node {fault.hosts[0]}")
@@ -73,11 +73,11 @@ class TestTheDemo:
         assert tab.faults() == []
 
     def test_two_clicks_lead_to_the_cost_of_a_restart(self, tab, demo):
-        (job,) = demo.rows(
+        (job,) = demo.rows_now(
             "SELECT job_id FROM jobs WHERE attempts = 2 AND state = 'COMPLETED' "
             "ORDER BY repeated_steps DESC LIMIT 1"
         )
-        (restart,) = demo.rows(
+        (restart,) = demo.rows_now(
             f"SELECT sum(cost) AS cost FROM ledger WHERE job_id = '{job['job_id']}' AND "
             "if(attempt = 1, entry IN ('stall', 'lost_work'), entry IN ('startup', 'restore'))"
         )
@@ -94,12 +94,12 @@ class TestTheDemo:
         tab.page.get_by_role("link", name="Cost", exact=True).click()
         tab.settle("By provider")
         costs = {row["provider"]: float(row["cost"]) for row in downloaded(tab)}
-        (total,) = demo.rows("SELECT sum(cost) AS cost FROM jobs WHERE provider = 'provider-a'")
+        (total,) = demo.rows_now("SELECT sum(cost) AS cost FROM jobs WHERE provider = 'provider-a'")
         assert costs["provider-a"] == pytest.approx(total["cost"])
 
     def test_a_running_job_refreshes_by_itself(self, tab, demo):
         (fault,) = demo.planted("slow_rank")
-        job = demo.rows(f"SELECT job_id FROM findings WHERE hosts = {list(fault.hosts)}")[0]
+        job = demo.rows_now(f"SELECT job_id FROM findings WHERE hosts = {list(fault.hosts)}")[0]
         tab.open("job?" + urlencode({"job": job["job_id"]}))
         steps = tab.page.get_by_text("steps run.")
         before = steps.inner_text()
@@ -107,7 +107,7 @@ class TestTheDemo:
 
     def test_every_page_opens(self, tab, demo):
         first, second = (
-            r["job_id"] for r in demo.rows("SELECT job_id FROM jobs WHERE ranks > 0 LIMIT 2")
+            r["job_id"] for r in demo.rows_now("SELECT job_id FROM jobs WHERE ranks > 0 LIMIT 2")
         )
         maps = (f"stragglers?job={first}&by={by}" for by in ("host", "rack&measure=waiting"))
         ranges = ("?from=2001-01-01&to=2001-01-02", "cost?from=2001-01-01", "jobs?sort=-mfu&page=2")
