@@ -22,7 +22,7 @@ OUTAGE_S = 60
 TOKEN = "the-write-token-of-this-test"
 MEANS = ("util", "tensor_active", "power_w", "sm_clock_mhz")
 VIEWS = (
-    "SELECT * FROM jobs ORDER BY job_id",
+    "SELECT * EXCEPT is_live FROM jobs ORDER BY job_id",
     "SELECT * FROM attempts ORDER BY job_id, attempt",
     "SELECT * FROM ledger ORDER BY job_id, attempt, entry",
     "SELECT * FROM steps ORDER BY job_id, attempt, step",
