@@ -94,5 +94,8 @@ def _lines(
         yield "- Please test this hardware, and repair or replace it."
         yield from (f"- Until then, jobs can avoid it with: {command}" for command in exclusions)
         yield from (f"- To take it out of service: {c}" for c in commands if c not in exclusions)
-    else:
+    elif commands or not hosts:
         yield f"- {clean(finding['action'])}"
+    else:
+        # The rest of the action asks for our scheduler's records, which the provider has not.
+        yield "- Please test this hardware, and repair or replace it."

@@ -4,12 +4,16 @@ import os
 import sys
 import time
 
+import pytest
+
 from flopledger.simulator.example import write_example
 
 from agent_support import agent_once
 from live import Service, events_request, line_records, logs_request
 from samples import megatron, ras_snapshot
 from support import T0, blamed, only_job, write
+
+pytestmark = pytest.mark.system
 
 
 def running(job, start_s, **more):

@@ -18,6 +18,8 @@ from flopledger.sql.store import open_store
 
 from support import T0, event, steps
 
+pytestmark = pytest.mark.system
+
 KINDS = ["submit", "start", "end", *["step"] * 6, "checkpoint", "restore", "eval", "data_wait"]
 STATES = [None, "COMPLETED", "FAILED", "PREEMPTED"]
 ACCOUNT = ["job_id", "attempt", "entry", "charged_to"]

@@ -53,7 +53,8 @@ def test_the_demo_finds_what_was_planted(demo):
     assert ledger == pytest.approx(true, abs=1)
 
 
-def test_the_text_leads_with_the_verdict_and_fits_a_screen(demo):
+def test_the_text_leads_with_the_verdict_and_fits_a_screen(demo, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
     lines = run("report", demo[0], "--tz", "UTC").stdout.splitlines()
     labels = [line[:11].strip() for line in lines if line[:1].strip()]
     assert labels[:6] == ["Job", "Verdict", "Losses", "Charged to", "Next step", "Ledger"]

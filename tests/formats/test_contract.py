@@ -77,6 +77,7 @@ def test_how_text_was_saved_does_not_matter(tmp_path, name, save):
     assert_same_facts(read(tmp_path, save(text))[2], read(tmp_path, text.encode())[2])
 
 
+@pytest.mark.system
 @each_sample
 def test_damage_gives_facts_or_an_input_error_and_nothing_else(tmp_path, name, data):
     chance = random.Random(name)

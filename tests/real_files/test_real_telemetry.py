@@ -4,7 +4,7 @@ import pytest
 
 from support import DATA, blamed, expected, has_note, needs_data, only_job, report, run
 
-pytestmark = needs_data
+pytestmark = [needs_data, pytest.mark.system]
 GPU = DATA / "gpu"
 HANGS = DATA / "stragglers" / "hangs"
 PAGE_FIELDS = {

@@ -2,7 +2,7 @@ import pytest
 
 from support import DATA, expected, has_note, needs_data, only_job, per_gpu, report
 
-pytestmark = needs_data
+pytestmark = [needs_data, pytest.mark.system]
 TRAINING = DATA / "training"
 
 

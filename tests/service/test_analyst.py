@@ -37,6 +37,8 @@ from samples import inspector_line, megatron, mllog
 from support import T0, event, steps, worked_example, write
 from trainer_samples import llmc
 
+pytestmark = pytest.mark.system
+
 TRAINERS = [found for found in FORMATS if found.parse_line]
 
 

@@ -20,7 +20,7 @@ from live import FLOPLEDGER, Service, events_request, line_records, logs_request
 from samples import megatron
 from support import T0, event, only_job, run, steps, write
 
-pytestmark = pytest.mark.embedded
+pytestmark = [pytest.mark.embedded, pytest.mark.system]
 
 
 @pytest.mark.parametrize(

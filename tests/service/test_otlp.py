@@ -21,6 +21,8 @@ from live import Service, events_request, line_records, logs_request, metrics_re
 from samples import TEXT_SAMPLES, inspector_line, megatron
 from support import T0, event, only_job, per_gpu, run, steps, worked_example, write, write_events
 
+pytestmark = pytest.mark.system
+
 WRITE, READ = "write-secret", "read-secret"
 UTIL = "DCGM_FI_DEV_GPU_UTIL"
 
