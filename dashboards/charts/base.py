@@ -71,7 +71,13 @@ def amount_axis(field: str, title: str | None, form: str = ",~r", **scale: objec
 
 def name_axis(field: str, title: str | None = None, **axis: object) -> Spec:
     """In the order of the rows."""
-    return {"field": field, "type": "nominal", "title": title, "sort": None, "axis": axis}
+    return {
+        "field": field,
+        "type": "nominal",
+        "title": title,
+        "sort": None,
+        "axis": {"labelFlush": False, **axis},
+    }
 
 
 def colours(field: str, named: Mapping[str, str], *, has_legend: bool = True) -> Spec:

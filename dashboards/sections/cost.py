@@ -77,7 +77,10 @@ def spend(views: Views, by: str, window: Window) -> Iterator[Block]:
         Column("Ledger", lambda row: share_bar({entry: row[entry] or 0 for entry in Entry})),
         figure_column("Goodput", "all_goodput", percent, NO_EVIDENCE),
         figure_column("Coverage", "all_coverage", percent),
-        figure_column("Idle GPU-hours", "idle", amount, NO_EVIDENCE),
+        # Only GPU counters show idleness, so a sum of none is no zero.
+        figure_column(
+            "Idle GPU-hours", "idle", lambda h: amount(h) if h else "none seen", NO_EVIDENCE
+        ),
         figure_column("Cost", "money", views.money, NO_PRICE),
         figure_column("Money lost", "lost_money", views.money, no_price),
         figure_column("Useful GPU-hour", "useful_price", views.money, no_price),
