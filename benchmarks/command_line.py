@@ -1,74 +1,61 @@
 """Time and peak memory of `flopledger --help` and of a report on one Megatron log.
 
-Each is shown beside a baseline from the same run: what Python and the libraries cost alone.
-Usage: python benchmarks/command_line.py [LOG]. With no LOG, a simulated one is used.
+Each is shown beside what Python and the libraries cost alone.
 """
 
-import os
-import statistics
-import subprocess
-import sys
+import json
 import tempfile
-import time
 from pathlib import Path
 
 from flopledger.simulator.megatron_log import MegatronLog
 
-REPEATS = 7
+from harness import FLOPLEDGER, Cost, Runs, alternate, check, parser, row, run, run_python
+
 STEPS = 2000
-FLOPLEDGER = str(Path(sys.executable).with_name("flopledger"))
+TIMERS_A_STEP = 10
 OPEN_ENGINE = "import polars, clickhouse_connect; clickhouse_connect.get_client(interface='chdb')"
 
 
-def measure(command: list[str]) -> tuple[float, float]:
-    """Seconds, and peak resident megabytes."""
-    began_s = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{command} failed")
-    return time.perf_counter() - began_s, usage.ru_maxrss * 1024 / 1e6
-
-
-def compare(name: str, command: list[str], baseline_name: str, baseline: list[str]) -> None:
-    measure(command)  # fills the page cache
-    runs = [(measure(command), measure(baseline)) for _ in range(REPEATS)]
-    medians = []
-    for label, results in zip((name, baseline_name), zip(*runs, strict=True), strict=True):
-        seconds = sorted(result[0] for result in results)
-        peak_mb = max(result[1] for result in results)
-        medians.append((statistics.median(seconds), peak_mb))
-        spread = f"({seconds[0]:.2f} to {seconds[-1]:.2f})"
-        print(f"{label:32}{medians[-1][0]:6.2f} s {spread}{peak_mb:6.0f} MB")
-    ours, theirs = medians
-    print(f"{'ratio':32}{ours[0] / theirs[0]:6.2f}{ours[1] / theirs[1]:23.2f}\n")
-
-
-def simulated_log(path: Path) -> Path:
-    log = MegatronLog(batch=512, last_step=STEPS)
+def simulated_log(path: Path, steps: int) -> Path:
+    log = MegatronLog(batch=512, last_step=steps)
     log.launch(1_790_000_000, 64)
-    for step in range(1, STEPS + 1):
+    for step in range(1, steps + 1):
         log.step(step, 1_790_000_060.5 + 8 * step, 8)
-        for _ in range(10):
+        for _ in range(TIMERS_A_STEP):
             log.timer("forward-backward", 7.5)
     return log.write(path)
 
 
+def report(log: Path, steps: int) -> Cost:
+    cost, printed = run(FLOPLEDGER, "report", "--json", log)
+    check(json.loads(printed)["jobs"][0]["steps"] == steps, "the report lost steps")
+    return cost
+
+
+def show(work: str, ours: Runs, baseline_name: str, baseline: Runs) -> None:
+    row(
+        work,
+        ours,
+        peak_mb=ours.peak_mb,
+        baseline=f"{baseline_name}: {baseline}, {baseline.peak_mb:.0f} MB",
+        result=f"{ours.wall_s / baseline.wall_s:.1f} × the time",
+    )
+
+
 def main() -> None:
+    flags = parser(__doc__, repeats=5).parse_args()
+    ours, idle = alternate(
+        flags.repeats, lambda: run(FLOPLEDGER, "--help")[0], lambda: run_python("")[0]
+    )
+    show("`flopledger --help`", ours, "Python, doing nothing", idle)
+    steps = round(STEPS * flags.scale)
     with tempfile.TemporaryDirectory() as folder:
-        log = sys.argv[1] if sys.argv[1:] else str(simulated_log(Path(folder) / "train.log"))
-        compare(
-            "flopledger --help",
-            [FLOPLEDGER, "--help"],
-            "python, doing nothing",
-            [sys.executable, "-c", ""],
+        log = simulated_log(Path(folder) / "train.log", steps)
+        ours, empty = alternate(
+            flags.repeats, lambda: report(log, steps), lambda: run_python(OPEN_ENGINE)[0]
         )
-        compare(
-            "flopledger report LOG",
-            [FLOPLEDGER, "report", log],
-            "Polars and an empty engine",
-            [sys.executable, "-c", OPEN_ENGINE],
-        )
+    work = f"`report`, a Megatron log of {steps * (TIMERS_A_STEP + 1):,} lines"
+    show(work, ours, "Polars and an empty engine", empty)
 
 
 if __name__ == "__main__":
