@@ -23,7 +23,8 @@ from flopledger.core.results import JOBS, STEPS
 from flopledger.dashboards.comparison import render_comparison
 from flopledger.dashboards.document import plain
 from flopledger.sql.connection import public_name
-from flopledger.sql.store import Store, open_store, temporary_store
+from flopledger.sql.store import Store, open_store
+from flopledger.sql.temporary import temporary_store
 
 _Runs = tuple[pl.DataFrame, pl.DataFrame]
 """Jobs, and their steps."""

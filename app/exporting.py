@@ -16,7 +16,8 @@ from flopledger.dashboards.views import Views, Window
 from flopledger.dashboards.wording import printable
 from flopledger.ingest.parsing.times import LATEST_US
 from flopledger.sql.connection import public_name
-from flopledger.sql.store import open_store, temporary_store
+from flopledger.sql.store import open_store
+from flopledger.sql.temporary import temporary_store
 
 
 @contextmanager

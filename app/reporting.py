@@ -29,7 +29,8 @@ from flopledger.ingest.importer import FactSink, Input, import_paths
 from flopledger.ingest.remote import RemoteFacts
 from flopledger.sql.connection import public_name, running_service
 from flopledger.sql.publishing import drop_replaced_results
-from flopledger.sql.store import Store, open_store, temporary_store
+from flopledger.sql.store import Store, open_store
+from flopledger.sql.temporary import temporary_store
 from flopledger.sql.upkeep import roll_up
 
 _INPUT_KEYS = ("path", "format", "records", "skipped", "warnings")

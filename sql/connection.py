@@ -90,12 +90,18 @@ def clickhouse_errors(context: str) -> Iterator[None]:
 
 @contextmanager
 def connect(
-    location: str, *, create: bool, cluster: str | None = None, memory_mb: int | None = None
+    location: str,
+    *,
+    create: bool,
+    cluster: str | None = None,
+    memory_mb: int | None = None,
+    is_bare: bool = False,
 ) -> Iterator[Client]:
     """A client on the store's database, migrated to the current format.
 
     On a folder that `serve` holds, the client goes through its SQL port and can only read.
     `cluster` matters when the tables are made; `memory_mb` caps the embedded engine.
+    A database that `is_bare` is given no tables.
     """
     name = public_name(location)
     if cluster and not is_url(location):
@@ -116,7 +122,8 @@ def connect(
                 client.database = None
                 if not schema.use_database(client, database, create=create, cluster=cluster):
                     raise _no_store(name)
-                schema.migrate(client, name, cluster)
+                if not is_bare:
+                    schema.migrate(client, name, cluster)
         openings = _open_stores.setdefault(_key(location), [])
         openings.append(clients)
         stack.callback(openings.remove, clients)

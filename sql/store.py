@@ -1,6 +1,5 @@
 """Frames into and out of ClickHouse."""
 
-import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -170,12 +169,3 @@ def open_store(location: str, *, create: bool = False) -> Iterator[Store]:
     """`location` is a folder, or the URL of a ClickHouse server."""
     with connect(location, create=create) as client:
         yield Store(client)
-
-
-@contextmanager
-def temporary_store() -> Iterator[Store]:
-    with (
-        tempfile.TemporaryDirectory(prefix="flopledger-") as folder,
-        open_store(folder, create=True) as store,
-    ):
-        yield store

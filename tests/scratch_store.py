@@ -1,40 +1,34 @@
-"""One temporary store for each test process, emptied between commands.
-
-Making a store's tables is half the cost of a small `report`, and there are hundreds of those.
-"""
+"""One engine for the temporary stores of a test process, since starting one is slow."""
 
 import tempfile
 from contextlib import ExitStack, contextmanager
 
 from flopledger.sql import engine
-from flopledger.sql.store import open_store
-
-_FILLED = (
-    "SELECT name FROM system.tables WHERE database = currentDatabase() AND total_rows > 0 "
-    "AND engine != 'View' AND name != 'schema_migrations'"
-)
+from flopledger.sql.connection import DATABASE, connect
+from flopledger.sql.temporary import TemporaryStore
 
 
 class ScratchStore:
     def __init__(self):
-        self._held, self._store = ExitStack(), None
+        self._held, self._client = ExitStack(), None
         self._start_engine = engine.running
 
     @contextmanager
     def emptied(self):
-        if self._store is None:
+        if self._client is None:
             folder = self._held.enter_context(tempfile.TemporaryDirectory())
-            self._store = self._held.enter_context(open_store(folder, create=True))
-        for (name,) in self._store.frame(_FILLED).iter_rows():
-            self._store.command(f"TRUNCATE TABLE {name}")
-        yield self._store
+            self._client = self._held.enter_context(connect(folder, create=True, is_bare=True))
+        made = self._client.raw_query(f"SHOW TABLES FROM {DATABASE}", fmt="TSV").decode().split()
+        if made:
+            self._client.command(f"DROP TABLE {', '.join(made)} SYNC")
+        yield TemporaryStore(self._client)
 
     def make_way(self, *arguments):
         """A process has one engine, so any other store that opens closes this one."""
-        if self._store is not None:
+        if self._client is not None:
             self.close()
         return self._start_engine(*arguments)
 
     def close(self):
-        self._store = None
+        self._client = None
         self._held.close()
