@@ -6,6 +6,7 @@ import polars as pl
 
 from flopledger.analytics.findings import DIRECT, INDIRECT, WEAK, Finding, name_ranks
 from flopledger.analytics.sdk.launches import SdkLaunch
+from flopledger.analytics.stragglers.dump_sets import told_apart
 from flopledger.analytics.stragglers.hangs import find_hang
 from flopledger.core.facts import RECORDER_ENTRIES, RECORDER_GROUPS
 from flopledger.core.frames import US_PER_S, with_epoch_us
@@ -62,10 +63,11 @@ def _by_collectives(stalled: pl.DataFrame) -> Finding | None:
         return None
     # Only a few of a large group list its members.
     groups.sort(key=lambda group: -len(group["members"]))
-    finding = find_hang(
+    dumps = told_apart(
         with_epoch_us(RECORDER_GROUPS.from_rows(groups)),
         with_epoch_us(RECORDER_ENTRIES.from_rows(entries)),
     )
+    finding = find_hang(*dumps)
     # A rank with no report may only be late with it, which `_by_silence` can tell.
     return finding if finding and set(finding.ranks) & set(stalled["rank"]) else None
 

@@ -121,6 +121,8 @@ def _add_figures(case: Case, judged: list[Attribution]) -> None:
     took_s = needed_s = 0.0
     for found in judged:
         delay_s = sum(float(c.delay_s.sum()) for c in found.causes if c.delay_s is not None)
+        if found.trace and found.trace.is_blind and not found.causes:
+            continue
         if trace := found.trace:
             judged_s = float(trace.step_s.sum())
             own_s = judged_s * (trace.steps[-1] - trace.steps[0] + 1) / len(trace.steps)

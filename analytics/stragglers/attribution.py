@@ -51,6 +51,10 @@ _GRAPHS = (
     "Few collectives are recorded for so long a trace. Those replayed from a CUDA graph leave no "
     "record: run some steps without graphs, or take a PyTorch profiler trace."
 )
+_MIXED = (
+    "Each process drives several GPUs, and the Inspector's records do not say which one ran an "
+    "operation, so no rank can be judged. Run one process for each GPU."
+)
 _SPARSE_S = 60
 
 
@@ -74,6 +78,9 @@ def attribute_launch(
     if records.rows.is_empty() or len(records.processes) < 2 or 0 < marked_steps < MIN_STEPS:
         found.notes = [_TOO_FEW]
         return found
+    if launch.mixes_gpus:
+        found.notes = [_MIXED]
+        return found
     layout = infer_layout(records.rows, len(records.processes))
     if not launch.span_us:
         return _from_durations(found, records, layout)
@@ -87,6 +94,7 @@ def attribute_launch(
         is_sparse = span_s > _SPARSE_S * len(records.rows) / len(records.processes)
         found.notes = [_TOO_FEW, *[_GRAPHS] * is_sparse]
         return found
+    trace.records_all = launch.is_by_rank or bool(launch.collectives["is_p2p"].any())
     found = attribute(trace, places, pauses_us)
     found.span_us = launch.span_us
     if trace.trusts_clocks:

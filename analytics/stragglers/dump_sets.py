@@ -28,9 +28,27 @@ class DumpSet(NamedTuple):
         return self.entries.filter(~pl.col("is_p2p")).select("group", "seq").n_unique()
 
 
+def told_apart(groups: pl.DataFrame, entries: pl.DataFrame) -> DumpSet:
+    """Groups that were split from one parent can share a name, but each counts for itself."""
+    first = pl.col("members").list.first()
+    renamed = (
+        groups.filter(first.is_not_null())
+        .filter(first.n_unique().over("group") > 1)
+        .select("rank", "group", own=pl.format("{} of rank {}", "group", first))
+        .unique(["rank", "group"])
+    )
+    if renamed.is_empty():
+        return DumpSet(groups, entries)
+    return DumpSet._make(
+        rows.join(renamed, on=("rank", "group"), how="left", maintain_order="left")
+        .with_columns(group=pl.coalesce("own", "group"))
+        .drop("own")
+        for rows in (groups, entries)
+    )
+
+
 def members_of(groups: pl.DataFrame, entries: pl.DataFrame) -> dict[str, set[int]]:
     members: dict[str, set[int]] = defaultdict(set)
-    # Groups that were split from one parent can share a name, so no one dump lists them all.
     lists = groups.unique(["group", pl.col("members").list.first().alias("first")])
     for group, ranks in lists.select("group", "members").iter_rows():
         members[group].update(ranks)
@@ -89,4 +107,4 @@ def split_dump_sets(
         pl.col("stream").is_in(pl.Series(list(held.values()), dtype=pl.UInt64).implode())
         for _, held in sorted(sets, key=lambda item: item[0])
     )
-    return [DumpSet(groups.filter(one), entries.filter(one)) for one in chosen]
+    return [told_apart(groups.filter(one), entries.filter(one)) for one in chosen]

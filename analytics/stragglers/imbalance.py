@@ -34,12 +34,13 @@ def _evened(stage: Stage, work_s: Floats, kept: float, hides_waits: bool) -> Flo
         own_s = np.nanmean(stage.mates.split(work_s), axis=-1)[..., stage.mates.of]
     by_step = filled(ratio(work_s.mean(axis=(1, 2)), work_s.mean()), 1)
     mean_s = (by_step[:, None] * work_s.mean(axis=(0, 2)))[..., None]
+    off_s = own_s - mean_s
     if hides_waits:
         # Light groups' work includes their waiting, except where all set out together.
         first_s = own_s[:, np.argmax(stage.usual_s > stage.usual_s.mean() / 2)]
         shares = (ratio(s.mean(axis=1), s.max(axis=1)).mean() for s in (first_s, own_s.sum(axis=1)))
         mean_s = mean_s * np.fmin(ratio(*shares), 1)
-    even_s = filled(work_s * ratio(mean_s + kept * (own_s - mean_s), own_s), work_s)
+    even_s = filled(work_s * ratio(mean_s + kept * off_s, own_s), work_s)
     return np.where(stage.holds_experts[:, None], work_s, even_s)
 
 

@@ -40,6 +40,11 @@ class Launch:
         ).row(0)
         return int(max(processes, widest))
 
+    @property
+    def mixes_gpus(self) -> bool:
+        """A process's records are of several GPUs, and do not say which."""
+        return max(_held_ranks(self.collectives, ("process",)), default=1) > 1
+
     def global_ranks(self) -> dict[str, int]:
         """Each process's rank in the first communicator that spans the launch, if one does."""
         if self.is_by_rank:
@@ -51,7 +56,7 @@ class Launch:
 
 def split_launches(collectives: pl.DataFrame) -> list[Launch]:
     """Communicators belong together when they share a process, or ran at the same time."""
-    collectives = collectives.with_columns(process=pl.format("{} pid {}", "host", "pid"))
+    collectives = collectives.with_columns(process=_process_name(collectives))
     island = linked_comms(collectives)
     spans = (
         collectives.group_by(island=pl.col("comm").replace_strict(island))
@@ -63,6 +68,22 @@ def split_launches(collectives: pl.DataFrame) -> list[Launch]:
     launch = pl.col("comm").replace_strict({comm: launch_of[i] for comm, i in island.items()})
     parts = collectives.with_columns(launch=launch).partition_by("launch", as_dict=True)
     return [Launch(run) for key in sorted(parts) for run in _split_restarts(parts[key])]
+
+
+def _process_name(collectives: pl.DataFrame) -> pl.Expr:
+    """A process that drives several GPUs, as in JAX, is one for each where they can be told apart:
+    where all of them are in each of its communicators."""
+    name = pl.format("{} pid {}", "host", "pid")
+    held = _held_ranks(collectives)
+    if len(held) > 1 or held == {1}:
+        return name
+    return pl.format("{} {}", name, pl.col("comm_rank").rank("dense").over("host", "pid", "comm"))
+
+
+def _held_ranks(collectives: pl.DataFrame, key: tuple[str, ...] = ("host", "pid")) -> set[int]:
+    """How many ranks of a communicator one process has. The others are launched alike."""
+    own = collectives.filter(pl.col(name) == pl.col(name).first() for name in key)
+    return set(own.group_by("comm").agg(pl.col("comm_rank").n_unique())["comm_rank"])
 
 
 def _split_restarts(records: pl.DataFrame) -> list[pl.DataFrame]:

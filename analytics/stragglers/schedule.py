@@ -113,10 +113,14 @@ def summed_saving(
         ]
         for world in (before, after)
     )
-    if any(stage.hides_waits for stage in stages):
+    if any(stage.hides_gathers for stage in stages):
         # The others' work includes their waiting, which would shrink too.
         floors_s = map(_with_luck, stages, after.work_s, is_s)
         saved_s = latest([was - now for was, now in zip(was_s, floors_s, strict=True)]).clip(0)
+    elif any(stage.hides_waits for stage in stages):
+        # Work is then a whole pipeline's time, and the other pipelines show how low that can go.
+        by_stage = zip(was_s, is_s, strict=True)
+        saved_s = np.max([was.max(axis=1) - now.max(axis=1) for was, now in by_stage], axis=0)
     else:
         saved_s = latest(was_s) - latest(is_s)
     by_role: dict[str, dict[int, Floats]] = {}

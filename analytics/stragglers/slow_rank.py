@@ -54,6 +54,10 @@ NOBODY = "No rank is persistently slower than its peers in the traces."
 BLURRED = "The traces single out no slow rank, but are too few or too noisy to rule one out."
 _PEERLESS = "Some ranks have no traced peer that does the same work, so they cannot be judged."
 _SLOW_ADVICE = "Check the GPU's clocks and temperature, and what else runs on its host."
+_FIRST_ADVICE = (
+    "Rank 0 often logs or saves for the whole job, so look at what only it does before checking "
+    "its GPU's clocks and temperature."
+)
 _NARROW_ADVICE = (
     "The time goes in one part of the step, so look at what that process does there (loading "
     "data, logging, a busy CPU) before suspecting its GPU."
@@ -102,8 +106,7 @@ def find_slow_ranks(trace: Trace, world: World) -> Verdict:
         suspects = [suspect for suspect in suspects if suspect.proc not in in_lockstep]
         notes.append(_WHOLE_GROUP)
     if not suspects:
-        is_blind = any(stage.hides_waits and stage.mates is None for stage in trace.stages)
-        is_clear = not is_blind and all(
+        is_clear = not trace.is_blind and all(
             min(_least_visible(view) for view in own if view is not None) < 0.06 for own in views
         )
         return Verdict([], world, tuple(dict.fromkeys(notes)) or (NOBODY if is_clear else BLURRED,))
@@ -286,6 +289,12 @@ def _cause(trace: Trace, group: list[_Suspect]) -> Cause:
     is_in_one_place = (
         not worst.is_broad and material_slots(stage, trace.usual_step_s).sum() >= _MANY_SLOTS
     )
+    # With few stretches of work, the first rank's chores cannot be told from a slow GPU.
+    has_chores = (
+        material_slots(stage, trace.usual_step_s).sum() < _MANY_SLOTS
+        and [trace.processes["rank"][suspect.proc] for suspect in group] == [0]
+        and not worst.is_drifting
+    )
     is_whole_group = stage.mates is not None and len(group) >= stage.mates.sizes.max()
     is_plain = not (trace.trusts_clocks or stage.overlaps or is_whole_group)
     return Cause(
@@ -295,7 +304,7 @@ def _cause(trace: Trace, group: list[_Suspect]) -> Cause:
         max(suspect.stretch.last for suspect in group),
         procs=sorted(suspect.proc for suspect in group),
         what=what,
-        advice=_NARROW_ADVICE if is_in_one_place else _SLOW_ADVICE,
-        suspects_hardware=not is_in_one_place,
+        advice=_NARROW_ADVICE if is_in_one_place else _FIRST_ADVICE if has_chores else _SLOW_ADVICE,
+        suspects_hardware=not (is_in_one_place or has_chores),
         evidence=evidence,
     )

@@ -17,7 +17,7 @@ from flopledger.analytics.stragglers.robust import (
     median_of_others,
     quantile,
 )
-from flopledger.analytics.stragglers.trace import Trace, World
+from flopledger.analytics.stragglers.trace import Stage, Trace, World
 
 _MIN_EVENTS = 3
 # Shorter ones are the operating system's.
@@ -33,6 +33,10 @@ _MIN_COST, _MIN_COST_OF_ONE_RANK = 0.02, 0.003
 _SCHEDULED = (
     "Some steps are longer at a fixed interval, on the first rank or on all, as when a checkpoint "
     "is written. Nobody is blamed for that."
+)
+_LOCKSTEP = (
+    "Several ranks pause together, so they may meet in operations that are not recorded, and any "
+    "one of them may be the source."
 )
 _PAUSE_ADVICE = (
     "Look for garbage collection, logging or a slow data loader in that process, and for other "
@@ -60,6 +64,8 @@ class _Spikes(NamedTuple):
     with_mates: Flags
     with_stage: Flags
     """Half of the stage or more has one of a like size in that step."""
+    is_passed_on: Flags
+    """It may be a wait for another replica, which is not recorded."""
 
     def where(self, chosen: Flags) -> "_Spikes":
         return _Spikes._make(column[chosen] for column in self)
@@ -73,13 +79,14 @@ def find_spikes(trace: Trace, world: World, is_explained: Flags) -> Verdict:
     causes: list[Cause] = []
     notes = []
 
-    def charge(found: list[Cause], own: list[_Spikes], least_share: float) -> None:
+    def charge(found: list[Cause], own: list[_Spikes], *, has_culprits: bool = False) -> None:
         nonlocal world
-        fixed = _without(world, own)
+        waits = spikes.is_passed_on & ~is_culprits & np.isin(spikes.step, spikes.step[is_culprits])
+        fixed = _without(world, [*own, spikes.where(waits & has_culprits)])
         delay_s = np.maximum(trace.saving(world, fixed), 0)
-        if found[0].procs:
+        if has_culprits:
             delay_s += _unseen_s(trace, own)
-        if share_of_time(trace, delay_s) >= least_share:
+        if share_of_time(trace, delay_s) >= (_MIN_COST_OF_ONE_RANK if has_culprits else _MIN_COST):
             share_out(found, [_by_step_s(trace, one) + 1e-9 for one in own], delay_s)
             causes.extend(found)
             world = fixed
@@ -94,12 +101,12 @@ def find_spikes(trace: Trace, world: World, is_explained: Flags) -> Verdict:
     if culprits and is_writer and _is_periodic(trace, spikes.where(is_culprits)):
         notes.append(_SCHEDULED)
     elif culprits:
-        hosts = trace.hosts
+        hosts, victims = trace.hosts, _in_lockstep(trace, spikes.where(is_culprits))
         names = np.array([host or str(proc) for proc, host in enumerate(hosts)])[spikes.proc]
         own = [
             spikes.where(is_culprits & (names == name)) for name in np.unique(names[is_culprits])
         ]
-        charge([_pauses(trace, one) for one in own], own, _MIN_COST_OF_ONE_RANK)
+        charge([_pauses(trace, one, victims) for one in own], own, has_culprits=True)
     rest = spikes.where(~is_culprits & spikes.is_plain & (spikes.excess_s >= _MIN_PAUSE_S))
     if any(stage.hides_waits for stage in trace.stages):
         # The others stood still too, waiting for it.
@@ -114,9 +121,9 @@ def find_spikes(trace: Trace, world: World, is_explained: Flags) -> Verdict:
         if is_shared and not in_first_stage and _is_periodic(trace, rest):
             notes.append(_SCHEDULED)
         elif _is_for_data(trace, rest, is_shared):
-            charge([_data_stall(trace, rest)], [rest], _MIN_COST)
+            charge([_data_stall(trace, rest)], [rest])
         elif not is_shared and (trace.shows_pipeline or len(trace.stages) == 1):
-            charge([_scattered(trace, rest)], [rest], _MIN_COST)
+            charge([_scattered(trace, rest)], [rest])
     return Verdict(causes, world, tuple(dict.fromkeys(notes)))
 
 
@@ -148,6 +155,7 @@ def _in_stage(trace: Trace, at: int, work_s: Floats) -> _Spikes:
     with_stage = filled(median_of_others(sizes_s), 0) > sizes_s / 3
     if stage.hides_waits and stage.mates is not None:
         with_stage = with_stage & with_mates
+    is_passed_on = _passed_on(stage, np.where(is_spike, slot, np.nan))
     step, member = np.nonzero(is_spike)
     return _Spikes(
         np.full(len(step), at),
@@ -157,10 +165,21 @@ def _in_stage(trace: Trace, at: int, work_s: Floats) -> _Spikes:
         stage.members[member],
         top_s[is_spike],
         is_plain[is_spike],
-        stage.loads_data[slot[is_spike]],
+        stage.loads_data[slot[is_spike]] & (with_mates | ~is_passed_on)[is_spike],
         with_mates[is_spike],
         with_stage[is_spike],
+        is_passed_on[is_spike],
     )
+
+
+def _passed_on(stage: Stage, slot: Floats) -> Flags:
+    """Where gathers hide waiting, a pause is a rank's own only if no replica's comes as early."""
+    is_passed_on = np.zeros(slot.shape, bool)
+    for groups in stage.replicas if stage.hides_gathers else ():
+        is_first = slot == groups.lowest(slot)[:, groups.of]
+        firsts = np.nansum(groups.split(is_first.astype(float)), axis=-1)[:, groups.of]
+        is_passed_on |= ~is_first | (firsts > 1)
+    return is_passed_on
 
 
 def _stands_out(excess_s: Floats, slot: Ints, top_s: Floats, noise_s: Floats) -> Flags:
@@ -182,6 +201,7 @@ def _culprits(trace: Trace, spikes: _Spikes) -> list[int]:
     is_own = np.where(
         hides, has_mates & ~spikes.with_mates, ~(spikes.with_mates & spikes.loads_data)
     )
+    is_own &= ~spikes.is_passed_on
     processes = sum(len(stage.members) for stage in trace.stages)
     procs, counts = np.unique(spikes.proc[is_own], return_counts=True)
     culprits = []
@@ -194,6 +214,16 @@ def _culprits(trace: Trace, spikes: _Spikes) -> list[int]:
         if luck <= (0.02 if own >= 0.8 * every else 1e-3):
             culprits.append(proc)
     return culprits
+
+
+def _in_lockstep(trace: Trace, spikes: _Spikes) -> set[int]:
+    """Processes that pause in the same steps as another: one may wait for the other unrecorded, as
+    in an all-to-all before NCCL 2.30."""
+    procs, column = np.unique(spikes.proc, return_inverse=True)
+    paused = np.zeros((len(trace.steps), len(procs)), np.float32)
+    paused[spikes.step, column] = 1
+    together = paused.T @ paused - np.diag(paused.sum(axis=0))
+    return set(procs[together.max(axis=1) > paused.sum(axis=0) * 0.6].tolist())
 
 
 def _least_s(sizes_s: Floats) -> float:
@@ -269,13 +299,15 @@ def _tally(trace: Trace, spikes: _Spikes) -> str:
     )
 
 
-def _pauses(trace: Trace, spikes: _Spikes) -> Cause:
-    return Cause(
+def _pauses(trace: Trace, spikes: _Spikes, in_lockstep: set[int]) -> Cause:
+    """`spikes` are those of one host."""
+    procs = np.unique(spikes.proc).tolist()
+    cause = Cause(
         "pauses",
         INDIRECT if trace.trusts_clocks else DIRECT,
         0,
         len(trace.steps),
-        procs=np.unique(spikes.proc).tolist(),
+        procs=procs,
         what=f"pausing {_tally(trace, spikes)}",
         advice=_PAUSE_ADVICE,
         evidence=[
@@ -283,6 +315,18 @@ def _pauses(trace: Trace, spikes: _Spikes) -> Cause:
             "s, and like ranks have too few for this to be chance."
         ],
     )
+    host = trace.hosts[procs[0]]
+    is_whole_host = len(procs) == np.sum(trace.hosts == host) > 1
+    # Tensor groups record their meetings, and a source that knows ranks records them all.
+    may_hide = trace.stages[spikes.stage[0]].mates is None and not trace.records_all
+    if may_hide and in_lockstep.issuperset(procs) and not is_whole_host:
+        cause.procs, cause.confidence = [], INDIRECT
+        cause.evidence.append(_LOCKSTEP)
+        if host and set(trace.hosts[list(in_lockstep)]) == {host}:
+            cause.hosts = [host]
+        else:
+            cause.what = f"A group of ranks is {cause.what}"
+    return cause
 
 
 def _scattered(trace: Trace, spikes: _Spikes) -> Cause:
@@ -302,7 +346,6 @@ def _scattered(trace: Trace, spikes: _Spikes) -> Cause:
 
 
 def _data_stall(trace: Trace, spikes: _Spikes) -> Cause:
-    # With one stretch of work a step, a busy CPU looks the same.
     is_one_slot = material_slots(trace.stages[0], trace.usual_step_s).sum() < 2
     return Cause(
         "data_stall",
@@ -313,6 +356,7 @@ def _data_stall(trace: Trace, spikes: _Spikes) -> Cause:
         advice=_DATA_ADVICE,
         evidence=[
             f"It befalls {len(np.unique(spikes.proc)):,} ranks, and the rest of their step is "
-            "no longer than usual. Timing the loader would confirm it."
+            "no longer than usual. Timing the loader would confirm it.",
+            *["With one stretch of work a step, a busy host looks the same."] * bool(is_one_slot),
         ],
     )

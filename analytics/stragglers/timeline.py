@@ -59,6 +59,7 @@ def read_program(folded: Folded, layout: Layout, number: int) -> Program:
     work_s = _gaps(folded, end_s, kernels, passes, tolerance_s, is_data_only)
     before = [roles[kernel[0]] for kernel in kernels[-1:] + kernels[:-1]]
     fetches = (Role.DATA, Role.OTHER, *([Role.PIPELINE] if number == 0 else []))
+    passing = {slot.op for slot, goes_on in zip(folded.slots, passes, strict=True) if goes_on}
 
     def groups(role: Role) -> list[Groups]:
         kinds = layout.kinds_of(number, role)
@@ -81,12 +82,8 @@ def read_program(folded: Folded, layout: Layout, number: int) -> Program:
         ),
         mates=next(iter(groups(Role.TENSOR)), None),
         replicas=groups(Role.DATA),
-        hides_waits=layout.hides_pipeline
-        or any(
-            slot.op in ("Recv", "AllGather")
-            for slot, goes_on in zip(folded.slots, passes, strict=True)
-            if goes_on
-        ),
+        hides_waits=layout.hides_pipeline or bool(passing & {"Recv", "AllGather"}),
+        hides_gathers="AllGather" in passing,
     )
     is_hidden = _undo_overlap(folded, stage, tolerance_s, material_s) if is_data_only else passes
     return Program(kernels, passes, is_hidden, stage)

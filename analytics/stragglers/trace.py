@@ -45,6 +45,8 @@ class Stage:
     """Each way in which the members form data-parallel groups."""
     hides_waits: bool = False
     """Some waiting is not recorded, and is counted in `work_s`."""
+    hides_gathers: bool = False
+    """That waiting is for other replicas, so one that is late lengthens the work of all."""
     overlaps: bool = False
     """Transfers run beside compute, so `work_s` is partly inferred."""
 
@@ -121,6 +123,8 @@ class Trace:
     is_exact: bool = True
     """Savings come from a replay of every operation, which matched the real step times."""
     trusts_clocks: bool = False
+    records_all: bool = True
+    """Its source leaves out no kind of operation, as the Inspector's early versions do."""
     ideal_slowdown: float | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -146,6 +150,11 @@ class Trace:
         """Each process's GPU, or else its place on its host: launchers deal them out in order."""
         seat = pl.coalesce("gpu_index", pl.int_range(pl.len()).over("host"))
         return self.processes.select(seat).to_series().to_numpy()
+
+    @property
+    def is_blind(self) -> bool:
+        """Unrecorded waiting looks like work, and no tensor group tells the two apart."""
+        return any(stage.hides_waits and stage.mates is None for stage in self.stages)
 
     @cached_property
     def usual_step_s(self) -> float:

@@ -13,7 +13,7 @@ from flopledger.analytics.findings import DIRECT, INDIRECT, WEAK, Finding, name_
 from flopledger.core.operations import RECV, ROOTED, SAME_INPUT, SEND, nccl_name
 
 MAX_EVIDENCE = 8
-CHECK_THE_PROGRAM = (
+_CHECK_THE_PROGRAM = (
     "Every member of a group must call the same operations, in one order and with the same sizes: "
     "look for a branch that depends on the rank or its data. TORCH_DISTRIBUTED_DEBUG=DETAIL checks "
     "each call."
@@ -58,6 +58,8 @@ class Waits:
     labels: dict[str, str] = field(default_factory=dict)
     most_silent: float = 0.5
     """When more than this share of a group is not known, the sources are merely incomplete."""
+    hides_groups: bool = False
+    """A rank with nothing pending may be waiting in a group that the source does not tell of."""
 
     def describe(self, op: Operation) -> str:
         group = self.labels.get(op.group, f"group {op.group}")
@@ -122,6 +124,8 @@ def _stuck(waits: Waits) -> dict[int, str]:
 def _absent(waits: Waits) -> dict[int, str]:
     """Ranks with nothing pending while a peer waits for them: their process stopped."""
     idle = waits.known - waits.pending.keys()
+    if waits.hides_groups and len(idle) > 1:
+        return {}
     blamed: dict[int, str] = {}
     for op in waits.distinct(_every_pending(waits)):
         for rank in (idle & waits.partners(op)) - blamed.keys():
@@ -154,17 +158,22 @@ def _mismatch(waits: Waits) -> Hang | None:
         evidence[group] = f"As operation {seq} of {label}, " + (
             "; ".join(_called(side) for side in sides[:MAX_EVIDENCE]) + "."
         )
-    if not evidence:
-        return None
-    ranks = sorted(blamed)
+    return mismatched(sorted(blamed), list(evidence.values())) if evidence else None
+
+
+def mismatched(ranks: list[int], evidence: list[str]) -> Hang:
     who = f"{name_ranks(ranks)} did not call what its group did" if ranks else "ranks disagree"
+    return of_the_program(f"on mismatched operations: {who}", DIRECT, ranks, evidence)
+
+
+def of_the_program(how: str, confidence: float, ranks: list[int], evidence: list[str]) -> Hang:
     return Hang(
         kind="hang",
-        summary=f"The job hung on mismatched operations: {who}.",
-        action=CHECK_THE_PROGRAM,
-        confidence=DIRECT,
+        summary=f"The job hung {how}.",
+        action=_CHECK_THE_PROGRAM,
+        confidence=confidence,
         ranks=ranks,
-        evidence=list(evidence.values())[:MAX_EVIDENCE],
+        evidence=evidence[:MAX_EVIDENCE],
         is_the_programs=True,
     )
 
@@ -210,15 +219,8 @@ def _cycle(waits: Waits) -> Hang | None:
     fewest, *others = sorted(held.values(), key=len)
     ranks = fewest if others and len(fewest) < len(others[0]) else []
     who = f"; {name_ranks(ranks)} took them in another order than the rest" if ranks else ""
-    return Hang(
-        kind="hang",
-        summary=f"The job hung in a wait cycle of {len(keys)} operations{who}.",
-        action=CHECK_THE_PROGRAM,
-        confidence=INDIRECT,
-        ranks=ranks,
-        evidence=evidence[:MAX_EVIDENCE],
-        is_the_programs=True,
-    )
+    how = f"in a wait cycle of {len(keys)} operations{who}"
+    return of_the_program(how, INDIRECT, ranks, evidence)
 
 
 def _is_one_way(op: Operation) -> bool:

@@ -12,8 +12,14 @@ from typing import NamedTuple
 
 import polars as pl
 
-from flopledger.analytics.findings import DIRECT, WEAK, name_ranks
-from flopledger.analytics.stragglers.waits import CHECK_THE_PROGRAM, MAX_EVIDENCE, Hang, blaming
+from flopledger.analytics.findings import DIRECT, WEAK
+from flopledger.analytics.stragglers.waits import (
+    MAX_EVIDENCE,
+    Hang,
+    blaming,
+    mismatched,
+    of_the_program,
+)
 from flopledger.core.traces import UNLISTED
 
 _FAILED_STATES = {
@@ -110,17 +116,9 @@ class Counts:
         has_majority = sides[0][1] * 2 > len(members)
         odd = [member for member in members if has_majority and member.counts != sides[0][0]]
         ranks = sorted(self._rank_of[m.process] for m in odd if m.process in self._rank_of)
-        who = f"{name_ranks(ranks)} did not call what its group did" if ranks else "ranks disagree"
         launched = "; ".join(f"{n} launched {counts}" for counts, n in sides[:MAX_EVIDENCE])
-        return Hang(
-            kind="hang",
-            summary=f"The job hung on mismatched operations: {who}.",
-            action=CHECK_THE_PROGRAM,
-            confidence=DIRECT,
-            ranks=ranks,
-            evidence=[f"Of the ranks of communicator {_short(members[0].comm)}, {launched}."],
-            is_the_programs=True,
-        )
+        comm = _short(members[0].comm)
+        return mismatched(ranks, [f"Of the ranks of communicator {comm}, {launched}."])
 
     def _cycle(
         self, behind: dict[Hashable, list[tuple[Member, int]]], waits_in: dict[Hashable, set[str]]
@@ -136,18 +134,13 @@ class Counts:
             comms = error.args[1][::-1]
         else:
             return _undecided("every rank that is behind waits in another communicator")
-        return Hang(
-            kind="hang",
-            summary=f"The job hung in a wait cycle of {len(comms) - 1} communicators.",
-            action=CHECK_THE_PROGRAM,
-            confidence=DIRECT,
-            evidence=[
-                f"{self._name(needs[comm][following])} is awaited in communicator {_short(comm)}, "
-                f"and waits in {_short(following)}."
-                for comm, following in pairwise(comms[:MAX_EVIDENCE])
-            ],
-            is_the_programs=True,
-        )
+        evidence = [
+            f"{self._name(needs[comm][following])} is awaited in communicator {_short(comm)}, "
+            f"and waits in {_short(following)}."
+            for comm, following in pairwise(comms[:MAX_EVIDENCE])
+        ]
+        how = f"in a wait cycle of {len(comms) - 1} communicators"
+        return of_the_program(how, DIRECT, [], evidence)
 
     def _name(self, member: Member) -> str:
         rank = self._rank_of.get(member.process)

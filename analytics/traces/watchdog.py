@@ -150,6 +150,7 @@ def _waits(lines: list[Line], world: int | None) -> Waits:
         passed=passed,
         labels=labels,
         most_silent=_MOST_SILENT,
+        hides_groups=any(ranks != everyone for ranks in members.values()),
     )
 
 

@@ -2,13 +2,14 @@
 
 import math
 import re
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from flopledger.core.errors import InputError
 from flopledger.core.facts import RECORDER_ENTRIES, RECORDER_GROUPS
 from flopledger.core.frames import Frames
-from flopledger.core.operations import P2P, RECV, element_bytes, nccl_name
+from flopledger.core.operations import BATCH, P2P, RECV, element_bytes, nccl_name
 from flopledger.ingest.parsing.plain_pickle import load_plain
 from flopledger.ingest.parsing.times import checked_us
 from flopledger.ingest.parsing.values import MAX_COUNT, amount, count, is_json_with, json_object
@@ -20,6 +21,8 @@ _NAMED_RANK = re.compile(r"rank[-_]?(\d{1,7})(?!\d)", re.IGNORECASE)
 _ENDPOINTS = re.compile(r"\d+(?:->|<-)(\d+)")
 _PICKLE_STARTS = tuple(b"\x80" + bytes([protocol]) for protocol in range(2, 6))
 _LIBRARY_FRAME = re.compile(r"[/\\]torch[/\\]|^torch/|^<|^\?\?")
+_DEFAULT_GROUP = "0"
+_MAX_RANKS = 2**22
 _MAX_TEXT_CHARS = 300
 _MAX_STACK_CHARS = 20_000
 
@@ -70,13 +73,15 @@ def frames(
         listed = dump.get("entries") or []
         first = count(listed[0].get("record_id", 0), "record_id") if listed else 0
         entries = [
-            _entry(entry, members) | {"rank": rank, "record": record}
+            _entry(entry, rank, members) | {"rank": rank, "record": record}
             for record, entry in enumerate(listed, first)
         ]
+        numbers = [int(entry.get("record_id", n)) for n, entry in enumerate(listed)]
     except KeyError as error:
         raise InputError(f"not a whole Flight Recorder dump: it has no {error}") from None
     except (TypeError, AttributeError, IndexError, ValueError, OverflowError) as error:
         raise InputError(f"not a Flight Recorder dump of a known layout: {error}") from None
+    _finish_unclosed(entries, numbers)
     _finish_overtaken(entries)
     # A frozen rank's dump has no entries, and must still show that the rank was dumped.
     groups = groups or [{"group": "", "description": "", "members": []}]
@@ -93,16 +98,24 @@ def _group(name: Any, config: Any) -> Fact:
     return {"group": str(name), "description": str(config.get("desc", "")), "members": members}
 
 
-def _entry(entry: Any, members: dict[str, list[int]]) -> Fact:
-    group = str(entry["process_group"][0] if "process_group" in entry else entry["pg_id"])
+def _group_of(entry: Any, rank: int) -> str:
+    if "process_group" in entry:
+        return str(entry["process_group"][0])
+    # Each process numbers its own groups, so only the first is the same one everywhere.
+    return f"{entry['pg_id']} of rank {rank}" if entry["pg_id"] else _DEFAULT_GROUP
+
+
+def _entry(entry: Any, rank: int, members: dict[str, list[int]]) -> Fact:
+    group = _group_of(entry, rank)
     backend, _, call = str(entry["profiling_name"]).rpartition(":")
     op, _, endpoints = call.partition(" ")
     is_p2p = bool(entry.get("is_p2p", nccl_name(op) in P2P))
     sequence = "p2p_seq_id" if is_p2p else "collective_seq_id"
     peer = None
     if match := _ENDPOINTS.search(endpoints):
-        ranks = members.get(group)
-        peer = ranks[int(match[1])] if ranks and int(match[1]) < len(ranks) else None
+        # Some versions list no members for the default group.
+        ranks = members.get(group) or (range(_MAX_RANKS) if group == _DEFAULT_GROUP else ())
+        peer = ranks[int(match[1])] if int(match[1]) < len(ranks) else None
     end_ns, retired = entry.get("time_discovered_completed_ns"), bool(entry.get("retired"))
     # As in the Inspector's records, one rank's share of a gather or a scatter.
     side = "output" if nccl_name(op) in ("ReduceScatter", RECV) else "input"
@@ -146,13 +159,47 @@ def _caller(stack: Any) -> str | None:
     return own and f"{own['name']} ({own['filename']}:{own['line']})"[-_MAX_TEXT_CHARS:]
 
 
+def _finish_unclosed(entries: list[Fact], numbers: list[int]) -> None:
+    """A dump of unfinished entries keeps a finished batch's members, without what closed it."""
+    held = set(numbers)
+    if not held or len(held) == max(held) - min(held) + 1:
+        return
+    pairs = zip(entries, numbers, strict=True)
+    for (_, _, is_p2p), run in groupby(
+        pairs, lambda p: (p[0]["group"], p[0]["seq"], p[0]["is_p2p"])
+    ):
+        batch = list(run)
+        last, number = batch[-1]
+        if is_p2p and len(batch) > 1 and nccl_name(last["op"]) != BATCH and number + 1 not in held:
+            for entry, _ in batch:
+                entry["finished"] = True
+
+
 def _finish_overtaken(entries: list[Fact]) -> None:
-    """The members of a batch are never marked, but NCCL finishes a group's operations in order."""
-    advanced = set()
+    """The members of a batch are never marked, but NCCL finishes a stream's operations in order.
+
+    A group has one stream, and one more for each peer of a send or receive outside a batch.
+    """
+    advanced, miscounted = set(), set()
+    closers: dict[str, Fact] = {}
+    batch_seqs: dict[str, int] = {}
     for entry in reversed(entries):
+        group, peer = entry["group"], entry["peer"]
+        if nccl_name(entry["op"]) == BATCH:
+            closers[group] = entry
+            batch_seqs.pop(group, None)
+        elif entry["is_p2p"] and group in closers:
+            if batch_seqs.setdefault(group, entry["seq"]) == entry["seq"]:
+                peer = None
+                miscounted |= set() if closers[group]["is_p2p"] else {group}
+        else:
+            closers.pop(group, None)
         if entry["finished"] and entry["backend"] != "gloo":
-            advanced.add(entry["group"])
-        entry["finished"] |= entry["group"] in advanced
+            advanced.add((group, peer))
+        entry["finished"] |= (group, peer) in advanced
+    # Some versions count a batch as a collective, and then no two ranks' numbers agree.
+    for entry in entries:
+        entry["is_p2p"] |= entry["group"] in miscounted
 
 
 FORMAT = Format("flight_recorder", recognises, read)

@@ -183,6 +183,42 @@ def test_a_finished_job_has_no_hang_though_batched_sends_are_never_marked(judge)
     assert has_note(job, "no unfinished operation")
 
 
+def test_groups_that_share_a_name_are_not_compared(tmp_path):
+    ahead = [done(50, "tp"), waiting(9)]
+    for rank, own in enumerate([ahead, ahead, [done(7, "tp"), waiting(8, "tp")], [done(7, "tp")]]):
+        write_dump(tmp_path / f"trace_{rank}", WORLD | {"tp": sorted([rank, rank ^ 1])}, own)
+    assert blamed(analysed(tmp_path), "hang") == [3]
+
+
+def test_numbers_of_groups_that_have_no_name_are_each_processs_own(judge):
+    def numbered(entry):
+        return {key: one for key, one in entry.items() if key != "process_group"} | {"pg_id": 1}
+
+    entries = {rank: [numbered(waiting(5 if rank else 3))] for rank in range(4)}
+    assert blamed(judge(entries, groups={}), "hang") == []
+
+
+def test_a_finished_send_does_not_finish_a_receive_from_another_peer(judge):
+    sent = p2p("send 1->2", 2) | {"state": "completed", "retired": True}
+    entries = {0: [], 1: [p2p("recv 1<-0"), sent], 2: [p2p("recv 2<-1")], 3: [p2p("recv 3<-2")]}
+    assert blamed(judge(entries, groups={"0": []} | {"x": range(4)}), "hang") == [0]
+
+
+def test_batches_that_are_counted_as_collectives_differ_by_stage(judge):
+    def stage(rank, batches):
+        return [p2p(f"recv {rank}<-{rank - 1}"), waiting(batches, op="coalesced")]
+
+    entries = {0: [done(1)], 1: stage(1, 20), 2: stage(2, 20), 3: stage(3, 10)}
+    assert blamed(judge(entries), "hang") == [0]
+
+
+def test_a_dump_of_unfinished_entries_keeps_the_members_of_finished_batches():
+    stale = [p2p(call, 4) | {"record_id": n} for n, call in enumerate(["send 1->0", "recv 1<-0"])]
+    dump = {"pg_config": {}, "entries": [*stale, p2p("recv 1<-0", 5) | {"record_id": 3}]}
+    _, entries = flight_recorder.frames(dump, 1).values()
+    assert entries["finished"].to_list() == [True, True, False]
+
+
 def gloo(seq, retired=True):
     return waiting(seq) | {"profiling_name": "gloo:all_reduce", "retired": retired}
 

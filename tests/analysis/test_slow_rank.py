@@ -2,10 +2,13 @@
 
 import random
 
+import polars as pl
 import pytest
 
+from flopledger.core.facts import COLLECTIVES
+
 from support import T0, blamed, has_note
-from toy_ranks import Layout, Ranks, judge_operations, kinds
+from toy_ranks import Layout, Ranks, analysed, judge_operations, kinds, records
 
 DATA_PARALLEL, TWO_AXES, THREE_AXES = Layout(1, 8), Layout(4, 4), Layout(2, 4, 3)
 
@@ -152,3 +155,19 @@ def test_a_restart_under_the_same_hosts_and_pids_is_another_attempt():
     ]
     job = judge(first)
     assert (job["attempts"], blamed(job, "slow_rank")) == (2, [1, 6])
+
+
+@pytest.mark.parametrize(("layout", "ranks"), [(Layout(1, 16), [11]), (TWO_AXES, [])], ids=str)
+def test_a_process_with_several_gpus_is_judged_only_where_they_can_be_told_apart(layout, ranks):
+    rows = records(simulate(layout, slow(11, by=1.3), steps=30).operations)
+    job = analysed({COLLECTIVES: rows.with_columns(pid=pl.lit(7, pl.Int64))})
+    assert (blamed(job, "slow_rank"), job["ranks"]) == (ranks, 16)
+    assert has_note(job, "several GPUs") == (not ranks)
+
+
+def test_the_first_ranks_chores_are_no_reason_to_drain_its_host():
+    first, other = (
+        judge(simulate(DATA_PARALLEL, slow(rank), steps=30))["findings"][0] for rank in (0, 1)
+    )
+    assert (first["ranks"], "only it does" in first["action"]) == ([0], True)
+    assert ["gpu-01" in finding["action"] for finding in (first, other)] == [False, True]

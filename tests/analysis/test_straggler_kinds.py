@@ -14,8 +14,8 @@ from support import has_note
 from toy_ranks import kinds
 
 
-def judge(folder, layout, kind, size, ranks=16, recording=None, **fault):
-    job = replace(scenario(3, ranks, kind, size, layout=layout, steps=16), restarts=0)
+def judge(folder, layout, kind, size, ranks=16, recording=None, steps=16, **fault):
+    job = replace(scenario(3, ranks, kind, size, layout=layout, steps=steps), restarts=0)
     run = simulate(replace(job, faults=tuple(replace(one, **fault) for one in job.faults)))
     write_files(run, folder, replace(poor_traces(3), **recording or {}))
     return analysed(folder), truth_of(run)
@@ -63,6 +63,7 @@ def test_without_sends_a_tensor_group_still_shows_its_slow_rank(tmp_path):
     job, truth = judge(tmp_path, "tp_cp_pp", "slow_rank", 0.3, recording={"nccl": "2.28"})
     assert kinds(job) == [("slow_rank", truth.incidents[0].ranks)]
     assert has_note(job, "NCCL 2.30")
+    assert job["slowdown"] == pytest.approx(truth.slowdown, rel=0.03)
 
 
 def test_an_unrecorded_all_to_all_blames_the_host_and_none_of_its_ranks(tmp_path):
@@ -79,3 +80,20 @@ def test_a_missing_file_hides_no_slow_rank_of_another_replica(tmp_path, layout):
     assert slow % 4
     sorted(tmp_path.rglob("*.log"))[0].unlink()
     assert kinds(analysed(tmp_path)) == [("slow_rank", [slow])]
+
+
+def test_an_unrecorded_all_to_all_passes_on_pauses_too(tmp_path):
+    job, truth = judge(tmp_path, "ep", "pauses", 0.5, recording={"nccl": "2.28"}, steps=50)
+    assert not any(f["ranks"] for f in job["findings"])
+    assert {host for f in job["findings"] for host in f["hosts"]} == {*truth.incidents[0].hosts}
+
+
+def test_replicas_that_wait_for_a_paused_ranks_parameters_are_not_blamed(tmp_path):
+    job, truth = judge(tmp_path, "tp_fsdp", "pauses", 0.5, steps=100)
+    assert kinds(job) == [("pauses", truth.incidents[0].ranks)]
+    assert job["slowdown"] == pytest.approx(truth.slowdown, rel=0.03)
+
+
+def test_there_is_no_slowdown_where_waiting_cannot_be_told_from_work(tmp_path):
+    job, _ = judge(tmp_path, "ep_pp", "slow_rank", 0.3, recording={"nccl": "2.28"})
+    assert (job["findings"], job.get("slowdown")) == ([], None)

@@ -60,6 +60,12 @@ def test_a_rank_that_was_told_to_dump_while_it_waited_is_not(judge):
     assert judge(timeouts(0, 1, 3) + signalled(2, 9, 8))["ranks"] == []
 
 
+def test_ranks_idle_in_the_default_group_may_wait_in_another(judge):
+    in_pair = timeout(3, group="[PG ID 1 PG GUID 7(mesh_tp) Rank {}]", own=1)
+    told = "".join(signalled(rank, 8, 8) for rank in (2, 4, 5))
+    assert judge(timeouts(0, 1, 6, 7) + in_pair + told)["ranks"] == []
+
+
 def test_the_one_silent_rank_is_a_weak_suspect(judge):
     hang = judge(INITS + timeouts(0, 1, 2))
     assert (hang["ranks"], hang["confidence"]) == ([3], 0.3)
