@@ -6,27 +6,26 @@ import shutil
 import sys
 import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
 
 import polars as pl
 
 from flopledger.core.errors import InputError
-from flopledger.core.facts import STREAMS
-from flopledger.core.frames import ID, Frames, Table
 from flopledger.core.options import Options
 from flopledger.ingest.discovery import find_files
+from flopledger.ingest.fact_writer import FactSink as FactSink
+from flopledger.ingest.fact_writer import FactWriter
 from flopledger.ingest.formats import Patterns, detect, job_stderr, log_pattern, nccl_log
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
 
 STDIN = Path("-")
-_BATCH_ROWS = 1_000_000
 
 
 @dataclass
@@ -41,14 +40,6 @@ class Input:
     error: str | None = None
     is_new: bool = False
     is_side_file: bool = False
-
-
-class FactSink(Protocol):
-    """A store, or a service that holds one."""
-
-    def read_streams(self) -> pl.DataFrame: ...
-    def write_facts(self, facts: Frames, streams: pl.DataFrame) -> None: ...
-    def forget_streams(self, streams: Collection[int]) -> None: ...
 
 
 class Progress(Protocol):
@@ -66,31 +57,30 @@ def import_paths(
 ) -> list[Input]:
     """A file that cannot be read leaves nothing in the store, and does not stop the others."""
     log_pattern.formats(patterns)  # a bad pattern stops the import before it begins
-    importer = _Importer(store, options, progress)
-    importer.patterns = patterns
     files = find_files(paths)
     if progress:
         progress.begin(len(files))
-    for file in files:
-        importer.add(file, file.parent)
-        if progress:
-            progress.file_done()
-    importer.flush()
+    stored = store.read_streams()
+    with FactWriter(store) as writer:
+        importer = _Importer(writer, stored, options, progress)
+        importer.patterns = patterns
+        for file in files:
+            importer.add(file, file.parent)
+            if progress:
+                progress.file_done()
     return list(importer.inputs.values())
 
 
 class _Importer:
-    def __init__(self, store: FactSink, options: Options, progress: Progress | None) -> None:
+    def __init__(
+        self, writer: FactWriter, stored: pl.DataFrame, options: Options, progress: Progress | None
+    ) -> None:
         self.inputs: dict[tuple[str, str], Input] = {}
         self.patterns: Patterns = ()
-        self._store = store
+        self._writer = writer
         self._options = options
         self._progress = progress
-        self._stored = {row["stream"]: row for row in store.read_streams().iter_rows(named=True)}
-        self._facts: dict[Table, list[pl.DataFrame]] = defaultdict(list)
-        self._streams: list[dict[str, Any]] = []
-        self._reread: list[int] = []
-        self._held_rows = 0
+        self._stored = {row["stream"]: row for row in stored.iter_rows(named=True)}
 
     def add(self, file: Path, beside: Path) -> None:
         """`beside` is the folder whose jobs the file belongs with."""
@@ -114,8 +104,7 @@ class _Importer:
             return
         for companion in found.companions(Path(path)) if readable is file else []:
             self.add(companion, beside)
-        if self._held_rows >= _BATCH_ROWS:
-            self.flush()
+        self._writer.write_if_full()
 
     def _read(self, source: Source, found: Format, folder: str, outcome: Input) -> None:
         outcome.format, outcome.is_side_file = found.name, found.is_side_file
@@ -130,13 +119,13 @@ class _Importer:
         options = self._options.over(earlier)
         # The pattern that read it may have been edited since.
         if stored and log_pattern.NAME in (stored["format"], found.name):
-            self._reread.append(stream)
+            self._writer.forget(stream)
             stored = None
         row = stored
         if not row or (options.tz, options.columns) != (earlier.tz, earlier.columns):
             row = self._parse(source, found, stream, options)
             if stored:
-                self._reread.append(stream)
+                self._writer.forget(stream)
         outcome.records, outcome.skipped = row["records"], row["skipped"]
         outcome.warnings = row["warnings"]
         outcome.is_new = not stored or options != earlier
@@ -145,8 +134,8 @@ class _Importer:
             outcome.is_new |= any(one["imported"] > stored["imported"] for one in versions)
         if outcome.is_new:
             place = {"stream": stream, "path": source.name, "folder": folder, "format": found.name}
-            stamp = {"options": options.to_json(), "imported": time.time_ns() // 1000}
-            self._streams.append({**row, **place, **stamp})
+            stamp = {"options": _as_json(options), "imported": time.time_ns() // 1000}
+            self._writer.add_stream({**row, **place, **stamp})
 
     def _parse(
         self, source: Source, found: Format, stream: int, options: Options
@@ -158,9 +147,7 @@ class _Importer:
         frames = found.read(reading)
         if found.parse_line or found.name in nccl_log.HOSTING_FORMATS:
             frames = nccl_log.within(reading, frames)
-        for table, frame in frames.items():
-            self._facts[table].append(table.conform(frame.with_columns(stream=pl.lit(stream, ID))))
-            self._held_rows += len(frame)
+        self._writer.add_facts(stream, frames)
         return {
             "records": reading.records,
             "skipped": reading.skipped,
@@ -168,15 +155,11 @@ class _Importer:
             "zone_assumed": reading.times.zone_assumed,
         }
 
-    def flush(self) -> None:
-        if not self._streams:
-            return
-        if self._reread:
-            self._store.forget_streams(self._reread)
-        facts = {table: pl.concat(frames) for table, frames in self._facts.items()}
-        self._store.write_facts(facts, STREAMS.from_rows(self._streams))
-        self._facts.clear()
-        self._streams, self._reread, self._held_rows = [], [], 0
+
+@lru_cache(maxsize=8)
+def _as_json(options: Options) -> str:
+    """Thousands of files share their options."""
+    return options.to_json()
 
 
 def _absolute(path: Path) -> str:

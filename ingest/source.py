@@ -45,10 +45,13 @@ def _as_latin_1(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error("flopledger-latin-1", _as_latin_1)
 
 
+def _without_codes(text: str) -> str:
+    has_codes = "\x1b" in text or "\0" in text or "\ufeff" in text
+    return _TERMINAL_CODES.sub("", text) if has_codes else text
+
+
 def plain_line(line: str) -> str:
-    if "\x1b" in line or "\0" in line or "\ufeff" in line:
-        line = _TERMINAL_CODES.sub("", line)
-    return line.replace("\xa0", " ")  # from a log that was pasted from a web page
+    return _without_codes(line).replace("\xa0", " ")  # from a log that was pasted from a web page
 
 
 def _skip_zeros(file: BinaryIO) -> None:
@@ -67,12 +70,16 @@ class Source:
         self.on_read: Callable[[int], None] | None = None
         """Called with the number of lines read so far, now and then."""
 
+    @cached_property
+    def _kind(self) -> tuple[bytes, Callable[[Path], Any] | None]:
+        with self.path.open("rb") as file:
+            magic = file.read(8)
+        return magic, next((o for m, o in _DECOMPRESSORS.items() if magic.startswith(m)), None)
+
     @contextmanager
     def _open(self) -> Iterator[BinaryIO]:
         try:
-            with self.path.open("rb") as file:
-                magic = file.read(8)
-            opener = next((o for m, o in _DECOMPRESSORS.items() if magic.startswith(m)), None)
+            magic, opener = self._kind
             with opener(self.path) if opener else self.path.open("rb") as file:
                 if magic == bytes(8) and self.path.is_file():
                     _skip_zeros(file)
@@ -101,11 +108,11 @@ class Source:
         return "utf-8"
 
     def _decode(self, data: bytes) -> str:
-        return _TERMINAL_CODES.sub("", data.decode(self.encoding, "flopledger-latin-1"))
+        return _without_codes(data.decode(self.encoding, "flopledger-latin-1"))
 
     @cached_property
     def head_text(self) -> str:
-        return re.sub(r"\r\n?", "\n", self._decode(self.head))
+        return self._decode(self.head).replace("\r\n", "\n").replace("\r", "\n")
 
     @cached_property
     def is_text(self) -> bool:

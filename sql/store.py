@@ -36,6 +36,7 @@ _COMMITTED = "stream IN (SELECT stream FROM streams)"
 _SPARSE_TABLES = (SDK_RANKS, LOG_FACTS, JOB_EVENTS, ALLOCATIONS, PLACE_FACTS, SPANS, GPU_DEVICES)
 # Keys travel in the query's text, which ClickHouse limits to 256 KiB.
 _KEYS_IN_A_QUERY = 500
+_NUMBERS_IN_A_QUERY = 10_000
 
 
 class Store:
@@ -102,7 +103,8 @@ class Store:
 
     def read_traces(self, streams: Collection[int], start_us: int, end_us: int) -> pl.DataFrame:
         clauses = f"FINAL WHERE {_during(start_us, end_us)} AND stream IN %(keys)s"
-        return self._among(COLLECTIVES, clauses, streams)
+        # The stream is not in the table's key, so each query is a pass over the whole stretch.
+        return self._among(COLLECTIVES, clauses, streams, _NUMBERS_IN_A_QUERY)
 
     def read_dumps(self, streams: Collection[int]) -> Frames:
         tables = RECORDER_GROUPS, RECORDER_ENTRIES
@@ -150,11 +152,13 @@ class Store:
             self.frame(f"SELECT {columns} FROM {table.name} {clauses}", parameters)
         )
 
-    def _among(self, table: Table, clauses: str, keys: Collection[Any]) -> pl.DataFrame:
+    def _among(
+        self, table: Table, clauses: str, keys: Collection[Any], at_once: int = _KEYS_IN_A_QUERY
+    ) -> pl.DataFrame:
         ordered = sorted(keys)
         parts = (
-            self.select(table, clauses, keys=ordered[at : at + _KEYS_IN_A_QUERY])
-            for at in range(0, len(ordered), _KEYS_IN_A_QUERY)
+            self.select(table, clauses, keys=ordered[at : at + at_once])
+            for at in range(0, len(ordered), at_once)
         )
         return pl.concat([table.empty(), *parts], rechunk=True)
 

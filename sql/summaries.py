@@ -26,11 +26,11 @@ from flopledger.core.traces import DATED_US, NCCL_LINES, TRACE_EVENTS, Said
 
 _EXTENT = (pl.col("time").min().alias("start"), pl.col("time").max().alias("end"))
 _WIDEST_COMM = pl.format("{} {}", pl.col("comm_size").cast(pl.String).str.zfill(8), "comm").max()
-_TRACED_US = (pl.col("time").max() - pl.col("time").min()).dt.total_microseconds()
+_TRACED_US = (pl.col("end").max() - pl.col("start").min()).dt.total_microseconds()
 _OF_A_TRACE = {
     "mark": _WIDEST_COMM,
     "comms": pl.col("comm").unique(),
-    "busy_share": pl.col("duration_us").cast(REAL).sum() / _TRACED_US.clip(1),
+    "busy_share": pl.col("busy_us").sum() / _TRACED_US.clip(1),
 }
 _ANALYSED_FIELDS = ("util", "tensor_active", "sm_active", "engine_active", "sm_clock_mhz")
 # A change with an end, in any of these but the first, has brought progress.
@@ -47,7 +47,7 @@ def spans_of(facts: Frames) -> pl.DataFrame:
     parts = [SPANS.empty()]
     for table, frame in facts.items():
         if table is COLLECTIVES:
-            spans = frame.group_by("stream").agg(*_EXTENT, pl.col("host").min(), **_OF_A_TRACE)
+            spans = _traces_spans(frame)
         elif table is RECORDER_ENTRIES:
             spans = frame.group_by("stream").agg(*_EXTENT)
         elif table is RECORDER_GROUPS:
@@ -70,6 +70,16 @@ def spans_of(facts: Frames) -> pl.DataFrame:
         source = RECORDER_GROUPS if table is RECORDER_ENTRIES else table
         parts.append(SPANS.conform(spans.with_columns(source=pl.lit(source.name))))
     return pl.concat(parts)
+
+
+def _traces_spans(frame: pl.DataFrame) -> pl.DataFrame:
+    """Text is slow to compare, so the records are first reduced to each stream's communicators."""
+    comms = frame.group_by("stream", "comm", "host").agg(
+        *_EXTENT, pl.col("comm_size").max(), busy_us=pl.col("duration_us").cast(REAL).sum()
+    )
+    return comms.group_by("stream").agg(
+        pl.col("start", "host").min(), pl.col("end").max(), **_OF_A_TRACE
+    )
 
 
 def _reports_spans(frame: pl.DataFrame) -> pl.DataFrame:

@@ -69,11 +69,11 @@ FORMATS = (
     tensorboard.FORMAT,
     bytedance.FORMAT,
     bytedance.META_FORMAT,
+    inspector.FORMAT,
     sdk.FORMAT,
     profiler_trace.FORMAT,
     flight_recorder.FORMAT,
     trainer_state.FORMAT,
-    inspector.FORMAT,
     nccl_ras.FORMAT,
     dcgm_diag.FORMAT,
     mlperf_system.FORMAT,
@@ -111,7 +111,7 @@ def line_formats(patterns: Patterns = ()) -> tuple[Format, ...]:
 
 
 def detect(source: Source, patterns: Patterns = ()) -> Format:
-    if not source.head.strip():
+    if not source.head or source.head.isspace():
         raise InputError("the file is empty")
     for candidate in FORMATS if source.is_text else _BINARY_FORMATS:
         if candidate is _LOG_FORMATS[0]:

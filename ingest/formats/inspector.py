@@ -1,85 +1,25 @@
 """JSON lines from NCCL's Inspector plugin, one file for each process."""
 
 import re
-from collections.abc import Iterable, Iterator
-from typing import Annotated
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 import msgspec
+import numpy as np
 import polars as pl
 
 from flopledger.core.facts import COLLECTIVES
-from flopledger.core.frames import FLAG, INT, REAL, TEXT, US_PER_S, Frames
-from flopledger.ingest.parsing.times import LATEST_US
-from flopledger.ingest.parsing.values import MAX_COUNT
+from flopledger.core.frames import Frames
+from flopledger.ingest.parsing.inspector_records import DECODER, Operations, Record
+from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
 
 SIGNATURE = re.compile(r'"(inspector_output_format_version|coll_perf|p2p_perf)"\s*:')
-# NCCL can stamp an operation with another's clock, which makes its length wrap around.
-_MAX_DURATION_US = 86_400 * US_PER_S
-_CLOCK_SLACK_US = US_PER_S // 10
 _FAULTS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=MAX_COUNT)]
-
-
-class _Header(msgspec.Struct, gc=False):
-    id: str
-    rank: _Count
-    n_ranks: Annotated[int, msgspec.Meta(ge=1, le=2**22)]
-    comm_name: str | None = None
-
-
-class _Metadata(msgspec.Struct, gc=False):
-    dump_timestamp_us: Annotated[int, msgspec.Meta(ge=0, lt=LATEST_US)]
-    hostname: str
-    pid: _Count
-
-
-class _Channel(msgspec.Struct, gc=False):
-    kernel_start_ts: int = 0
-    kernel_stop_ts: int = 0
-
-
-class _Times(msgspec.Struct, gc=False):
-    coll_start_ts: int = 0
-    p2p_start_ts: int = 0
-    kernel_events: tuple[_Channel, ...] = ()
-
-
-class _Collective(msgspec.Struct, gc=False):
-    op: str = msgspec.field(name="coll")
-    seq: _Count = msgspec.field(name="coll_sn")
-    size_bytes: _Count = msgspec.field(name="coll_msg_size_bytes")
-    duration_us: float | None = msgspec.field(name="coll_exec_time_us")
-    timer: str = msgspec.field(name="coll_timing_source", default="")
-    times: _Times | None = msgspec.field(name="event_trace_ts", default=None)
-
-
-class _Transfer(msgspec.Struct, gc=False):
-    op: str = msgspec.field(name="p2p")
-    seq: _Count = msgspec.field(name="p2p_sn")
-    size_bytes: _Count = msgspec.field(name="p2p_msg_size_bytes")
-    duration_us: float | None = msgspec.field(name="p2p_exec_time_us")
-    timer: str = msgspec.field(name="p2p_timing_source", default="")
-    times: _Times | None = msgspec.field(name="event_trace_ts", default=None)
-    peer: _Count | None = msgspec.field(name="p2p_peer", default=None)
-
-
-class _Losses(msgspec.Struct, gc=False):
-    coll_dropped_total: _Count = 0
-    p2p_dropped_total: _Count = 0
-
-
-class _Record(msgspec.Struct, gc=False):
-    header: _Header | None = None
-    metadata: _Metadata | None = None
-    coll_perf: _Collective | None = None
-    p2p_perf: _Transfer | None = None
-    dump_stats: _Losses | None = None
-
-
-_DECODER = msgspec.json.Decoder(_Record, strict=False)
+# The objects of a block this small stay in the processor's cache.
+_BLOCK_BYTES = 2**21
+_NO_OPENING = Record()
 
 
 def recognises(source: Source) -> bool:
@@ -90,67 +30,99 @@ def recognises(source: Source) -> bool:
 
 
 def read(reading: Reading) -> Frames:
-    collectives = read_blocks(reading, reading.source.blocks())
+    collectives = read_blocks(reading, reading.source.blocks(_BLOCK_BYTES))
     reading.require_records("operations")
     return {COLLECTIVES: collectives}
 
 
 def read_blocks(reading: Reading, blocks: Iterable[bytes]) -> pl.DataFrame:
-    """Each block is whole lines. It is decoded at once, and line by line only if that fails."""
-    parser = _Parser(reading)
-    collectives = pl.concat([parser.frame(block) for block in blocks] or [parser.frame(b"")])
+    """Each block is whole lines of one file."""
+    parser = _Parser()
+    frames = [parser.operations(block, reading).frame() for block in blocks] or [
+        Operations().frame()
+    ]
+    collectives = frames[0] if len(frames) == 1 else pl.concat(frames)
     reading.records += len(collectives)
-    if impossible := collectives["duration_us"].null_count():
+    _warn(reading, collectives["duration_us"].null_count(), parser.dropped)
+    return collectives
+
+
+def read_pieces(pieces: Sequence[bytes]) -> tuple[pl.DataFrame, dict[int, Reading]]:
+    """Whole lines of many files, at the fixed cost of one.
+
+    Returns the rows, each with the place of its `piece`, and the readings that have warnings.
+    """
+    source, times = Source(Path()), TimeReader()
+    every, parsed = Operations(), []
+    for piece in pieces:
+        parser, reading = _Parser(), Reading(source, times)
+        own = parser.operations(piece, reading)
+        reading.records = len(own)
+        every.extend(own)
+        parsed.append((reading, parser.dropped))
+    collectives = every.frame()
+    places = np.repeat(np.arange(len(pieces)), [reading.records for reading, _ in parsed])
+    is_impossible = collectives["duration_us"].is_null().to_numpy()
+    impossible = np.bincount(places[is_impossible], minlength=len(pieces)).tolist()
+    warned = {}
+    for at, (reading, dropped) in enumerate(parsed):
+        if reading.skipped or impossible[at] or dropped:
+            _warn(reading, impossible[at], dropped)
+            warned[at] = reading
+    return collectives.with_columns(piece=places), warned
+
+
+def _warn(reading: Reading, impossible: int, dropped: int) -> None:
+    if impossible:
         reading.warn(f"{impossible:,} operations have an impossible length, which was dropped")
-    if dropped := sum(parser.dropped.values()):
+    if dropped:
         reading.warn(
             f"the Inspector lost {dropped:,} records before it could write them; shorten "
             "NCCL_INSPECTOR_DUMP_THREAD_INTERVAL_MICROSECONDS"
         )
-    return collectives
 
 
 class _Parser:
-    def __init__(self, reading: Reading) -> None:
-        self.dropped: dict[tuple[str, int], int] = {}
-        self._reading = reading
-        self._lines = 0
-        self._opening = _Record()
+    def __init__(self) -> None:
+        self._dropped: dict[tuple[str, int], int] = {}
+        self._lines, self._uncounted = 0, b""
+        self._opening = _NO_OPENING
         """From format v4.3, one line's header serves the batch of lines that follows it."""
 
-    def frame(self, block: bytes) -> pl.DataFrame:
-        opening = self._opening
-        try:
-            frame = self._framed(_DECODER.decode_lines(block))
-        except _FAULTS:
-            self._opening = opening
-            sound = list(self._sound_records(block))
-            self._opening = opening
-            frame = self._framed(sound)
-        self._lines += block.count(b"\n")
-        if self._reading.source.on_read:
-            self._reading.source.on_read(self._lines)
-        return frame
+    @property
+    def dropped(self) -> int:
+        return sum(self._dropped.values())
 
-    def _sound_records(self, block: bytes) -> Iterator[_Record]:
+    def operations(self, block: bytes, reading: Reading) -> Operations:
+        """The block is decoded at once, and line by line only if that fails."""
+        # Counting is slow, and most files are one block.
+        self._lines += self._uncounted.count(b"\n")
+        self._uncounted = block
+        if self._lines and reading.source.on_read:
+            reading.source.on_read(self._lines)
+        try:
+            return self._operations(DECODER.decode_lines(block))
+        except _FAULTS:
+            found = Operations()
+            for sound in self._line_by_line(block, reading):
+                found.extend(sound)
+            return found
+
+    def _line_by_line(self, block: bytes, reading: Reading) -> Iterator[Operations]:
         for line, text in enumerate(block.split(b"\n"), self._lines + 1):
             if not text.strip():
                 continue
             try:
-                record = _DECODER.decode(text)
-                self._operations([record])
-                yield record
+                yield self._operations([DECODER.decode(text)])
             except _FAULTS as error:
                 is_json = isinstance(error, msgspec.ValidationError)
-                self._reading.skip(line, f"{'' if is_json else 'not JSON: '}{error}")
+                reading.skip(line, f"{'' if is_json else 'not JSON: '}{error}")
                 # The rest of its batch must not be taken for the batch before.
                 if text.lstrip().startswith(b'{"h') or b'"header"' in text:
-                    self._opening = _Record()
+                    self._opening = _NO_OPENING
 
-    def _operations(
-        self, records: Iterable[_Record]
-    ) -> tuple[list[_Header], list[_Metadata], list[_Collective | _Transfer]]:
-        headers, metadata, operations = [], [], []
+    def _operations(self, records: Iterable[Record]) -> Operations:
+        headers, metadata, timings = [], [], []
         opening = self._opening
         for record in records:
             if (header := record.header) is not None:
@@ -161,73 +133,15 @@ class _Parser:
                     )
                 if losses := record.dump_stats:
                     total = losses.coll_dropped_total + losses.p2p_dropped_total
-                    self.dropped[header.id, header.rank] = total
+                    self._dropped[header.id, header.rank] = total
             if operation := record.coll_perf or record.p2p_perf:
                 if opening.header is None or opening.metadata is None:
                     raise msgspec.ValidationError("the record has no header, nor has its batch")
                 headers.append(opening.header)
                 metadata.append(opening.metadata)
-                operations.append(operation)
+                timings.append(operation)
         self._opening = opening
-        return headers, metadata, operations
-
-    def _framed(self, records: Iterable[_Record]) -> pl.DataFrame:
-        headers, metadata, operations = self._operations(records)
-        durations_us = [one.duration_us for one in operations]
-        times_us = [one.dump_timestamp_us for one in metadata]
-        starts_us: list[int | None] = [None] * len(operations)
-        for at, one in enumerate(operations):
-            if one.times:
-                starts_us[at], times_us[at], durations_us[at] = _timed(
-                    one.times, times_us[at], one.duration_us
-                )
-        peers = [one.peer if type(one) is _Transfer else None for one in operations]
-        columns = (
-            pl.Series("comm", [one.id for one in headers], TEXT),
-            pl.Series("op", [one.op for one in operations], TEXT),
-            pl.Series("seq", [one.seq for one in operations], INT),
-            pl.Series("comm_rank", [one.rank for one in headers], INT),
-            pl.Series("comm_size", [one.n_ranks for one in headers], INT),
-            pl.Series("description", [one.comm_name for one in headers], TEXT),
-            pl.Series("host", [one.hostname for one in metadata], TEXT),
-            pl.Series("pid", [one.pid for one in metadata], INT),
-            pl.Series("time", times_us, INT),
-            pl.Series("start", starts_us, INT),
-            pl.Series("duration_us", durations_us, REAL),
-            pl.Series("size_bytes", [one.size_bytes for one in operations], INT),
-            pl.Series("is_p2p", [type(one) is _Transfer for one in operations], FLAG),
-            pl.Series("peer", peers, INT),
-            pl.Series("gpu_timed", [one.timer != "collective_cpu" for one in operations], FLAG),
-        )
-        return pl.DataFrame(columns).with_columns(_POSSIBLE_DURATION, _STATED_NAME)
-
-
-_DURATION, _NAME = pl.col("duration_us"), pl.col("description")
-_POSSIBLE_DURATION = pl.when(_DURATION.is_between(0, _MAX_DURATION_US)).then(
-    _DURATION.round().cast(INT, strict=False)
-)
-_STATED_NAME = pl.when((_NAME != "") & (_NAME != "unknown")).then(_NAME)
-
-
-def _timed(
-    times: _Times, written_us: int, duration_us: float | None
-) -> tuple[int | None, int, float | None]:
-    """A verbose record's start, end and duration. Its stamps can be another operation's."""
-    channels = [one for one in times.kernel_events if one.kernel_start_ts and one.kernel_stop_ts]
-    if not channels:
-        return None, written_us, duration_us
-    start_us = min([one.kernel_start_ts for one in channels])
-    end_us = max([one.kernel_stop_ts for one in channels])
-    called_us = times.coll_start_ts or times.p2p_start_ts or start_us
-    if (
-        not max(called_us - _CLOCK_SLACK_US, 0)
-        <= start_us
-        <= end_us
-        <= written_us + _CLOCK_SLACK_US
-    ):
-        return None, written_us, None
-    is_possible = (duration_us or 0) <= end_us - called_us + _CLOCK_SLACK_US
-    return start_us, end_us, duration_us if is_possible else None
+        return Operations(headers, metadata, timings)
 
 
 FORMAT = Format("nccl_inspector", recognises, read)

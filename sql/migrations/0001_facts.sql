@@ -279,7 +279,7 @@ CREATE TABLE IF NOT EXISTS collectives (
     received DateTime('UTC') DEFAULT now()
 ) ENGINE = ReplacingMergeTree(stream)
 PARTITION BY toDate(time)
-ORDER BY (comm, op, seq, comm_rank)
+ORDER BY (toStartOfTenMinutes(time), comm, op, seq, comm_rank)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
 
 -- A Flight Recorder dump is a snapshot whose group names mean nothing outside its job, so the

@@ -125,6 +125,18 @@ def test_a_batchs_losses_are_told_and_its_header_outlasts_a_block(tmp_path):
     assert "lost 12 records" in reading.warnings()[0]
 
 
+def test_pieces_read_together_are_as_if_read_apart():
+    headless = inspector_line(0, 9, header=None, metadata=None)
+    texts = [batch(0, 5), headless, "", inspector_line(1, 0, -1) + "{torn\n", inspector_line(1, 1)]
+    together, warned = inspector.read_pieces([text.encode() for text in texts])
+    assert sorted(warned) == [0, 1, 3]
+    for at, text in enumerate(texts):
+        reading = Reading(Source(Path()), TimeReader())
+        apart = inspector.read_blocks(reading, [text.encode()])
+        assert together.filter(piece=at).drop("piece").equals(apart)
+        assert (warned[at].warnings() if at in warned else []) == reading.warnings()
+
+
 def test_a_batch_with_a_torn_header_is_not_given_to_the_batch_before(tmp_path):
     torn = batch(1).replace('"pid": 71', '"pi')
     frames, reading = read(write(tmp_path / "log", batch(0) * 2 + torn))
