@@ -21,7 +21,7 @@ from flopledger.analytics.stragglers.rhythm import MIN_STEPS
 from flopledger.analytics.stragglers.slow_rank import find_slow_ranks
 from flopledger.analytics.stragglers.spikes import find_spikes
 from flopledger.analytics.stragglers.trace import Trace, World
-from flopledger.analytics.stragglers.untimed import find_laggards
+from flopledger.analytics.stragglers.untimed import find_laggards, may_overlap
 from flopledger.core.frames import US_PER_S
 from flopledger.core.places import NO_PLACES, Places
 
@@ -165,12 +165,14 @@ def _from_durations(found: Attribution, records: Records, layout: Layout) -> Att
         # The job waits only for the slowest.
         delay_s = laggard.delay_s * max(one.delay_s for one in laggards) / total_s
         cause = Cause("slow_rank", INDIRECT, 0, 1, [laggard.proc], what="slow")
-        cause.delay_s = np.array([delay_s / laggard.share_of_run])
+        if not may_overlap(records, layout):
+            cause.delay_s = np.array([delay_s / laggard.share_of_run])
         cause.advice = "Check the GPU's clocks and temperature, and what else runs on its host."
         cause.suspects_hardware = True
         cause.evidence = [
             f"It spent {laggard.delay_s:,.1f} s less in communication than like ranks, as a slow "
-            "rank does. Where transfers overlap compute, the job lost less than that."
+            "rank does. Where transfers overlap compute, the job lost less than that.",
+            *["They may here, so it has no price."] * (cause.delay_s is None),
         ]
         found.causes.append(cause)
     found.notes += [] if laggards else [_UNTIMED]

@@ -62,6 +62,18 @@ def find_laggards(records: Records, layout: Layout, span_s: float | None) -> lis
     return [laggard for own in found.values() for laggard in own]
 
 
+def may_overlap(records: Records, layout: Layout) -> bool:
+    """As in DDP and FSDP, where one delay is waited for again in each of a step's transfers.
+
+    Series of one length come once a step, and so after the work.
+    """
+    if any(kind.role not in (Role.DATA, Role.OTHER) for kind in layout.kinds):
+        return False
+    lengths = records.rows.group_by("comm", "op").agg(pl.col("seq").max() + 1)["seq"].sort()
+    lengths = lengths.filter(lengths >= _MIN_REPEATS)
+    return len(lengths) < 2 or bool(lengths[-1] > 1.5 * lengths[0])
+
+
 def _in_windows(rows: pl.DataFrame) -> tuple[pl.DataFrame, float]:
     """Every series is taken to run evenly through the job."""
     seq, series = pl.col("seq"), ("stage", "kind", "counter")

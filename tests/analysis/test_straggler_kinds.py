@@ -97,3 +97,12 @@ def test_replicas_that_wait_for_a_paused_ranks_parameters_are_not_blamed(tmp_pat
 def test_there_is_no_slowdown_where_waiting_cannot_be_told_from_work(tmp_path):
     job, _ = judge(tmp_path, "ep_pp", "slow_rank", 0.3, recording={"nccl": "2.28"})
     assert (job["findings"], job.get("slowdown")) == ([], None)
+
+
+@pytest.mark.parametrize("layout", ["dp", "ddp", "fsdp"])
+def test_batched_records_give_a_price_only_without_overlap(tmp_path, layout):
+    batched = {"dump_interval_us": 2_000_000}
+    job, truth = judge(tmp_path, layout, "slow_rank", 0.3, 16, batched, steps=40)
+    assert kinds(job) == [("slow_rank", truth.incidents[0].ranks)]
+    price = pytest.approx(truth.slowdown, rel=0.05) if layout == "dp" else None
+    assert job.get("slowdown") == price
