@@ -1,10 +1,12 @@
 """Start the service's parts, wait for a signal, and stop them in reverse."""
 
 import logging
+import resource
 import signal
+import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 from starlette.applications import Starlette
@@ -50,6 +52,7 @@ def serve(
     settings.check()
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("flopledger").setLevel(logging.INFO)
+    _make_room_for_senders()
     stopping = stopping or threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopping.set())
@@ -58,6 +61,16 @@ def serve(
         stopping.wait()
         log.info("stopping: answering the requests under way")
     log.info("stopped")
+
+
+def _make_room_for_senders() -> None:
+    # Every node keeps a few connections open, and the usual limit is 1,024 files.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # A request takes the interpreter several times, and by default waits 5 ms each time that an
+    # analysis has it.
+    sys.setswitchinterval(0.0005)
 
 
 def _start(
@@ -129,6 +142,7 @@ def _start(
             trainers=trainers,
             zone=settings.defaults.tz,
         )
+        parts.callback(receiver.close)
         log.info(
             "OTLP over gRPC: port %d",
             parts.enter_context(grpc_port(grpc_server(receiver), settings)),

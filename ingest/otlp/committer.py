@@ -10,15 +10,19 @@ from typing import Any
 import polars as pl
 
 from flopledger.core.errors import StoreError
-from flopledger.core.facts import REJECTIONS, STREAMS
+from flopledger.core.facts import GPU_DEVICES, REJECTIONS, STREAMS
 from flopledger.core.frames import Table
 from flopledger.ingest.otlp.batch import Batch
 from flopledger.sql.store import Store
 
-# ClickHouse makes a part for each insert, and slows down when they come faster than it merges.
-_MIN_GAP_S = 0.1
+# Refusals come one at a time, and each write makes a part that ClickHouse has to merge.
+_PAUSE_AFTER_REFUSALS_S = 0.1
 
 _Waiting = tuple[Batch, Future[None]]
+
+
+class BatchRefusedError(StoreError):
+    """The store is there, and would not take this batch."""
 
 
 class Committer:
@@ -27,6 +31,7 @@ class Committer:
         self._store = store
         self._waiting: queue.SimpleQueue[_Waiting | None] = queue.SimpleQueue()
         self._written_streams: dict[int, dict[str, Any]] = {}
+        self._written_devices: dict[tuple[int, str], tuple[Any, ...]] = {}
         self._lock = threading.Lock()
         self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="committer")
@@ -52,26 +57,28 @@ class Committer:
     def _run(self) -> None:
         while True:
             taken = [self._waiting.get()]
-            began_s = time.monotonic()
             while not self._waiting.empty():
                 taken.append(self._waiting.get())
             self._commit([one for one in taken if one])
             if taken[-1] is None:
                 return
-            time.sleep(max(began_s + _MIN_GAP_S - time.monotonic(), 0))
+            if all(one and one[0].rejected and not one[0].facts for one in taken):
+                time.sleep(_PAUSE_AFTER_REFUSALS_S)
 
     def _commit(self, group: list[_Waiting]) -> None:
         try:
             self._write([batch for batch, _ in group])
         except Exception as error:
             self.last_error = str(error) if isinstance(error, StoreError) else repr(error)
-            if len(group) > 1 and self._store_answers():
+            is_there = self._store_answers()
+            if len(group) > 1 and is_there:
                 # Then it may be one sender's batch that the store refuses; the rest must not wait.
                 for one in group:
                     self._commit([one])
             else:
                 for _, done in group:
-                    done.set_exception(StoreError(self.last_error))
+                    kind = BatchRefusedError if is_there else StoreError
+                    done.set_exception(kind(self.last_error))
             return
         self.last_error = None
         for _, done in group:
@@ -95,14 +102,24 @@ class Committer:
             for table, frames in batch.facts.items():
                 facts[table] += frames
             streams |= {k: v for k, v in batch.streams.items() if self._written_streams.get(k) != v}
-            causes += batch.rejected + batch.noted
+            causes += batch.left_out()
             examples |= batch.examples
+        frames = {table: pl.concat(own) for table, own in facts.items() if own}
+        devices = {}
+        if GPU_DEVICES in frames:
+            # Every scrape describes its GPUs again.
+            described = frames[GPU_DEVICES].unique(keep="last", maintain_order=True)
+            rows = described.rows()
+            devices = {row[:2]: row for row in rows}
+            frames[GPU_DEVICES] = described.filter(
+                pl.Series([self._written_devices.get(row[:2]) != devices[row[:2]] for row in rows])
+            )
         now_us = time.time_ns() // 1000
-        self._store.write_facts(
-            {table: pl.concat(frames) for table, frames in facts.items()},
-            STREAMS.from_rows([{"imported": now_us} | row for row in streams.values()]),
-            heard,
-        )
+        new_streams = [{"imported": now_us} | row for row in streams.values()]
+        self._store.write_facts(frames, STREAMS.from_rows(new_streams), heard)
         self._written_streams |= {key: row for key, row in streams.items() if row["is_live"]}
-        rows = [{"cause": c, "records": n, "example": examples[c]} for c, n in causes.items()]
-        self._store.insert(REJECTIONS.name, REJECTIONS.from_rows(rows).drop("received"))
+        # A file's stream can be forgotten and written again, and a live one's cannot.
+        self._written_devices |= {k: v for k, v in devices.items() if k[0] in self._written_streams}
+        if causes:
+            left = [{"cause": c, "records": n, "example": examples[c]} for c, n in causes.items()]
+            self._store.insert(REJECTIONS.name, REJECTIONS.from_rows(left).drop("received"))

@@ -1,6 +1,6 @@
 """Log records and spans whose `flopledger.` attributes are a row of an event table."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -9,7 +9,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from flopledger.core.errors import InputError
 from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.ingest.formats import event_table
-from flopledger.ingest.otlp.batch import Batch, plain_attributes
+from flopledger.ingest.otlp.batch import Batch, Group, Tally, plain_attributes
 from flopledger.ingest.parsing.place_records import parse_place
 from flopledger.ingest.parsing.times import TimeReader
 
@@ -24,9 +24,11 @@ def epoch_text(time_ns: int) -> str | None:
     return f"{time_ns // 10**9}.{time_ns // 1000 % 10**6:06}" if time_ns else None
 
 
-def add_events(batch: Batch, records: list[dict[str, Any]], zone: str | None) -> None:
+def add_events(batch: Batch, records: list[tuple[Tally, dict[str, Any]]], zone: str | None) -> None:
+    if not records:
+        return
     rows, places, readers = [], [], cache(TimeReader)
-    for attributes in records:
+    for tally, attributes in records:
         fields = {k.removeprefix(PREFIX): v for k, v in attributes.items() if k.startswith(PREFIX)}
         try:
             times = readers(str(fields.get("tz") or zone or "") or None)
@@ -35,7 +37,7 @@ def add_events(batch: Batch, records: list[dict[str, Any]], zone: str | None) ->
             else:
                 rows.append(event_table.parse_event(fields, times))
         except InputError as error:
-            batch.reject("bad_event", error)
+            tally.reject("bad_event", error)
     for table, frame in (
         *event_table.frames(rows).items(),
         (PLACE_FACTS, PLACE_FACTS.from_rows(places)),
@@ -44,21 +46,25 @@ def add_events(batch: Batch, records: list[dict[str, Any]], zone: str | None) ->
             batch.add(table, frame, batch.stream(event_table.FORMAT.name, ""))
 
 
-def read_spans(request: ExportTraceServiceRequest, zone: str | None) -> Batch:
+def add_spans(group: Group, bodies: Sequence[bytes], zone: str | None) -> None:
     """A span is an event that ends when it does and lasts as long."""
-    batch, records = Batch(), []
-    for resource_spans in request.resource_spans:
+    records = []
+    sent = (
+        (tally, resource_spans)
+        for tally, body in zip(group.tallies, bodies, strict=True)
+        for resource_spans in ExportTraceServiceRequest.FromString(body).resource_spans
+    )
+    for tally, resource_spans in sent:
         resource = plain_attributes(resource_spans.resource.attributes)
         for span in (span for scope in resource_spans.scope_spans for span in scope.spans):
             attributes = resource | plain_attributes(span.attributes)
             if f"{PREFIX}job" not in attributes:
-                batch.reject("unknown_span", f"a span has no {PREFIX}job attribute")
+                tally.reject("unknown_span", f"a span has no {PREFIX}job attribute")
                 continue
             implied = {
                 f"{PREFIX}event": span.name.removeprefix(PREFIX),
                 f"{PREFIX}time": epoch_text(span.end_time_unix_nano),
                 f"{PREFIX}duration_s": (span.end_time_unix_nano - span.start_time_unix_nano) / 1e9,
             }
-            records.append(implied | attributes)
-    add_events(batch, records, zone)
-    return batch
+            records.append((tally, implied | attributes))
+    add_events(group.batch, records, zone)

@@ -1,22 +1,22 @@
 """NCCL's lines and the fabric's series, as a collector sends them."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from functools import cache
 from typing import NamedTuple
 
 import polars as pl
-from opentelemetry.proto.metrics.v1.metrics_pb2 import DataPointFlags, ResourceMetrics
 
 from flopledger.core.errors import InputError
 from flopledger.core.frames import TIME
 from flopledger.core.traces import NCCL_LINES
-from flopledger.ingest.otlp.batch import Batch, plain_attributes
+from flopledger.ingest.otlp.batch import Batch, Group
+from flopledger.ingest.otlp.points import Points
 from flopledger.ingest.parsing import nccl_lines
-from flopledger.ingest.parsing.fabric_series import FabricSeries, is_kept
+from flopledger.ingest.parsing.fabric_series import FabricSeries
+from flopledger.ingest.parsing.gpu_units import Ints
 from flopledger.ingest.parsing.times import LATEST_US, TimeReader
 
 FORMAT_NAME = "fabric_metrics"
-_NO_VALUE = DataPointFlags.DATA_POINT_FLAGS_NO_RECORDED_VALUE_MASK
 _PARTS_OF_A_LINE = 2**16
 
 
@@ -42,26 +42,30 @@ def add_nccl_lines(batch: Batch, lines: list[NcclLine], times: TimeReader, strea
     batch.add(NCCL_LINES, dated, stream)
 
 
-def add_fabric(
-    batch: Batch, sent: ResourceMetrics, fallback: Mapping[str, str], override: Mapping[str, str]
-) -> None:
+def add_fabric(group: Group, points: Points, chosen: Ints) -> None:
     """The Inspector's averages are kept only where they name their job."""
-    by_job: dict[str, FabricSeries] = defaultdict(lambda: FabricSeries("unknown"))
-    for metric in (m for scope in sent.scope_metrics for m in scope.metrics if is_kept(m.name)):
-        for point in metric.sum.data_points if metric.HasField("sum") else metric.gauge.data_points:
-            kind, time_us = point.WhichOneof("value"), point.time_unix_nano // 1000
-            labels = {k.lower(): str(v) for k, v in plain_attributes(point.attributes).items()}
-            job = labels.get("slurm_job_id", "unknown") if metric.name.startswith("nccl_") else ""
-            if kind is None or point.flags & _NO_VALUE or job == "unknown":
-                batch.note("no_value" if job != "unknown" else "no_job", metric.name)
-            elif not 0 < time_us < LATEST_US:
-                batch.reject("bad_time", f"{metric.name} at {point.time_unix_nano} ns")
-            else:
-                try:
-                    where = {**fallback, **labels, **override}
-                    by_job[job].add(metric.name, where, time_us, 0, float(getattr(point, kind)))
-                except InputError as error:
-                    batch.reject("impossible_value", error)
-    for job, series in by_job.items():
-        for table, frame in series.frames().items():
-            batch.add(table, frame, batch.stream(FORMAT_NAME, "", job=job or None, writer=job))
+    found: dict[tuple[int, int, str], FabricSeries] = defaultdict(lambda: FabricSeries("unknown"))
+    labels_of = cache(lambda series: points.series[series].labels())
+    of_series = points.of_series[chosen]
+    columns = (
+        *(of_series, points.requests[of_series], points.resources[of_series]),
+        *(own[chosen] for own in (points.name, points.time_ns, points.value, points.has_value)),
+    )
+    for point in zip(*(column.tolist() for column in columns), strict=True):
+        series, request, resource, number, time_ns, value, has_value = point
+        name, labels, tally = points.names[number], labels_of(series), group.tallies[request]
+        job = labels.get("slurm_job_id", "unknown") if name.startswith("nccl_") else ""
+        if not has_value or job == "unknown":
+            tally.note("no_value" if job != "unknown" else "no_job", name)
+        elif not 0 < time_ns // 1000 < LATEST_US:
+            tally.reject("bad_time", f"{name} at {time_ns} ns")
+        else:
+            try:
+                found[request, resource, job].add(name, labels, time_ns // 1000, 0, value)
+            except InputError as error:
+                tally.reject("impossible_value", error)
+    for (request, _, job), own in found.items():
+        for table, rows in own.rows().items():
+            if rows:
+                stream = group.batch.stream(FORMAT_NAME, "", job=job or None, writer=job)
+                group.batch.add_rows(table, rows, stream, group.tallies[request])

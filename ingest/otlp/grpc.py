@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from flopledger.ingest.otlp.receiver import (
     MAX_BODY_BYTES,
@@ -33,12 +32,9 @@ def _handler(receiver: Receiver, signal: Signal) -> grpc.GenericRpcHandler:
     def export(body: bytes, context: grpc.ServicerContext) -> bytes:
         try:
             receiver.authorise(str(dict(context.invocation_metadata()).get("authorization", "")))
-            with receiver.admitted(), receiver.holding(len(body)):
-                return receiver.export(signal, signal.request.FromString(body)).SerializeToString()
-        except DecodeError:
-            refusal = RefusalError(
-                400, "undecodable", f"the body is not an {signal.request.__name__}"
-            )
+            with receiver.admitted() as hold:
+                hold(len(body))
+                return receiver.answer(signal, receiver.export(signal, body)).SerializeToString()
         except RefusalError as error:
             refusal = error
         receiver.count(refusal)

@@ -1,63 +1,81 @@
 """OTLP over HTTP."""
 
 import asyncio
-import zlib
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import orjson
 from google.protobuf import json_format
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 from google.rpc.status_pb2 import Status
+from isal import isal_zlib
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from flopledger.ingest.otlp.batch import Tally
 from flopledger.ingest.otlp.receiver import MAX_BODY_BYTES, Receiver, RefusalError, Signal
 from flopledger.ingest.source import zstd
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 RETRY_AFTER_S = 5
 _SILENT_SENDER_S = 30
+# Up to this much is unpacked on the event loop, where it costs less than the way to a thread.
+_SMALL_BYTES = 2**20
 # OTLP's JSON writes these in hex where protobuf's has base64, and nothing here needs them.
 _ID_KEYS = ("traceId", "spanId", "parentSpanId", "trace_id", "span_id", "parent_span_id")
 _RPC_CODES = {400: 3, 401: 16, 413: 8, 415: 3, 429: 8, 503: 14}
 
 Handler = Callable[[bytes, Request], Response]
+Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 def otlp_routes(receiver: Receiver) -> list[Route]:
-    def exporter(signal: Signal) -> Handler:
-        def export(body: bytes, request: Request) -> Response:
-            message = _decode(signal, body, media_type(request))
-            return _reply(receiver.export(signal, message), request)
-
-        return export
+    async def export(signal: Signal, body: bytes, request: Request) -> Response:
+        if (content_type := media_type(request)) == JSON:
+            body = await run_in_threadpool(_from_json, signal, body)
+        elif content_type != PROTOBUF:
+            raise RefusalError(415, "bad_content_type", f"send {PROTOBUF} or {JSON}")
+        exported = receiver.export(signal, body)
+        await _until_done(exported)
+        return _reply(receiver.answer(signal, exported), request)
 
     return [
-        Route(signal.path, writer_endpoint(receiver, exporter(signal)), methods=["POST"])
+        Route(signal.path, _guarded(receiver, partial(export, signal)), methods=["POST"])
         for signal in receiver.signals
     ]
 
 
-def writer_endpoint(
-    receiver: Receiver, handle: Handler
-) -> Callable[[Request], Awaitable[Response]]:
-    """Check the token and limits, then call `handle` with the plain body, off the event loop."""
+def writer_endpoint(receiver: Receiver, handle: Handler) -> Endpoint:
+    """`handle` is called with the plain body, off the event loop."""
+    return _guarded(receiver, partial(run_in_threadpool, handle))
 
-    def work(body: bytes, request: Request) -> Response:
-        plain = _decompress(body, request.headers.get("content-encoding", "").lower())
-        with receiver.holding(len(plain)):
-            return handle(plain, request)
+
+async def _until_done(future: Future[Tally]) -> None:
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+    future.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(done.set))
+    await done.wait()
+
+
+def _guarded(
+    receiver: Receiver, handle: Callable[[bytes, Request], Awaitable[Response]]
+) -> Endpoint:
+    """Check the token and the limits, and unpack the body."""
 
     async def endpoint(request: Request) -> Response:
         try:
             receiver.authorise(request.headers.get("authorization", ""))
             if "origin" in request.headers:
                 raise RefusalError(403, "from_a_browser", "a web page may not write here")
-            with receiver.admitted():
-                return await run_in_threadpool(work, await _body(request), request)
+            with receiver.admitted() as hold:
+                body = await _body(request, hold)
+                encoding = request.headers.get("content-encoding", "").lower()
+                if encoding not in ("", "identity"):
+                    body = await _unpacked(body, encoding, hold)
+                return await handle(body, request)
         except RefusalError as refusal:
             receiver.count(refusal)
             status = Status(code=_RPC_CODES.get(refusal.status, 7), message=str(refusal))
@@ -79,67 +97,80 @@ def _too_large() -> RefusalError:
     )
 
 
-async def _body(request: Request) -> bytes:
-    body, size_bytes = bytearray(), 0
+async def _body(request: Request, hold: Callable[[int], None]) -> bytes:
+    chunks: list[bytes] = []
+    size_bytes, refusal = 0, None
     try:
-        chunks = request.stream()
-        while (chunk := await asyncio.wait_for(anext(chunks, None), _SILENT_SENDER_S)) is not None:
-            size_bytes += len(chunk)
-            if size_bytes <= MAX_BODY_BYTES:
-                body += chunk
-            # A sender that is cut off mid-body sees a dropped connection, and retries for ever.
-            elif size_bytes > 16 * MAX_BODY_BYTES:
-                break
+        async with asyncio.timeout(_SILENT_SENDER_S) as patience:
+            async for chunk in request.stream():
+                if chunks and chunk:
+                    patience.reschedule(asyncio.get_running_loop().time() + _SILENT_SENDER_S)
+                size_bytes += len(chunk)
+                try:
+                    if size_bytes > MAX_BODY_BYTES:
+                        raise _too_large()
+                    if not refusal:
+                        hold(size_bytes)
+                        chunks.append(chunk)
+                except RefusalError as error:
+                    # A sender that is cut off mid-body sees a dropped connection, and no reason.
+                    refusal, chunks = error, [b""]
+                    hold(0)
+                if size_bytes > 16 * MAX_BODY_BYTES:
+                    break
     except (ClientDisconnect, TimeoutError):
         raise RefusalError(503, "cut_short", "the body stopped coming; retry") from None
-    if size_bytes > MAX_BODY_BYTES:
-        raise _too_large()
-    return bytes(body)
+    if refusal:
+        raise refusal
+    return b"".join(chunks)
 
 
-def _decompress(body: bytes, encoding: str) -> bytes:
-    if encoding in ("", "identity"):
-        return body
+async def _unpacked(body: bytes, encoding: str, hold: Callable[[int], None]) -> bytes:
     if encoding not in ("gzip", "deflate", "zlib", "zstd"):
         raise RefusalError(415, "bad_encoding", f"{encoding[:40]!r} is not gzip, deflate or zstd")
-    plain = bytearray()
+    # These bodies are seldom packed to less than a twentieth.
+    plain = _decompress(body, encoding, _SMALL_BYTES) if len(body) < _SMALL_BYTES / 20 else None
+    if plain is None:
+        plain = await run_in_threadpool(_decompress, body, encoding, MAX_BODY_BYTES)
+    if plain is None:
+        raise _too_large()
+    hold(len(plain))
+    return plain
+
+
+def _decompress(body: bytes, encoding: str, most_bytes: int) -> bytes | None:
+    """None if it comes to more than `most_bytes`."""
+    members = []
     try:
         while body:
-            # 47 lets zlib tell a gzip header from its own.
-            stream = zstd.ZstdDecompressor() if encoding == "zstd" else zlib.decompressobj(47)
-            plain += stream.decompress(body, MAX_BODY_BYTES + 1 - len(plain))
-            if len(plain) > MAX_BODY_BYTES:
-                raise _too_large()
+            stream = (
+                zstd.ZstdDecompressor()
+                if encoding == "zstd"
+                else isal_zlib.decompressobj(31 if body.startswith(b"\x1f\x8b") else 15)
+            )
+            members.append(stream.decompress(body, most_bytes + 1))
+            if (most_bytes := most_bytes - len(members[-1])) < 0:
+                return None
             if not stream.eof:
-                raise zlib.error("it is cut short")
+                raise isal_zlib.error("it is cut short")
             body = stream.unused_data
-    except (zlib.error, zstd.ZstdError) as error:
+    except (isal_zlib.error, zstd.ZstdError) as error:
         raise RefusalError(
             400, "undecodable", f"the body is not valid {encoding}: {error}"
         ) from None
-    return bytes(plain)
+    return b"".join(members)
 
 
-def _decode(signal: Signal, body: bytes, content_type: str) -> Message:
-    if content_type not in (PROTOBUF, JSON):
-        raise RefusalError(415, "bad_content_type", f"send {PROTOBUF} or {JSON}")
+def _from_json(signal: Signal, body: bytes) -> bytes:
     try:
-        if content_type == PROTOBUF:
-            return signal.request.FromString(body)
         document = orjson.loads(body or b"{}")
         if not isinstance(document, dict):
             raise ValueError("it is not a JSON object")
-        return json_format.ParseDict(_without_ids(document), signal.request(), True)
-    except (
-        DecodeError,
-        json_format.Error,
-        ValueError,
-        TypeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+        message = json_format.ParseDict(_without_ids(document), signal.request(), True)
+    except (json_format.Error, ValueError, TypeError, OverflowError, RecursionError) as error:
         reason = f"the body is not an {signal.request.__name__}: {str(error)[:200]}"
         raise RefusalError(400, "undecodable", reason) from None
+    return message.SerializeToString()
 
 
 def _without_ids(value: Any) -> Any:

@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
-
-from flopledger.ingest.otlp.batch import Batch, plain_value
+from flopledger.ingest.otlp.batch import Batch, Tally, plain_value
+from flopledger.ingest.otlp.wire import LogRecord
 from flopledger.ingest.parsing.times import LATEST_US
 from flopledger.ingest.schedulers.kubernetes_snapshot import Found, Snapshot, find_objects
 
@@ -16,11 +15,13 @@ def is_object(record: LogRecord, attributes: Mapping[str, Any]) -> bool:
     return "k8s.resource.name" in attributes and record.body.HasField("kvlist_value")
 
 
-def add_objects(batch: Batch, records: list[tuple[LogRecord, dict[str, Any]]]) -> None:
+def add_objects(
+    batch: Batch, tally: Tally, records: list[tuple[LogRecord, dict[str, Any]]]
+) -> None:
     """The body is the object, with the watch's `event.type` beside it, or is `{type, object}`."""
     by_moment: dict[tuple[str, int], list[Found]] = defaultdict(list)
     for record, attributes in records:
-        seen_ns = record.observed_time_unix_nano
+        seen_ns = record.observed_ns
         seen_s = seen_ns // 10**9 if 10**9 < seen_ns < LATEST_US * 1000 else int(time.time())
         is_deleted = attributes.get("event.type") == "DELETED"
         by_moment[str(attributes.get("k8s.cluster.name") or ""), seen_s] += [
@@ -30,6 +31,6 @@ def add_objects(batch: Batch, records: list[tuple[LogRecord, dict[str, Any]]]) -
     for (cluster, seen_s), found in by_moment.items():
         snapshot = Snapshot(found, cluster, seen_s)
         for fault in snapshot.faults.values():
-            batch.reject("bad_event", fault)
+            tally.reject("bad_event", fault)
         for table, frame in snapshot.frames().items():
             batch.add(table, frame, batch.stream("kubernetes", ""))

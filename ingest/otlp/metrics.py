@@ -1,88 +1,105 @@
 """OTLP metrics to GPU samples, through the code that reads exporters' pages."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
+import numpy as np
 import polars as pl
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
-from opentelemetry.proto.metrics.v1.metrics_pb2 import (
-    DataPointFlags,
-    NumberDataPoint,
-    ResourceMetrics,
-)
 
 from flopledger.core.facts import GPU_DEVICES, GPU_SAMPLES
+from flopledger.core.frames import ID
 from flopledger.core.gpu_fields import is_gpu_field
-from flopledger.ingest.otlp.batch import Batch, plain_attributes
+from flopledger.core.place_facts import PLACE_FACTS
+from flopledger.ingest.otlp.batch import Batch, Group, Tally
 from flopledger.ingest.otlp.fabric import add_fabric
-from flopledger.ingest.parsing.gpu_samples import GpuSamples
+from flopledger.ingest.otlp.points import Points, split_points
+from flopledger.ingest.parsing.fabric_series import is_kept
+from flopledger.ingest.parsing.gpu_rows import Readings, wide_rows
+from flopledger.ingest.parsing.gpu_units import Flags, Ints
 from flopledger.ingest.parsing.times import LATEST_US
 
 FORMAT_NAME = "gpu_metrics"
-_NO_VALUE = DataPointFlags.DATA_POINT_FLAGS_NO_RECORDED_VALUE_MASK
+_UP = "up"
 
 
 def read_metrics(request: ExportMetricsServiceRequest) -> Batch:
-    batch = Batch()
-    samples = GpuSamples("unknown host", lambda message: None)
-    has_readings = False
-    for resource_metrics in request.resource_metrics:
-        resource = plain_attributes(resource_metrics.resource.attributes)
-        fallback = {"instance": str(resource.get("service.instance.id") or "")}
-        # The exporter's own label can be its pod's name, so the collector's word outranks it.
-        override = {"hostname": str(resource["host.name"])} if resource.get("host.name") else {}
-        add_fabric(batch, resource_metrics, fallback, override)
-        devices: dict[tuple[bytes, ...], int] = {}
-        for name, point, value in _readings(resource_metrics, batch, override | fallback):
-            key = tuple(pair.SerializeToString() for pair in point.attributes)
-            if key not in devices:
-                labels = {k.lower(): str(v) for k, v in plain_attributes(point.attributes).items()}
-                devices[key] = samples.device(fallback | labels | override)
-            samples.add(devices[key], point.time_unix_nano // 1000, 0, name, value, 0)
-            has_readings = True
-    if has_readings:
-        _add_by_host(batch, samples)
-    return batch
+    group = Group.of(1)
+    add_metrics(group, [request.SerializeToString()])
+    return group.finished()
 
 
-def _readings(
-    resource_metrics: ResourceMetrics, batch: Batch, target: dict[str, str]
-) -> Iterator[tuple[str, NumberDataPoint, float]]:
-    for metric in (m for scope in resource_metrics.scope_metrics for m in scope.metrics):
-        name = metric.name
-        points = metric.sum.data_points if metric.HasField("sum") else metric.gauge.data_points
-        if name == "up":
-            for point in points:
-                batch.hear(target.get("hostname", ""), point.time_unix_nano // 1000)
-        if name == "up" and any(
-            p.WhichOneof("value") and not (p.as_double or p.as_int) for p in points
-        ):
-            batch.note("scrape_failed", " ".join(target.values()))
-        # Bare column names such as `power` mean a GPU's only in a GPU's table.
-        if not is_gpu_field(name) or not ("dcgm" in name.lower() or "gpu" in name.lower()):
-            continue
-        for point in points:
-            kind = point.WhichOneof("value")
-            if kind is None or point.flags & _NO_VALUE:
-                batch.note("no_value", name)
-            elif not 0 < point.time_unix_nano // 1000 < LATEST_US:
-                batch.reject("bad_time", f"{name} at {point.time_unix_nano} ns")
-            else:
-                yield name, point, float(getattr(point, kind))
+def add_metrics(group: Group, bodies: Sequence[bytes]) -> None:
+    if not (points := split_points(bodies, _is_wanted)):
+        return
+    time_us = (points.time_ns // 1000).astype(np.int64)
+    is_gpus = np.array([_is_gpu_metric(name) for name in points.names])[points.name]
+    is_up = np.array([name == _UP for name in points.names])[points.name]
+    _hear_scrapes(group, points, np.flatnonzero(is_up))
+    add_fabric(group, points, np.flatnonzero(~is_gpus & ~is_up))
+    is_dated = (time_us > 0) & (time_us < LATEST_US)
+    for tally, first, times in _by_request(group, points, is_gpus & ~points.has_value):
+        tally.note("no_value", points.names[points.name[first]], times)
+    for tally, first, times in _by_request(group, points, is_gpus & points.has_value & ~is_dated):
+        example = f"{points.names[points.name[first]]} at {points.time_ns[first]} ns"
+        tally.reject("bad_time", example, times)
+    if len(sound := np.flatnonzero(is_gpus & points.has_value & is_dated)):
+        _add_samples(group, points, time_us, sound)
 
 
-def _add_by_host(batch: Batch, samples: GpuSamples) -> None:
-    frames = samples.frames()
-    for name, dropped in samples.dropped.items():
-        batch.reject("impossible_value", name, dropped)
-    gpus_of: dict[str, list[str]] = defaultdict(list)
-    for gpu, host in frames[GPU_DEVICES].select("gpu", "host").iter_rows():
-        gpus_of[host or ""].append(gpu)
-    newest = frames[GPU_SAMPLES].group_by("gpu").agg(pl.col("time").max().dt.epoch("us"))
-    newest_us = dict(newest.iter_rows())
-    for host, gpus in gpus_of.items():
-        batch.hear(host, max(newest_us.get(gpu) or 0 for gpu in gpus))
-    stream_of = {gpu: batch.stream(FORMAT_NAME, h) for h, gpus in gpus_of.items() for gpu in gpus}
-    stream = pl.col("gpu").replace_strict(stream_of, return_dtype=pl.UInt64)
-    for table, frame in frames.items():
-        batch.facts[table].append(table.conform(frame.with_columns(stream=stream)))
+def _is_gpu_metric(name: str) -> bool:
+    # Bare column names such as `power` mean a GPU's only in a GPU's table.
+    return is_gpu_field(name) and ("dcgm" in name.lower() or "gpu" in name.lower())
+
+
+@lru_cache(4096)
+def _is_wanted(name: str) -> bool:
+    return name == _UP or _is_gpu_metric(name) or is_kept(name)
+
+
+def _by_request(
+    group: Group, points: Points, which: Flags | Ints
+) -> Iterator[tuple[Tally, int, int]]:
+    """For each request that has such points: the first of them, and how many they are."""
+    chosen = np.flatnonzero(which) if which.dtype == bool else which
+    requests = points.requests[points.of_series[chosen]]
+    for request, first, times in zip(*np.unique(requests, True, return_counts=True), strict=True):
+        yield group.tallies[request], int(chosen[first]), int(times)
+
+
+def _hear_scrapes(group: Group, points: Points, ups: Ints) -> None:
+    has_failed = points.has_value[ups] & (points.value[ups] == 0)
+    columns = points.of_series[ups].tolist(), points.time_ns[ups].tolist(), has_failed.tolist()
+    for series, time_ns, failed in zip(*columns, strict=True):
+        target = points.series[series].target
+        group.batch.hear(target.get("hostname", ""), time_ns // 1000)
+        if failed:
+            group.tallies[points.requests[series]].note("scrape_failed", " ".join(target.values()))
+
+
+def _add_samples(group: Group, points: Points, time_us: Ints, sound: Ints) -> None:
+    batch, of_series = group.batch, points.of_series[sound]
+    is_used = np.bincount(of_series) > 0
+    used = np.flatnonzero(is_used)
+    readings = Readings(
+        (is_used.cumsum() - 1)[of_series],
+        time_us[sound],
+        np.zeros(len(sound), np.int64),
+        points.name[sound],
+        points.value[sound],
+    )
+    devices = [points.series[at].device for at in used.tolist()]
+    rows = wide_rows(readings, points.names, devices, points.requests[used].tolist())
+    for tally, first, times in _by_request(group, points, sound[rows.impossible]):
+        tally.reject("impossible_value", points.names[points.name[first]], times)
+    hosts = rows.devices["host"].fill_null("").to_list()
+    streams = {host: batch.stream(FORMAT_NAME, host) for host in dict.fromkeys(hosts)}
+    described = rows.devices.with_columns(pl.Series("stream", [streams[h] for h in hosts], ID))
+    samples = rows.samples.join(described["part", "gpu", "stream", "host"], on=("part", "gpu"))
+    for host, newest_us in samples.group_by("host").agg(pl.col("time").max()).iter_rows():
+        batch.hear(host, newest_us)
+    batch.add_frame(GPU_DEVICES, described)
+    batch.add_frame(GPU_SAMPLES, samples)
+    if len(rows.places):
+        stream_of = described.group_by("gpu").agg(pl.col("stream").max())
+        batch.add_frame(PLACE_FACTS, rows.places.drop("stream").join(stream_of, on="gpu"))

@@ -4,27 +4,30 @@ import hmac
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 from opentelemetry.proto.collector.logs.v1 import logs_service_pb2 as logs_service
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metrics_service
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as trace_service
 from prometheus_client import CollectorRegistry, Counter
 
 from flopledger.core.errors import StoreError
-from flopledger.ingest.otlp.batch import Batch
+from flopledger.ingest.otlp.batch import Batch, Tally
 from flopledger.ingest.otlp.committer import Committer
-from flopledger.ingest.otlp.events import read_spans
-from flopledger.ingest.otlp.logs import read_logs
-from flopledger.ingest.otlp.metrics import read_metrics
+from flopledger.ingest.otlp.events import add_spans
+from flopledger.ingest.otlp.intake import Intake, Read
+from flopledger.ingest.otlp.logs import add_logs
+from flopledger.ingest.otlp.metrics import add_metrics
 from flopledger.ingest.reading import Format
 
 MAX_BODY_BYTES = 64 * 2**20
-MAX_REQUESTS = 32
-_MAX_HELD_BYTES = 2 * MAX_BODY_BYTES
+MAX_REQUESTS = 4096
+# Decoding takes several times a body's size, so the bytes under way are bounded.
+MAX_HELD_BYTES = 4 * MAX_BODY_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +47,7 @@ class Signal:
     request: type[Message]
     response: Callable[..., Message]
     rejected_field: str
-    read: Callable[[Any], Batch]
+    read: Read
 
 
 class Receiver:
@@ -64,7 +67,7 @@ class Receiver:
                 metrics_service.ExportMetricsServiceRequest,
                 metrics_service.ExportMetricsServiceResponse,
                 "rejected_data_points",
-                read_metrics,
+                add_metrics,
             ),
             Signal(
                 "/v1/logs",
@@ -72,7 +75,7 @@ class Receiver:
                 logs_service.ExportLogsServiceRequest,
                 logs_service.ExportLogsServiceResponse,
                 "rejected_log_records",
-                lambda request: read_logs(request, trainers, zone),
+                partial(add_logs, trainers=trainers, zone=zone),
             ),
             Signal(
                 "/v1/traces",
@@ -80,17 +83,21 @@ class Receiver:
                 trace_service.ExportTraceServiceRequest,
                 trace_service.ExportTraceServiceResponse,
                 "rejected_spans",
-                lambda request: read_spans(request, zone),
+                partial(add_spans, zone=zone),
             ),
         )
         self.token = token
         self._committer = committer
         self._lock = threading.Lock()
-        self._in_use = {"requests": 0, "bytes": 0}
+        self._requests = self._held_bytes = 0
         self._stored = Counter("flopledger_facts", "Facts stored", ["table"], registry=registry)
         self._refused = Counter(
             "flopledger_rejections", "Records or requests left out", ["cause"], registry=registry
         )
+        self._intake = Intake(self._submit)
+
+    def close(self) -> None:
+        self._intake.close()
 
     def authorise(self, authorization: str) -> None:
         scheme, _, given = authorization.partition(" ")
@@ -98,58 +105,79 @@ class Receiver:
         if self.token and not (matches and scheme.lower() == "bearer"):
             raise RefusalError(401, "bad_token", "send the write token as Authorization: Bearer")
 
-    def admitted(self) -> AbstractContextManager[None]:
-        return self._reserved("requests", 1, MAX_REQUESTS)
-
-    def holding(self, size_bytes: int) -> AbstractContextManager[None]:
-        """Decoding takes several times a body's size, so the bytes under way are bounded."""
-        return self._reserved("bytes", size_bytes, _MAX_HELD_BYTES)
-
     @contextmanager
-    def _reserved(self, what: str, amount: int, most: int) -> Iterator[None]:
-        with self._lock:
-            if self._in_use[what] + amount > most:
-                raise RefusalError(429, "overloaded", "too much is waiting to be stored; retry")
-            self._in_use[what] += amount
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._in_use[what] -= amount
+    def admitted(self) -> Iterator[Callable[[int], None]]:
+        """Gives a function that is told how many bytes the request now takes, and may refuse."""
+        own_bytes = 0
 
-    def export(self, signal: Signal, request: Message) -> Message:
-        """Returns only once the request's facts are on disk."""
+        def hold(size_bytes: int) -> None:
+            nonlocal own_bytes
+            self._reserve(0, size_bytes - own_bytes)
+            own_bytes = size_bytes
+
+        self._reserve(1, 0)
         try:
-            batch = signal.read(request)
+            yield hold
+        finally:
+            self._reserve(-1, -own_bytes)
+
+    def _reserve(self, requests: int, size_bytes: int) -> None:
+        with self._lock:
+            requests, size_bytes = requests + self._requests, size_bytes + self._held_bytes
+            if requests > MAX_REQUESTS or size_bytes > MAX_HELD_BYTES:
+                raise RefusalError(429, "overloaded", "too much is waiting to be stored; retry")
+            self._requests, self._held_bytes = requests, size_bytes
+
+    def export(self, signal: Signal, body: bytes) -> Future[Tally]:
+        """Done once the facts of this protobuf are on disk, or cannot be. `answer` says which."""
+        return self._intake.submit(signal.read, body)
+
+    def answer(self, signal: Signal, exported: Future[Tally]) -> Message:
+        try:
+            tally = exported.result()
+        except StoreError:
+            raise _store_away() from None
+        except DecodeError:
+            reason = f"the body is not an {signal.request.__name__}"
+            raise RefusalError(400, "undecodable", reason) from None
         except Exception as error:
             # The same bytes would fail again, and a sender that retries without end would jam.
             log.exception("a request to %s could not be read", signal.path)
-            raise RefusalError(
-                400, "unreadable", f"the request could not be read: {error!r}"
-            ) from None
-        self.commit(batch)
-        if not batch.rejected:
+            reason = f"the request could not be read: {error!r}"
+            raise RefusalError(400, "unreadable", reason) from None
+        if not tally.rejected:
             return signal.response()
-        partial = {signal.rejected_field: batch.rejected.total()}
+        counted = {signal.rejected_field: sum(tally.rejected.values())}
         return signal.response(
-            partial_success=partial | {"error_message": batch.partial_success_message()}
+            partial_success=counted | {"error_message": tally.partial_success_message()}
         )
 
     def commit(self, batch: Batch) -> None:
         try:
-            self._committer.submit(batch).result()
-        except StoreError as error:
-            log.warning("%s", error)
-            raise RefusalError(
-                503, "store_away", "the store cannot be written to now; retry"
-            ) from None
-        for table, frames in batch.facts.items():
-            self._stored.labels(table.name).inc(sum(map(len, frames)))
-        for cause, records in (batch.rejected + batch.noted).items():
-            self._refused.labels(cause).inc(records)
+            self._submit(batch).result()
+        except StoreError:
+            raise _store_away() from None
+
+    def _submit(self, batch: Batch) -> Future[None]:
+        def count(committed: Future[None]) -> None:
+            if error := committed.exception():
+                log.warning("%s", error)
+                return
+            for table, frames in batch.facts.items():
+                self._stored.labels(table.name).inc(sum(map(len, frames)))
+            for cause, records in batch.left_out().items():
+                self._refused.labels(cause).inc(records)
+
+        committed = self._committer.submit(batch)
+        committed.add_done_callback(count)
+        return committed
 
     def count(self, refusal: RefusalError) -> None:
         self._refused.labels(refusal.cause).inc()
         batch = Batch()
         batch.reject(refusal.cause, refusal)
         self._committer.submit(batch)
+
+
+def _store_away() -> RefusalError:
+    return RefusalError(503, "store_away", "the store cannot be written to now; retry")

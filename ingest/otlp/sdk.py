@@ -9,18 +9,18 @@ from flopledger.core.facts import job_voice, pause_voice
 from flopledger.core.frames import ID
 from flopledger.core.sdk import PHASES, SDK_FORMAT
 from flopledger.ingest.formats.sdk import Records
-from flopledger.ingest.otlp.batch import Batch
+from flopledger.ingest.otlp.batch import Batch, Tally
 
 
-def add_sdk_records(batch: Batch, texts: Sequence[str]) -> None:
+def add_sdk_records(batch: Batch, texts: Sequence[tuple[Tally, str]]) -> None:
     if not texts:
         return
     records = Records()
-    for text in texts:
+    for tally, text in texts:
         try:
             status = records.add(text)
         except InputError as error:
-            batch.reject("bad_sdk_record", error)
+            tally.reject("bad_sdk_record", error)
             continue
         # The other ranks speak too seldom to vouch for a silence.
         if status["is_timeline"] and not status["state"]:

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Mapping
 
 from flopledger.core.errors import InputError
-from flopledger.core.frames import Frames
+from flopledger.core.frames import Frames, Table
 from flopledger.core.hosts import short_host
 from flopledger.core.operations import nccl_name
 from flopledger.core.port_counters import PREFIX, counter_of
@@ -71,13 +71,15 @@ class FabricSeries:
             self._averages[key][column] = round(value) if column == "duration_us" else value
 
     def frames(self) -> Frames:
+        return {table: table.from_rows(own) for table, own in self.rows().items() if own}
+
+    def rows(self) -> dict[Table, list[Fact]]:
         for row in self._ports:
             instance = row["instance"]
             named = self._hosts.get((instance, row["page"])) or self._hosts.get((instance, -1))
             address = re.sub(r":\d+$", "", instance)
             row["host"] = short_host(row["host"] or named or address or self._unnamed_host)
-        rows = {PORT_SAMPLES: self._ports, NCCL_LINES: list(self._averages.values())}
-        return {table: table.from_rows(own) for table, own in rows.items() if own}
+        return {PORT_SAMPLES: self._ports, NCCL_LINES: list(self._averages.values())}
 
 
 def _average(labels: Mapping[str, str], host: str | None, series: int, time_us: int) -> Fact:

@@ -10,17 +10,16 @@ _DAY_US = 24 * S_PER_HOUR * US_PER_S
 _NOT_A_NODE = r"(dcgm|metrics)-exporter|^localhost|^[0-9.]+$|^\["
 
 
-def pod_places(readings: pl.DataFrame, series: pl.DataFrame) -> pl.DataFrame:
-    """A stay is a day, so that each scrape lengthens one row. Every row has its `gpu`."""
-    pods = series.filter(
+def pod_places(seen: pl.DataFrame) -> pl.DataFrame:
+    """From the devices of each sample. A stay is a day, so that each scrape lengthens one row."""
+    pods = seen.filter(
         pl.col("holder").str.contains("/", literal=True), ~pl.col("host").str.contains(_NOT_A_NODE)
     )
     if pods.is_empty():
         return PLACE_FACTS.empty()
     time_us = pl.when(pl.col("page") == 0).then(pl.col("time").cast(INT))
     stays = (
-        readings.select("device", time=time_us)
-        .join(pods.select("device", "gpu", "host", pod="holder"), on="device")
+        pods.select("gpu", "host", pod="holder", time=time_us)
         .group_by("gpu", "host", "pod", stay=pl.col("time") // _DAY_US)
         .agg(start=pl.col("time").min(), end=pl.col("time").max())
         .with_columns(kind=pl.lit(Named.POD), name=pl.col("pod").str.split("/").list.last())

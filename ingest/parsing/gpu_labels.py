@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 # Each part of a GPU's identity, with its labels or columns in order of preference.
 _LABELS = {
@@ -38,14 +38,13 @@ _LOOPBACK = re.compile(r"localhost(\..*)?|127\.[\d.]+|\[::1\]|0\.0\.0\.0")
 _ADDRESS = re.compile(r"[\d.]+|\[.*\]")
 
 
-@dataclass(frozen=True)
-class Device:
+class Device(NamedTuple):
     """A GPU, or one slice of it, as one series describes it."""
 
     gpu: str
     uuid: str | None
     host: str | None
-    index: int | None
+    index: int | None  # type: ignore[assignment]
     pci: str | None
     model: str | None
     slice: str

@@ -1,8 +1,10 @@
-"""Readings as sources give them, to the stored columns and units."""
+"""Readings as sources give them, to the stored units."""
 
-import polars as pl
+from collections.abc import Sequence
 
-from flopledger.core.frames import FLAG, REAL, TEXT
+import numpy as np
+from numpy.typing import NDArray
+
 from flopledger.core.gpu_fields import (
     BLANK_FP64,
     BLANK_INT32,
@@ -14,7 +16,10 @@ from flopledger.core.gpu_fields import (
     short_name,
 )
 
-_UNITS = {"name": TEXT, "column": TEXT, "factor": REAL, "highest": REAL, "is_either_unit": FLAG}
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+
 # dcgm-exporter 4.9 renamed these when it made utilisation a ratio, so they date a page.
 _NAMES_BEFORE_RATIOS = {
     "dev_sm_clock",
@@ -26,50 +31,52 @@ _NAMES_BEFORE_RATIOS = {
 }
 # Fewer values above 1 than this, among those that tell the unit, are glitches in a ratio.
 _PERCENTAGES_SHARE = 0.05
-_VALUE = pl.col("value")
+_DECIMALS = 9
+_WHOLE_ABOVE = 2**52 / 10**_DECIMALS
+"""Past this, a double has no digits beyond those kept, and rounding would only add error."""
 
 
-def in_stored_units(readings: pl.DataFrame) -> pl.DataFrame:
-    """Adds `column` and `highest` to rows of `name`, `host` and `value`. Blanks become null."""
+def in_stored_units(
+    names: Sequence[str], name: Ints, host: Ints, value: Floats
+) -> tuple[Floats, Flags]:
+    """The values, with NaN for blank and impossible ones, and which were impossible.
+
+    `name` indexes `names`, and is never that of an unknown field. `host` numbers hosts from 0.
+    """
+    meanings = [meaning(one) for one in names]
     is_blank = (
-        _VALUE.is_nan()
-        | _VALUE.is_between(BLANK_INT32, BLANK_INT32 + 15)
-        | _VALUE.is_between(BLANK_FP64, BLANK_FP64 + 15)
-        | (float(BLANK_INT64) <= _VALUE)
+        ((value >= BLANK_INT32) & (value <= BLANK_INT32 + 15))
+        | ((value >= BLANK_FP64) & (value <= BLANK_FP64 + 15))
+        | (value >= float(BLANK_INT64))
     )
-    names = readings["name"].unique().to_list()
-    units = [
-        (name, known.field.column, known.factor, known.field.highest, known.is_either_unit)
-        for name in names
-        if (known := meaning(name))
-    ]
-    readings = readings.with_columns(value=pl.when(~is_blank).then(_VALUE)).join(
-        pl.DataFrame(units, _UNITS, orient="row"), on="name", maintain_order="left"
+    value = np.where(is_blank, np.nan, value)
+    factor = np.array([one.factor if one else 1.0 for one in meanings])[name]
+    for at, one in enumerate(meanings):
+        if one and one.is_either_unit and len(own := np.flatnonzero(name == at)):
+            undecided = np.full(host.max() + 1, one.factor)
+            if short_name(names[at]) == UTIL_RATIO:
+                is_old = np.array([short_name(other) in _NAMES_BEFORE_RATIOS for other in names])
+                undecided[host[is_old[name]]] = PERCENT
+            factor[own] = _ratio_or_percent(host[own], value[own], undecided)
+    with np.errstate(over="ignore", invalid="ignore"):
+        value *= factor
+        value = np.where(value < _WHOLE_ABOVE, value.round(_DECIMALS), value)
+    highest = np.array([one.field.highest if one else 0.0 for one in meanings])
+    never_zero = np.array(
+        [bool(one and one.field.column in NEVER_ZERO_COLUMNS) for one in meanings]
     )
-    if readings["is_either_unit"].any():
-        readings = readings.with_columns(factor=_ratio_or_percent(names))
-    is_absent = pl.col("column").is_in(NEVER_ZERO_COLUMNS) & _VALUE.is_between(0, 0.01)
-    return readings.with_columns((_VALUE * pl.col("factor")).round(9)).with_columns(
-        value=pl.when(~is_absent).then(_VALUE)
-    )
+    is_impossible = (value < 0) | (value > highest[name])
+    value[is_impossible | (never_zero[name] & (value <= 0.01))] = np.nan
+    return value, is_impossible
 
 
-def _ratio_or_percent(names: list[str]) -> pl.Expr:
-    """Decided for each host, since a fleet is upgraded a part at a time."""
-    percentages = _VALUE.is_between(1, 100, "right").sum().over("host", "name")
-    fractions = _VALUE.is_between(0, 1, "none").sum().over("host", "name")
-    name = pl.col("name")
-    is_old_page = name.is_in([n for n in names if short_name(n) in _NAMES_BEFORE_RATIOS])
-    is_util_ratio = name.is_in([n for n in names if short_name(n) == UTIL_RATIO])
-    return (
-        pl.when(~pl.col("is_either_unit"))
-        .then("factor")
-        .when(percentages > _PERCENTAGES_SHARE * (percentages + fractions))
-        .then(PERCENT)
-        .when(fractions > 0)
-        .then(1.0)
-        # Nothing but zeros and ones.
-        .when(is_util_ratio & is_old_page.any().over("host"))
-        .then(PERCENT)
-        .otherwise("factor")
-    )
+def _ratio_or_percent(host: Ints, value: Floats, undecided: Floats) -> Floats:
+    """Decided for each host, since a fleet is upgraded a part at a time.
+
+    `undecided` is each host's factor should it have nothing but zeros and ones.
+    """
+    percentages = np.bincount(host, (value > 1) & (value <= 100), len(undecided))
+    fractions = np.bincount(host, (value > 0) & (value < 1), len(undecided))
+    is_percent = percentages > _PERCENTAGES_SHARE * (percentages + fractions)
+    factors: Floats = np.where(is_percent, PERCENT, np.where(fractions > 0, 1.0, undecided))[host]
+    return factors

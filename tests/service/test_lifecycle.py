@@ -14,7 +14,7 @@ import urllib3
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2_grpc import LogsServiceStub
 from prometheus_client.parser import text_string_to_metric_families
 
-from flopledger.ingest.otlp.receiver import MAX_REQUESTS
+from flopledger.ingest.otlp.receiver import MAX_BODY_BYTES, MAX_HELD_BYTES
 
 from live import FLOPLEDGER, Service, events_request, line_records, logs_request, wait_for
 from samples import megatron
@@ -122,19 +122,16 @@ def test_a_running_job_on_its_own_clock_then_overload(store):
 
         request = events_request(steps(1, 2, 0))
         with ExitStack() as slow_senders:
-
-            def hold(count):
-                for _ in range(count):
-                    address = "127.0.0.1", service.ports["otlp-http"]
-                    held = slow_senders.enter_context(socket.create_connection(address))
-                    held.sendall(b"POST /v1/logs HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n")
+            for _ in range(MAX_HELD_BYTES // MAX_BODY_BYTES):
+                address = "127.0.0.1", service.ports["otlp-http"]
+                held = slow_senders.enter_context(socket.create_connection(address))
+                head = b"POST /v1/logs HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
+                held.sendall(head % MAX_BODY_BYTES + bytes(MAX_BODY_BYTES - 1))
 
             def refusal():
-                hold(1)
-                reply = service.post("/v1/logs", b"")
+                reply = service.post("/v1/logs", b"\n\0" * 8)
                 return reply.status != 200 and reply
 
-            hold(MAX_REQUESTS)
             refused = wait_for(refusal, "overload", 20)
             assert (refused.status, "retry-after" in refused.headers) == (429, True)
             with (
@@ -143,7 +140,7 @@ def test_a_running_job_on_its_own_clock_then_overload(store):
             ):
                 LogsServiceStub(channel).Export(request, timeout=30)
             assert error.value.code() == grpc.StatusCode.UNAVAILABLE
-        wait_for(lambda: service.post("/v1/logs", b"").status == 200, "recovery")
+        wait_for(lambda: service.post("/v1/logs", b"\n\0" * 8).status == 200, "recovery")
 
 
 def test_tls_on_every_port(store, tmp_path):

@@ -1,0 +1,276 @@
+"""DCGM scrapes and Inspector records over OTLP into `flopledger serve`, beside the peers.
+
+Bodies are made beforehand and sent as a collector sends them: protobuf over HTTP, with gzip. The
+sender shares the machine. Each server first takes one untimed scrape of every node, so that
+VictoriaMetrics has indexed its series. It acknowledges before its data is durable, and flopledger
+after. Linux only.
+"""
+
+import gzip
+import math
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import orjson
+import polars as pl
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
+
+from flopledger.core.gpu_fields import meaning
+
+import receivers
+from harness import Cost, Runs, alternate, check, parser, row
+from otlp_bodies import FIELDS, GPUS_A_NODE, Node, packed, tailed
+
+NODES, SCRAPES, SCRAPE_S = 2048, 4, 10
+POINTS_A_SCRAPE = len(FIELDS) * GPUS_A_NODE
+# The collector's defaults: batches of about 8,192 points, from ten consumers for each gateway.
+BATCH_POINTS, GATEWAY_CONNECTIONS = 8192, 40
+TRACED_NODES, TRACE_REQUESTS, RECORDS_A_FILE = 512, 2, 40
+# The plain loop is slow, and its rate does not depend on how much it is given.
+DECODED_SHARE = 1 / 16
+# The level and the noise of the fields that move, and their decimals. The rest stand at zero.
+_MOVING = {
+    "GPU_UTIL": (97, 1, 0),
+    "TENSOR_ACTIVE": (0.5, 0.05, 6),
+    "SM_ACTIVE": (0.7, 0.03, 6),
+    "GR_ENGINE_ACTIVE": (0.9, 0.01, 6),
+    "DRAM_ACTIVE": (0.35, 0.03, 6),
+    "MEM_COPY_UTIL": (45, 5, 0),
+    "FB_USED": (70615, 0, 0),
+    "FB_FREE": (10380, 0, 0),
+    "BANDWIDTH_TOTAL": (40000, 3000, 0),
+    "POWER_USAGE": (640, 25, 3),
+    "ENERGY_CONSUMPTION": (2e11, 1e6, 0),
+    "SM_CLOCK": (1830, 30, 0),
+    "MEM_CLOCK": (2619, 0, 0),
+    "GPU_TEMP": (63, 2, 0),
+    "MEMORY_TEMP": (58, 2, 0),
+}
+
+
+class Fleet:
+    """It keeps count of what it has made, to check the servers against."""
+
+    def __init__(self, nodes: int) -> None:
+        self.points, self.power_w = 0, 0.0
+        self._nodes = [Node(number, list(FIELDS)) for number in range(nodes)]
+        self._random = np.random.default_rng(10)
+        self._time_s = 1_790_000_000
+        moving = [
+            next((own for end, own in _MOVING.items() if name.endswith(end)), (0, 0, 0))
+            for name in FIELDS
+        ]
+        self._level, self._noise, self._decimals = np.array(moving).T[:, :, None]
+
+    def bodies(self, scrapes: int, nodes_a_body: int = 1) -> list[bytes]:
+        made = []
+        for _ in range(scrapes):
+            self._time_s += SCRAPE_S
+            plain = [self._scrape(number) for number in range(len(self._nodes))]
+            starts = range(0, len(plain), nodes_a_body)
+            made += [packed(b"".join(plain[at : at + nodes_a_body])) for at in starts]
+        return made
+
+    def _scrape(self, number: int) -> bytes:
+        noise = self._random.normal(size=(len(FIELDS), GPUS_A_NODE)).clip(-3, 3)
+        scale = 10**self._decimals
+        values = ((self._level + self._noise * noise) * scale).round() / scale
+        self.points += values.size
+        self.power_w += values[list(FIELDS).index("DCGM_FI_DEV_POWER_USAGE")].sum()
+        offset_ms = number * SCRAPE_S * 1000 // len(self._nodes)
+        return self._nodes[number].scrape((self._time_s * 1000 + offset_ms) * 10**6, values)
+
+
+def timed(work: Callable[[], object]) -> Cost:
+    began_s, used_s = time.perf_counter(), time.process_time()
+    work()
+    return Cost(time.perf_counter() - began_s, time.process_time() - used_s, 0)
+
+
+def decode(bodies: Sequence[bytes]) -> int:
+    """The baseline: each point's name, labels, time and value, and nothing is stored."""
+    points = 0
+    for body in bodies:
+        found = []
+        for sent in ExportMetricsServiceRequest.FromString(gzip.decompress(body)).resource_metrics:
+            for metric in (m for scope in sent.scope_metrics for m in scope.metrics):
+                for point in metric.gauge.data_points or metric.sum.data_points:
+                    labels = {pair.key: pair.value.string_value for pair in point.attributes}
+                    found.append((metric.name, labels, point.time_unix_nano, point.as_double))
+        points += len(found)
+    return points
+
+
+def rate(count: float, runs: Runs, unit: str) -> str:
+    return f"{count / runs.wall_s:,.0f} {unit}/s in {runs}, {runs.cpu_s:.2f} CPU-s"
+
+
+def compare_dcgm(
+    work: str,
+    rounds: list[list[bytes]],
+    points: int,
+    connections: int,
+    servers: dict[str, receivers.Server],
+) -> None:
+    def sender(server: receivers.Server) -> Callable[[], Cost]:
+        turns = iter(rounds)
+        return lambda: server.send("metrics", next(turns), connections)
+
+    share, decoded = rounds[0][: math.ceil(len(rounds[0]) * DECODED_SHARE)], []
+    loop, ours, *peers = alternate(
+        len(rounds),
+        lambda: timed(lambda: decoded.append(decode(share))),
+        *map(sender, servers.values()),
+    )
+    baselines = [
+        *((name, points, runs, 0.5) for name, runs in zip(list(servers)[1:], peers, strict=True)),
+        ("A Python loop that only decodes", decoded[0], loop, 2),
+    ]
+    for name, count, runs, least in baselines:
+        ratio = (points / ours.wall_s) / (count / runs.wall_s)
+        memory = f", {runs.peak_mb:,.0f} MB, not yet durable" if runs.peak_mb else ""
+        row(
+            f"DCGM over OTLP, {work}, {points:,} points",
+            rate(points, ours, "points"),
+            peak_mb=ours.peak_mb,
+            baseline=f"{name}: {rate(count, runs, 'points')}{memory}",
+            result=f"{ratio:.2f} × the rate",
+            target=f"{least} × or more",
+            is_met=ratio >= least,
+        )
+
+
+def dcgm(folder: Path, nodes: int, scrapes: int, repeats: int) -> None:
+    fleet, program = Fleet(nodes), receivers.peer_program()
+    with ExitStack() as running:
+        servers = {"flopledger": running.enter_context(receivers.ours(folder / "dcgm"))}
+        if program:
+            name = receivers.peer_name(program)
+            servers[name] = running.enter_context(receivers.peer(program, folder / "peer"))
+        else:
+            print(receivers.NO_PEER)
+        ours, *peers = servers.values()
+        batch = BATCH_POINTS // POINTS_A_SCRAPE
+        first = fleet.bodies(1, batch)
+        for server in servers.values():
+            server.send("metrics", first, 4)
+        points = nodes * scrapes * POINTS_A_SCRAPE
+        shapes = (
+            ("a node a request", 1, math.ceil(nodes / 4)),
+            (f"{batch} nodes a request", batch, GATEWAY_CONNECTIONS),
+        )
+        for work, nodes_a_body, connections in shapes:
+            rounds = [fleet.bodies(scrapes, nodes_a_body) for _ in range(repeats)]
+            compare_dcgm(work, rounds, points, connections, servers)
+        for server in peers:
+            stored = server.metric("vm_rows_added_to_storage_total")
+            check(stored == fleet.points, f"the peer has {stored} of {fleet.points} points")
+        paced = ours.send("metrics", fleet.bodies(1), math.ceil(nodes / 4), nodes / SCRAPE_S)
+        row(
+            f"DCGM over OTLP, {nodes * GPUS_A_NODE:,} GPUs at their own pace of {SCRAPE_S} s",
+            f"{paced.cpu_s / paced.wall_s:.2f} of a core",
+            peak_mb=paced.peak_mb,
+        )
+        values = " + ".join(f"count({m.field.column})" for n in FIELDS if (m := meaning(n)))
+        stored, power_w = ours.sql(f"SELECT {values}, sum(power_w) FROM gpu_samples FINAL")
+        check(int(stored) == fleet.points, f"the store has {stored} of {fleet.points} points")
+        check(math.isclose(power_w, fleet.power_w), "the stored power is not what was sent")
+
+
+def inspector_line(node: int, gpu: int, seq: int, duration_us: int) -> str:
+    """Tensor parallelism within the node and data parallelism across them, in turn."""
+    is_tensor = seq % 2 == 0
+    header = {
+        "id": f"0x{(node + 100 if is_tensor else gpu) * 0x9E3779B97F4A7C15 % 2**56:014x}",
+        "rank": gpu if is_tensor else node,
+        "n_ranks": GPUS_A_NODE if is_tensor else TRACED_NODES,
+        "nnodes": 1 if is_tensor else TRACED_NODES,
+    }
+    metadata = {
+        "inspector_output_format_version": "v4.0",
+        "git_rev": "",
+        "rec_mechanism": "nccl_profiler_interface",
+        "dump_timestamp_us": 1_790_000_000_000_000 + seq * 50_000 + duration_us,
+        "hostname": f"gpu-node-{node:05}",
+        "pid": 4000 + gpu,
+    }
+    size_bytes = 2**26 if is_tensor else 2**28
+    operation = {
+        "coll": "AllReduce" if is_tensor else "ReduceScatter",
+        "coll_sn": seq // 2,
+        "coll_msg_size_bytes": size_bytes,
+        "coll_exec_time_us": duration_us,
+        "coll_timing_source": "kernel_gpu",
+        "coll_algobw_gbs": round(size_bytes / duration_us / 1e3, 6),
+        "coll_busbw_gbs": round(size_bytes / duration_us / 1e3 * 1.75, 6),
+    }
+    return orjson.dumps({"header": header, "metadata": metadata, "coll_perf": operation}).decode()
+
+
+def traces(folder: Path, requests: int, first_seq: int) -> tuple[list[bytes], int]:
+    """Writes a file for each process. Gives the same lines as bodies, and the sum of durations."""
+    random, bodies, total_us = np.random.default_rng(first_seq), [], 0
+    for request in range(requests):
+        seqs = first_seq + request * RECORDS_A_FILE + np.arange(RECORDS_A_FILE)
+        for node in range(TRACED_NODES):
+            host, files = f"gpu-node-{node:05}", {}
+            for gpu in range(GPUS_A_NODE):
+                durations_us = random.integers(2000, 9000, RECORDS_A_FILE).tolist()
+                total_us += sum(durations_us)
+                path = folder / f"{host}-pid{4000 + gpu}.log"
+                lines = list(map(partial(inspector_line, node, gpu), seqs.tolist(), durations_us))
+                with path.open("a" if request else "w") as file:
+                    file.write("\n".join(lines) + "\n")
+                files[str(path)] = lines
+            bodies.append(packed(tailed(host, files, time.time_ns())))
+    return bodies, total_us
+
+
+def inspector(folder: Path, requests: int, repeats: int) -> None:
+    files = folder / "traces"
+    files.mkdir()
+    records = TRACED_NODES * GPUS_A_NODE * RECORDS_A_FILE * requests
+    made = [traces(files, requests, n * requests * RECORDS_A_FILE) for n in range(repeats)]
+    turns = (bodies for bodies, _ in made)
+
+    def read() -> None:
+        check(len(pl.read_ndjson(sorted(files.iterdir()))) == records, "Polars lost records")
+
+    with receivers.ours(folder / "inspector") as server:
+        ours, polars = alternate(
+            repeats, lambda: server.send("logs", next(turns), TRACED_NODES), lambda: timed(read)
+        )
+        stored = server.sql("SELECT count(), sum(duration_us) FROM collectives FINAL")
+    expected = [records * repeats, sum(total_us for _, total_us in made)]
+    check(list(map(int, stored)) == expected, f"the store has {stored}, not {expected}")
+    ratio = polars.wall_s / ours.wall_s
+    row(
+        f"Inspector over OTLP, stored, {records:,} records",
+        rate(records, ours, "records"),
+        peak_mb=ours.peak_mb,
+        baseline=f"Polars only reads the files: {rate(records, polars, 'records')}",
+        result=f"{ratio:.2f} × the rate",
+        target="0.4 × or more",
+        is_met=ratio >= 0.4,
+    )
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--nodes", type=int, default=NODES, help="of eight GPUs, for DCGM")
+    options.add_argument("--only", choices=("dcgm", "inspector"))
+    flags = options.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if flags.only != "inspector":
+            dcgm(Path(folder), flags.nodes, math.ceil(SCRAPES * flags.scale), flags.repeats)
+        if flags.only != "dcgm":
+            inspector(Path(folder), math.ceil(TRACE_REQUESTS * flags.scale), flags.repeats)
+
+
+if __name__ == "__main__":
+    main()

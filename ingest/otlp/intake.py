@@ -1,0 +1,111 @@
+"""Requests that come close together are read together, which spreads the fixed cost of a read."""
+
+import queue
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from flopledger.core.errors import StoreError
+from flopledger.ingest.otlp.batch import Batch, Group, Tally
+from flopledger.ingest.otlp.committer import BatchRefusedError
+
+Read = Callable[[Group, Sequence[bytes]], None]
+
+# A group closes once no request has come for the first of these, or it is as old or as large as
+# the others. So a lone sender hardly waits, and a fleet costs one commit a second.
+_QUIET_S = 0.04
+_LONGEST_WAIT_S = 1.0
+_GROUP_BYTES = 16 * 2**20
+# A log's backlog can take many seconds to read, and must not hold up the rest.
+_READERS = 3
+
+
+class _Request(NamedTuple):
+    read: Read
+    body: bytes
+    done: Future[Tally]
+
+
+class Intake:
+    def __init__(self, commit: Callable[[Batch], Future[None]]) -> None:
+        self._commit = commit
+        self._waiting: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
+        self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix="reader")
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._run, name="intake")
+        self._thread.start()
+
+    def submit(self, read: Read, body: bytes) -> Future[Tally]:
+        """Done once its facts are on disk. It fails with StoreError, or with what `read` raised."""
+        done: Future[Tally] = Future()
+        done.set_running_or_notify_cancel()  # a sender that has left cannot call it off
+        with self._lock:
+            if self._is_closed:
+                done.set_exception(StoreError("the service is stopping"))
+            else:
+                self._waiting.put(_Request(read, body, done))
+        return done
+
+    def close(self) -> None:
+        """Read what is waiting and hand it on, then stop."""
+        with self._lock:
+            self._is_closed = True
+            self._waiting.put(None)
+        self._thread.join()
+        self._readers.shutdown()
+
+    def _run(self) -> None:
+        while first := self._waiting.get():
+            requests, size_bytes = [first], len(first.body)
+            closes_s = time.monotonic() + _LONGEST_WAIT_S
+            while size_bytes < _GROUP_BYTES and time.monotonic() < closes_s:
+                try:
+                    request = self._waiting.get(timeout=_QUIET_S)
+                except queue.Empty:
+                    break
+                if request is None:
+                    self._waiting.put(None)
+                    break
+                requests.append(request)
+                size_bytes += len(request.body)
+            self._readers.submit(self._read, requests)
+
+    def _read(self, requests: list[_Request]) -> None:
+        by_signal: dict[Read, list[_Request]] = defaultdict(list)
+        for request in requests:
+            by_signal[request.read].append(request)
+        ordered = [request for own in by_signal.values() for request in own]
+        group = Group.of(len(requests))
+        try:
+            at = 0
+            for read, own in by_signal.items():
+                part = Group(group.batch, group.tallies[at : at + len(own)])
+                read(part, [request.body for request in own])
+                at += len(own)
+            batch = group.finished()
+        except Exception as error:
+            self._fail(requests, error, may_be_one=True)
+            return
+
+        def answer(committed: Future[None]) -> None:
+            if error := committed.exception():
+                self._fail(requests, error, may_be_one=isinstance(error, BatchRefusedError))
+            else:
+                for request, tally in zip(ordered, group.tallies, strict=True):
+                    request.done.set_result(tally)
+
+        self._commit(batch).add_done_callback(answer)
+
+    def _fail(self, requests: list[_Request], error: BaseException, may_be_one: bool) -> None:
+        """One sender's fault must not cost the others their requests, so it is sought by halves."""
+        if may_be_one and len(requests) > 1:
+            middle = len(requests) // 2
+            self._read(requests[:middle])
+            self._read(requests[middle:])
+        else:
+            for request in requests:
+                request.done.set_exception(error)

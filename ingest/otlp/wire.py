@@ -1,0 +1,81 @@
+"""OTLP's messages cut down to what is read, with the bulky parts left as bytes.
+
+Protobuf then splits a request without making an object of each attribute, and bytes that repeat,
+such as a GPU's labels, are decoded once.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, Protocol, TypeVar
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue
+from opentelemetry.proto.resource.v1.resource_pb2 import Resource
+
+from flopledger.ingest.otlp.batch import plain_attributes
+
+T = TypeVar("T")
+_Field = descriptor_pb2.FieldDescriptorProto
+_SCALARS = {"bytes": _Field.TYPE_BYTES, "string": _Field.TYPE_STRING, "time": _Field.TYPE_FIXED64}
+# By message, each field's number in OTLP and its type. `*` marks one that is repeated.
+_MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
+    "Metrics": {"resources": (1, "*ResourceMetrics")},
+    "ResourceMetrics": {"resource": (1, "*bytes"), "scopes": (2, "*ScopeMetrics")},
+    "ScopeMetrics": {"metrics": (2, "*Metric")},
+    "Metric": {"name": (1, "string"), "gauge": (5, "Points"), "sum": (7, "Points")},
+    "Points": {"points": (1, "*bytes")},
+    "Logs": {"resources": (1, "*ResourceLogs")},
+    "ResourceLogs": {"resource": (1, "*bytes"), "scopes": (2, "*ScopeLogs")},
+    "ScopeLogs": {"records": (2, "*LogRecord")},
+    "LogRecord": {
+        "time_ns": (1, "time"),
+        "body": (5, f".{AnyValue.DESCRIPTOR.full_name}"),
+        "attributes": (6, "*bytes"),
+        "observed_ns": (11, "time"),
+    },
+}
+REMEMBERED = 2**17
+LONGEST_REMEMBERED_BYTES = 2048
+
+
+class LogRecord(Protocol):
+    time_ns: int
+    observed_ns: int
+    body: AnyValue
+    attributes: list[bytes]
+
+
+def _classes(*names: str) -> list[Any]:
+    file = descriptor_pb2.FileDescriptorProto(
+        name="flopledger/wire.proto",
+        package="flopledger",
+        syntax="proto3",
+        dependency=[AnyValue.DESCRIPTOR.file.name],
+    )
+    for message_name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=message_name)
+        for name, (number, stated) in fields.items():
+            kind = stated.removeprefix("*")
+            message.field.add(
+                name=name,
+                number=number,
+                label=_Field.LABEL_OPTIONAL if kind == stated else _Field.LABEL_REPEATED,
+                type=_SCALARS.get(kind, _Field.TYPE_MESSAGE),
+                type_name=None if kind in _SCALARS else kind,
+            )
+    added = descriptor_pool.Default().AddSerializedFile(file.SerializeToString())
+    return [message_factory.GetMessageClass(added.message_types_by_name[name]) for name in names]
+
+
+Metrics, Logs = _classes("Metrics", "Logs")
+
+
+def remembered(decode: Callable[[bytes], T]) -> Callable[[bytes], T]:
+    """In bounded memory. What it returns is shared, and must not be changed."""
+    cached = lru_cache(REMEMBERED)(decode)
+    return lambda data: cached(data) if len(data) <= LONGEST_REMEMBERED_BYTES else decode(data)
+
+
+@remembered
+def resource_attributes(resource: bytes) -> dict[str, Any]:
+    return plain_attributes(Resource.FromString(resource).attributes)
