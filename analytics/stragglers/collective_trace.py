@@ -7,12 +7,13 @@ import numpy as np
 import polars as pl
 
 from flopledger.analytics.stragglers.enqueues import with_waits
-from flopledger.analytics.stragglers.folding import Folded, fold, pacing_series
+from flopledger.analytics.stragglers.folding import Folded, fold
 from flopledger.analytics.stragglers.layout import Layout, Role
 from flopledger.analytics.stragglers.records import Records
 from flopledger.analytics.stragglers.rhythm import MIN_STEPS
 from flopledger.analytics.stragglers.robust import Ints, mean, median
 from flopledger.analytics.stragglers.schedule import faithful_replay, summed_saving
+from flopledger.analytics.stragglers.series import pacing_series, split_series
 from flopledger.analytics.stragglers.timeline import Program, read_program
 from flopledger.analytics.stragglers.trace import Trace
 from flopledger.analytics.stragglers.transfers import Transfers, find_transfers
@@ -28,26 +29,29 @@ class MistimedError(Exception):
 
 def with_kinds(records: Records, layout: Layout) -> pl.DataFrame:
     """Each process counts its sends and receives together, and each type of collective apart."""
-    rows = records.rows.join(layout.comms, on="comm")
+    rows, comms = records.rows, layout.comms["comm"].to_numpy()
+    kind_of = np.zeros(comms.max() + 1, np.int64)
+    kind_of[comms] = layout.comms["kind"].to_numpy()
     return rows.with_columns(
-        stage=pl.Series(layout.stage_of).gather(rows["proc"]),
-        counter=pl.when("is_p2p").then(pl.lit("p2p")).otherwise("op"),
+        kind=kind_of[rows["comm"].to_numpy()],
+        stage=layout.stage_of[rows["proc"].to_numpy()],
+        counter=pl.when("is_p2p").then(pl.lit("p2p", rows["op"].dtype)).otherwise("op"),
     )
 
 
 def collective_trace(records: Records, layout: Layout) -> Trace | None:
     """None where too few regular steps show."""
     zero_us = int(records.rows["end_us"].to_numpy().min())
-    from_zero = pl.col("end_us") - zero_us
-    rows = with_kinds(records, layout).with_columns(from_zero)
-    strays = records.strays.with_columns(from_zero)
-    pacing = pacing_series(rows, layout)
+    strays = records.strays.with_columns(pl.col("end_us") - zero_us)
+    series = split_series(with_kinds(records, layout), layout, zero_us)
+    pacing = pacing_series(series, layout)
     stages = {}
-    for (stage,), own in sorted(rows.partition_by("stage", as_dict=True).items()):
-        folded = fold(own, strays, pacing[stage], layout) if stage in pacing else None
+    for stage in sorted(pacing):
+        members = np.flatnonzero(layout.stage_of == stage)
+        folded = fold(series.pop(stage), members, strays, pacing[stage], layout)
         if folded and len(folded.steps) >= MIN_STEPS:
             stages[stage] = folded
-    del rows
+    del series
     if not stages:
         return None
     if not records.has_durations:

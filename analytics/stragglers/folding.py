@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from flopledger.analytics.stragglers.layout import BULK_BYTES, Layout, Role, is_bulk
+from flopledger.analytics.buckets import Buckets, order_by
+from flopledger.analytics.stragglers.layout import BULK_BYTES, Layout
 from flopledger.analytics.stragglers.rhythm import MAX_HOLE, MIN_STEPS, step_edges
 from flopledger.analytics.stragglers.robust import (
     Flags,
@@ -24,13 +25,13 @@ from flopledger.analytics.stragglers.robust import (
     ratio,
     rolling_median,
 )
+from flopledger.analytics.stragglers.series import Key, Series, least_bulk_bytes
 from flopledger.core.frames import US_PER_S
 
 _SAMPLE = 256
 _MAX_SWEEPS = 64
 # An array may be this much larger than the records in it.
 _MAX_SPARSENESS = 20
-_REDUCTIONS = ("ReduceScatter", "AllReduce")
 
 
 class Slot(NamedTuple):
@@ -66,19 +67,11 @@ class Folded:
     """How far a record's time can be from its operation's end."""
 
     def of_steps(self, at: Ints) -> "Folded":
+        """`at` rises."""
+        if len(at) == len(self.steps):
+            return self
         names = ("steps", "start_s", "duration_s", "size_bytes", "follows_stray")
         return replace(self, **{n: getattr(self, n)[at] for n in (*names, "begin_s", "end_s")})
-
-
-class _Series(NamedTuple):
-    """The records of one stage that share a counter."""
-
-    kind: int
-    rows: pl.DataFrame
-    member: Ints
-    seq: Ints
-    end_s: Floats
-    duration_s: Floats
 
 
 class _Cuts(NamedTuple):
@@ -90,46 +83,12 @@ class _Cuts(NamedTuple):
     jitter_s: float
 
 
-def pacing_series(rows: pl.DataFrame, layout: Layout) -> dict[int, tuple[int, str]]:
-    """For each stage, the kind and counter that mark its steps: the gradients', if they show."""
-    seq = pl.col("seq")
-    series = (
-        rows.with_columns(is_bulk=is_bulk(pl.col("size_bytes")))
-        .group_by("stage", "kind", "counter", "comm")
-        .agg(
-            count=seq.filter("is_bulk").n_unique(),
-            lasted_us=pl.col("end_us").max() - pl.col("end_us").min(),
-        )
-        .group_by("stage", "kind", "counter")
-        .agg(pl.col("count", "lasted_us").median())
-        .filter(pl.col("count") >= MIN_STEPS)
-        .filter(pl.col("lasted_us") >= pl.col("lasted_us").max().over("stage") / 2)
-    )
-    best: dict[int, tuple[bool, bool, bool, int, int, int, str]] = {}
-    for stage, kind, counter, count, _ in series.iter_rows():
-        role, size = layout.kinds[kind].role, layout.kinds[kind].size
-        key = (role != Role.DATA, counter not in _REDUCTIONS, role == Role.OTHER)
-        ranked = (*key, round(np.log2(count)), -size, kind, counter)
-        best[stage] = min(best.get(stage, ranked), ranked)
-    return {stage: ranked[-2:] for stage, ranked in best.items()}
-
-
 def fold(
-    rows: pl.DataFrame, strays: pl.DataFrame, pacing: tuple[int, str], layout: Layout
+    series: dict[Key, Series], members: Ints, strays: pl.DataFrame, pacing: Key, layout: Layout
 ) -> Folded | None:
-    """`rows` are one stage's, with `end_us` counted from the launch. None if no rhythm shows."""
-    members = np.flatnonzero(layout.stage_of == rows["stage"][0])
-    series = {
-        key: _Series(
-            key[0],
-            own,
-            np.searchsorted(members, own["proc"].to_numpy()),
-            own["seq"].to_numpy(),
-            own["end_us"].to_numpy() / US_PER_S,
-            own["duration_us"].to_numpy() / US_PER_S,
-        )
-        for key, own in sorted(rows.partition_by("kind", "counter", as_dict=True).items())
-    }
+    """`series` are those of one stage, whose processes are `members`. None if no rhythm shows."""
+    records = sum(len(own.seq) for own in series.values())
+    bulk_bytes = least_bulk_bytes(list(series.values()))
     cuts = _cuts(series[pacing], Groups(layout.column(pacing[0])[members]))
     if cuts is None:
         return None
@@ -150,21 +109,28 @@ def fold(
         fits = turn >= 0
         stray_member.append(own.member[~fits])
         stray_s.append(own.end_s[~fits])
-        if not fits.any() or turns * shape[0] * shape[1] > _MAX_SPARSENESS * len(rows):
+        if not fits.any() or turns * shape[0] * shape[1] > _MAX_SPARSENESS * records:
             continue
-        block = np.full((3, shape[0], turns, shape[1]), np.nan)
-        values = (own.end_s - own.duration_s, own.duration_s, own.rows["size_bytes"].to_numpy())
-        for at, value in enumerate(values):
-            block[at, step[fits], turn[fits], own.member[fits]] = value[fits]
-        own_slots = _slots(own, turn, rows.select(pl.col("size_bytes").max()).item())
+        cell = ((step * turns + turn) * shape[1] + own.member)[fits]
+        block = []
+        for values, dtype in (
+            (own.end_s - own.duration_s, np.float64),
+            (own.duration_s, np.float32),
+            (own.size_bytes, np.float32),
+        ):
+            block.append(np.full((shape[0], turns, shape[1]), np.nan, dtype))
+            block[-1].ravel()[cell] = values[fits]
+        own_slots = _slots(own, key[0], turn, bulk_bytes)
         seen = [slot.turn for slot in own_slots]
         slots += own_slots
-        blocks.append(block if len(seen) == turns else block[:, :, seen])
+        blocks.append(block if len(seen) == turns else [part[:, seen] for part in block])
         if any(slot.is_bulk for slot in own_slots):
             is_irregular |= is_off
     if not slots:
         return None
-    start_s, duration_s, size_bytes = np.concatenate(blocks, axis=2)
+    start_s, duration_s, size_bytes = (
+        np.concatenate(parts, axis=1) for parts in zip(*blocks, strict=True)
+    )
     del blocks
     order = _in_order(start_s - cuts.at_s[:-1, None, :])
     start_s = start_s[:, order]
@@ -176,8 +142,8 @@ def fold(
         cuts.steps[1:],
         [slots[at] for at in order],
         start_s,
-        duration_s[:, order].astype(np.float32),
-        size_bytes[:, order].astype(np.float32),
+        duration_s[:, order],
+        size_bytes[:, order],
         _after_strays(start_s, cuts, np.concatenate(stray_member), np.concatenate(stray_s)),
         edges_s[:-1],
         edges_s[:-1] + median(np.diff(cuts.at_s, axis=0), axis=1),
@@ -188,13 +154,14 @@ def fold(
     return folded.of_steps(np.flatnonzero(~is_irregular & (seen_share >= usual_share / 2)))
 
 
-def _cuts(pacing: _Series, groups: Groups) -> _Cuts | None:
+def _cuts(pacing: Series, groups: Groups) -> _Cuts | None:
     """Each member's own time for the end of each step, within the step's last collective."""
-    seqs, at = np.unique(pacing.seq, return_inverse=True)
+    numbers = Buckets(pacing.seq)
+    seqs, at = pacing.seq[numbers.firsts], numbers.of
     end_s, duration_s = np.full((2, len(seqs), len(groups.of)), np.nan)
     end_s[at, pacing.member], duration_s[at, pacing.member] = pacing.end_s, pacing.duration_s
     sizes = np.zeros(len(seqs))
-    np.maximum.at(sizes, at, pacing.rows["size_bytes"].to_numpy())
+    np.maximum.at(sizes, at, pacing.size_bytes.astype(float))
     silence_s = median(end_s[1:] - duration_s[1:] - end_s[:-1], axis=1)
     silence_s = np.append(np.where(np.diff(seqs) <= MAX_HOLE, silence_s, np.nan), np.nan)
     steps, places = step_edges(seqs, silence_s, sizes)
@@ -236,14 +203,16 @@ def _step_of(cuts: _Cuts, member: Ints, at_s: Floats) -> Ints:
 
 
 def _turns(
-    series: _Series, step: Ints, numbers: Ints, shape: tuple[int, int]
+    series: Series, step: Ints, numbers: Ints, shape: tuple[int, int]
 ) -> tuple[Ints, int, Flags]:
     """Each record's turn in its step or -1, the turns in a step, and the steps that had more."""
     inside = (step >= 0) & (step < shape[0])
     step, member, seq = np.clip(step, 0, shape[0] - 1), series.member, series.seq
     first, last = np.full(shape, np.inf), np.full(shape, -np.inf)
-    np.minimum.at(first, (step[inside], member[inside]), seq[inside].astype(float))
-    np.maximum.at(last, (step[inside], member[inside]), seq[inside].astype(float))
+    cell = step * shape[1] + member
+    inside_cell, inside_seq = cell[inside], seq[inside].astype(float)
+    np.minimum.at(first.ravel(), inside_cell, inside_seq)
+    np.maximum.at(last.ravel(), inside_cell, inside_seq)
     first[np.isinf(first)] = last[np.isinf(last)] = np.nan
     # A counter that is ahead of its siblings' is so at both ends of a step; a loss moves one.
     early = quantile(first - median(first, axis=1)[:, None], 0.15, axis=0)
@@ -265,7 +234,7 @@ def _turns(
     base = np.where(base < smooth, _unless_it_overflows(base, smooth, last, numbers, turns), smooth)
     base += numbers * turns
     is_off = (first < base[:, None]) | (last >= base[:, None] + turns)
-    fits = inside & ~is_off[step, member]
+    fits = inside & ~is_off.ravel()[cell]
     turn = np.where(fits, seq - ahead[member] - filled(base, 0)[step], -1).astype(np.int64)
     return turn, turns, is_off.sum(axis=1) > np.sum(~np.isnan(first), axis=1) / 2
 
@@ -276,23 +245,25 @@ def _unless_it_overflows(
     return np.where(quantile(last, 0.9, axis=1) < base + (numbers + 1) * turns, base, smooth)
 
 
-def _slots(series: _Series, turn: Ints, largest_bytes: int) -> list[Slot]:
-    size_bytes = pl.col("size_bytes").max()
-    rows = (
-        series.rows.with_columns(turn=turn)
-        .filter(pl.col("turn") >= 0)
-        .group_by("turn", "op", "peer")
-        .agg(size_bytes, pl.len())
-        .sort("turn", "len", "op", "peer")
-        .unique("turn", keep="last", maintain_order=True)
-        .select("op", "turn", "peer", "size_bytes")
+def _slots(series: Series, kind: int, turn: Ints, bulk_bytes: int) -> list[Slot]:
+    """At each turn, the operation and peer that most records have."""
+    alike = Buckets(turn, series.op.to_physical().to_numpy(), series.peer)
+    firsts, size_bytes = alike.firsts, alike.highest(series.size_bytes)
+    ops, turns, peers = (
+        series.op.gather(firsts).to_list(),
+        turn[firsts].tolist(),
+        series.peer[firsts].tolist(),
     )
-    bulk = pl.DataFrame({"size_bytes": [*rows["size_bytes"], largest_bytes]}).select(
-        is_bulk(pl.col("size_bytes"))
-    )
+    usual = {turns[at]: at for at in order_by(turn[firsts], alike.sizes).tolist() if turns[at] >= 0}
     return [
-        Slot(series.kind, op, at, peer, flag)
-        for (op, at, peer, _), flag in zip(rows.iter_rows(), bulk.to_series(), strict=False)
+        Slot(
+            kind,
+            ops[at],
+            turns[at],
+            None if peers[at] < 0 else peers[at],
+            bool(size_bytes[at] >= bulk_bytes),
+        )
+        for at in usual.values()
     ]
 
 

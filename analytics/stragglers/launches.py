@@ -6,8 +6,12 @@ from typing import Any
 
 import polars as pl
 
+from flopledger.analytics.buckets import Buckets, coded
+from flopledger.analytics.stragglers.lanes import Lanes, lanes_of
+
 _RESTART_US = 5_000_000
 _MIN_RESTART_COLLECTIVES = 8
+_EXTENT = (pl.col("first_us").min().alias("start_us"), pl.col("last_us").max().alias("end_us"))
 
 
 @dataclass
@@ -20,23 +24,24 @@ class Launch:
         return "rank" in self.collectives.columns and not self.collectives["rank"].null_count()
 
     @cached_property
+    def lanes(self) -> Lanes:
+        return lanes_of(self.collectives)
+
+    @cached_property
     def span_us(self) -> tuple[int, int] | None:
         """None when the records were written in one go at exit, and their times say nothing."""
-        time_us = pl.col("time_us")
-        series = self.collectives.group_by("process", "comm", "op").agg(
-            written_us=time_us.max() - time_us.min(),
-            busy_us=pl.col("duration_us").sum() - pl.col("duration_us").max(),
-        )
-        if not self.is_by_rank and series["written_us"].sum() < series["busy_us"].sum() / 2:
-            return None
-        began_us = time_us - pl.col("duration_us").fill_null(0)
-        start_us, end_us = self.collectives.select(began_us.min(), end=time_us.max()).row(0)
-        return start_us, end_us
+        written_us, busy_us, start_us, end_us = self.lanes.table.select(
+            (pl.col("last_us") - pl.col("first_us")).sum(),
+            pl.col("busy_us").sum(),
+            pl.col("began_us").min(),
+            end=pl.col("last_us").max(),
+        ).row(0)
+        return None if not self.is_by_rank and written_us < busy_us / 2 else (start_us, end_us)
 
     @cached_property
     def ranks(self) -> int:
-        processes, widest = self.collectives.select(
-            pl.col("process").n_unique(), pl.col("comm_size").max()
+        processes, widest = self.lanes.table.select(
+            pl.col("proc").n_unique(), pl.col("comm_size").max()
         ).row(0)
         return int(max(processes, widest))
 
@@ -48,26 +53,30 @@ class Launch:
     def global_ranks(self) -> dict[str, int]:
         """Each process's rank in the first communicator that spans the launch, if one does."""
         if self.is_by_rank:
-            return dict(self.collectives.select("process", "rank").unique().iter_rows())
-        spanning = self.collectives.filter(pl.col("comm_size") == self.ranks)
-        first = spanning.sort("time_us", "comm").unique("process", keep="first")
+            return dict(self.lanes.table.select("process", "rank").unique().iter_rows())
+        spanning = self.lanes.table.filter(pl.col("comm_size") == self.ranks)
+        first = spanning.sort("first_us", "comm").unique("process", keep="first")
         return dict(first.select("process", "comm_rank").iter_rows())
 
 
 def split_launches(collectives: pl.DataFrame) -> list[Launch]:
     """Communicators belong together when they share a process, or ran at the same time."""
-    collectives = collectives.with_columns(process=_process_name(collectives))
-    island = linked_comms(collectives)
+    whole = Launch(collectives.with_columns(process=_process_name(collectives)))
+    island = linked_comms(whole.lanes.table)
     spans = (
-        collectives.group_by(island=pl.col("comm").replace_strict(island))
-        .agg(start_us=pl.col("time_us").min(), end_us=pl.col("time_us").max())
+        whole.lanes.table.group_by(island=pl.col("comm").replace_strict(island))
+        .agg(_EXTENT)
         .sort("start_us", "island")
     )
     is_later = pl.col("start_us") > pl.col("end_us").cum_max().shift(1)
     launch_of = dict(spans.select("island", is_later.fill_null(True).cum_sum()).iter_rows())
+    if len(set(launch_of.values())) == 1:
+        return _split_restarts(whole)
     launch = pl.col("comm").replace_strict({comm: launch_of[i] for comm, i in island.items()})
-    parts = collectives.with_columns(launch=launch).partition_by("launch", as_dict=True)
-    return [Launch(run) for key in sorted(parts) for run in _split_restarts(parts[key])]
+    parts = whole.collectives.with_columns(launch=launch).partition_by(
+        "launch", as_dict=True, include_key=False
+    )
+    return [run for key in sorted(parts) for run in _split_restarts(Launch(parts[key]))]
 
 
 def _process_name(collectives: pl.DataFrame) -> pl.Expr:
@@ -86,21 +95,20 @@ def _held_ranks(collectives: pl.DataFrame, key: tuple[str, ...] = ("host", "pid"
     return set(own.group_by("comm").agg(pl.col("comm_rank").n_unique())["comm_rank"])
 
 
-def _split_restarts(records: pl.DataFrame) -> list[pl.DataFrame]:
+def _split_restarts(launch: Launch) -> list[Launch]:
     """A restarted container has its old name and pids, but does its work in new communicators."""
-    time_us = pl.col("time_us")
     is_later = pl.col("start_us") > pl.col("end_us").cum_max().shift(1) + _RESTART_US
     comms = (
-        records.group_by("comm")
-        .agg(start_us=time_us.min(), end_us=time_us.max())
+        launch.lanes.table.group_by("comm")
+        .agg(_EXTENT)
         .sort("start_us", "comm")
         .select("comm", stretch=is_later.fill_null(False).cum_sum())
     )
     if not comms["stretch"][-1]:
-        return [records]
+        return [launch]
     runs: list[list[pl.DataFrame]] = [[]]
     seen: set[tuple[int, str]] = set()
-    stretches = records.join(comms, on="comm").sort("stretch", maintain_order=True)
+    stretches = launch.collectives.join(comms, on="comm").sort("stretch", maintain_order=True)
     for stretch in stretches.partition_by("stretch", include_key=False):
         # Set-up and training also follow one another, but are busy with different operations.
         counts = stretch.group_by("comm_size", "op").agg(pl.col("seq").n_unique())
@@ -111,7 +119,7 @@ def _split_restarts(records: pl.DataFrame) -> list[pl.DataFrame]:
                 seen.clear()
             seen.add((size, op))
         runs[-1].append(stretch)
-    return [pl.concat(run) for run in runs]
+    return [launch] if len(runs) == 1 else [Launch(pl.concat(run)) for run in runs]
 
 
 def linked_comms(records: pl.DataFrame) -> dict[str, str]:
@@ -133,13 +141,8 @@ def linked_comms(records: pl.DataFrame) -> dict[str, str]:
 
 def record_coverage(collectives: pl.DataFrame) -> tuple[int, int, int]:
     """Distinct collectives, the records of them, and the records that their numbers imply."""
-    series = (
-        collectives.filter(~pl.col("is_p2p"))
-        .group_by("comm", "op")
-        .agg(
-            distinct=pl.col("seq").n_unique().cast(pl.Int64),
-            present=pl.len().cast(pl.Int64),
-            implied=(pl.col("seq").max() - pl.col("seq").min() + 1.0) * pl.col("comm_size").max(),
-        )
-    )
-    return int(series["distinct"].sum()), int(series["present"].sum()), int(series["implied"].sum())
+    own = collectives.select("comm", "op", "seq", "comm_size", "is_p2p").filter(~pl.col("is_p2p"))
+    series, seq = Buckets(coded(own["comm"]).codes, coded(own["op"]).codes), own["seq"].to_numpy()
+    numbers = series.highest(seq) - series.lowest(seq) + 1.0
+    implied = numbers * series.highest(own["comm_size"].to_numpy())
+    return len(Buckets(series.of, seq)), len(own), int(implied.sum())

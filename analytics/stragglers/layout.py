@@ -7,6 +7,7 @@ from enum import StrEnum
 import numpy as np
 import polars as pl
 
+from flopledger.analytics.buckets import Buckets, order_by
 from flopledger.analytics.stragglers.robust import Ints
 
 BULK_BYTES = 8192
@@ -99,27 +100,41 @@ def is_bulk(size_bytes: pl.Expr) -> pl.Expr:
 
 def _describe(records: pl.DataFrame) -> pl.DataFrame:
     op = pl.col("op")
+    comm = records["comm"].to_numpy()
+    same = Buckets(comm, records["op"].to_physical().to_numpy(), records["seq"].to_numpy())
+    first_us = same.lowest(records["end_us"].to_numpy())
+    order = order_by(comm[same.firsts], first_us)
     operations = (
-        records.group_by("comm", "op", "seq")
-        .agg(
-            pl.col("size_bytes", "comm_size", "is_p2p", "description").max(),
-            first_us=pl.col("end_us").min(),
+        records.select("comm", "op", "is_p2p", "description")[same.firsts[order]]
+        .with_columns(
+            size_bytes=same.highest(records["size_bytes"].to_numpy())[order],
+            comm_size=same.highest(records["comm_size"].to_numpy())[order],
+            first_us=first_us[order],
         )
         .with_columns(is_bulk=is_bulk(pl.col("size_bytes")))
-        .sort("comm", "first_us", "op", "seq")
+        .set_sorted("comm")
     )
     # Sharded parameters are gathered layer after layer in the forward pass, with no reduction.
     gathers = (op == "AllGather") & pl.col("is_bulk")
+    is_same = [pl.col("comm") == pl.col("comm").shift(n) for n in (1, 2)]
+    # At a communicator's start, whether it is the third in a row is unknown.
+    operations = operations.with_columns(
+        is_third=gathers
+        & pl.when(is_same[0]).then(gathers.shift(1))
+        & pl.when(is_same[1]).then(gathers.shift(2)),
+        is_exchange=(op == "AllToAll") & pl.col("is_bulk"),
+        is_ring=op == "Ring",
+    )
     return operations.group_by("comm").agg(
-        pl.col("description").max(),
+        pl.col("description").max().cast(pl.String),
         pl.col("first_us").min(),
         size=pl.col("comm_size").max(),
         has_sends=pl.col("is_p2p").sum() >= _MIN_REPEATS,
         count=pl.col("is_bulk").sum(),
         bytes=pl.col("size_bytes").top_k(_MIN_REPEATS).min(),
-        exchanges=((op == "AllToAll") & pl.col("is_bulk")).sum() >= _MIN_REPEATS,
-        is_ring=(op == "Ring").any(),
-        is_sharded=(gathers & gathers.shift(1) & gathers.shift(2)).mean().fill_null(0) > 0.1,
+        exchanges=pl.col("is_exchange").sum() >= _MIN_REPEATS,
+        is_ring=pl.col("is_ring").any(),
+        is_sharded=pl.col("is_third").mean().fill_null(0) > 0.1,
     )
 
 
@@ -136,7 +151,7 @@ def _pipeline_stages(pipes: pl.DataFrame, processes: int) -> Ints:
         if np.array_equal(before, stage):
             break
     # A process with no record of a send may be of any stage, so it is like no other.
-    stage[np.setdiff1d(np.arange(processes), proc)] = stage.max() + 1
+    stage[np.bincount(proc, minlength=processes) == 0] = stage.max() + 1
     return np.unique(stage, return_inverse=True)[1]
 
 
@@ -179,14 +194,14 @@ def _spans(members: pl.DataFrame) -> pl.DataFrame:
     shape = ("size", "has_sends", "exchanges")
     seen = comms.group_by(*shape, "stages").agg(pl.col("lacks").all()).sort(*shape, "stages").rows()
     rows = []
-    for comm, *own_shape, stages, lacks, one_a_stage in comms.iter_rows():
-        alike = [row[-2:] for row in seen if list(row[:-2]) == own_shape] if lacks else []
+    for comm, *own_shape, stages, _, one_a_stage in comms.filter("lacks").iter_rows():
+        alike = [row[-2:] for row in seen if list(row[:-2]) == own_shape]
         is_usual = any(other == stages and not all_lack for other, all_lack in alike)
         wider = [other for other, _ in alike if {*stages} < {*other}]
         if wider and not is_usual and (one_a_stage or len(stages) > 1):
-            stages = max(wider, key=len)
-        rows.append((comm, stages))
-    return pl.DataFrame(rows, {"comm": pl.Int64, "stages": pl.List(pl.Int64)}, orient="row")
+            rows.append((comm, max(wider, key=len)))
+    widened = pl.DataFrame(rows, {"comm": pl.Int64, "stages": pl.List(pl.Int64)}, orient="row")
+    return pl.concat([comms.select("comm", "stages").join(widened, on="comm", how="anti"), widened])
 
 
 def _with_kinds(comms: pl.DataFrame, members: pl.DataFrame) -> pl.DataFrame:
