@@ -5,7 +5,7 @@ import logging
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,13 +17,14 @@ from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.isolation import Input, assemble_what_can_be, name_of
 from flopledger.analytics.assembly.model import Job
 from flopledger.analytics.assembly.running import Present
-from flopledger.analytics.assembly.telemetry import find_pieces
+from flopledger.analytics.assembly.telemetry import Piece, find_pieces
 from flopledger.analytics.cost.billing import billed
 from flopledger.analytics.cost.prices import PriceList
 from flopledger.analytics.pipeline import NO_OPTIONS, analyse, options_of, result_frames, result_of
 from flopledger.analytics.progress.hearing import REMEMBERED_US, Hearing
 from flopledger.app.fleet_health import FleetHealth
 from flopledger.app.restating import Restatement, restate
+from flopledger.app.shelf import Shelf
 from flopledger.app.telemetry_reader import TelemetryReader, series_span_us
 from flopledger.core.errors import StoreError
 from flopledger.core.facts import (
@@ -50,6 +51,7 @@ from flopledger.core.results import GPU_METRICS
 from flopledger.core.sdk import SDK_RANKS
 from flopledger.core.traces import NCCL_LINES, TRACE_EVENTS
 from flopledger.sql import publishing
+from flopledger.sql.shelf import read_records
 from flopledger.sql.store import Store
 from flopledger.sql.upkeep import RETENTION_STATE
 
@@ -116,6 +118,7 @@ class Analyst:
         self._unassembled: dict[int | str, str] = {}
         self._set_aside: dict[Input, Exception] = {}
         self._health = FleetHealth(store, is_leader=index == 0)
+        self._shelf = Shelf(store, is_used=workers == 1)
         self._last = Pass()
         self._any_running = True
 
@@ -134,7 +137,7 @@ class Analyst:
             return Pass(self._last.jobs)
         if now_us is not None:
             self._listen(changes, followed_us, now_us)
-        evidence = self._refreshed(changes)
+        evidence = self._refreshed(changes, state)
         self._last = self._redo(evidence, changes, state, now_us)
         with self._guarding_health():
             self._health.publish(evidence.streams, evidence.places)
@@ -155,7 +158,7 @@ class Analyst:
             changes = publishing.read_changes(self._store, since_us)
         self._hearing.take(changes, now_us)
 
-    def _refreshed(self, changes: pl.DataFrame) -> Evidence:
+    def _refreshed(self, changes: pl.DataFrame, state: dict[str, str]) -> Evidence:
         store, evidence = self._store, self._evidence or Evidence()
         evidence.set_streams(store.read_streams())
 
@@ -168,8 +171,6 @@ class Analyst:
         if self._evidence is None:
             self._assemble(take_sdk, store.read_table(SDK_RANKS), "job")
             self._assemble(evidence.set_logs, store.read_table(LOG_FACTS), "stream")
-            self._assemble(evidence.set_allocations, store.read_table(ALLOCATIONS), "job")
-            self._assemble(evidence.set_events, store.read_table(JOB_EVENTS), "job")
         else:
             # A file's facts can come well before its stream, and were invisible until then.
             files = [
@@ -177,27 +178,50 @@ class Analyst:
                 for key in touched(STREAMS.name, "stream")
                 if key in evidence.streams and not evidence.streams[key].is_live
             ]
-
-            def names_in(table: Table) -> set[str]:
-                return {
-                    *touched(table.name, "job"),
-                    *store.read_keys(table, "stream", files)["job"],
-                }
-
             logs = {*touched(LOG_FACTS.name, "stream"), *files}
             self._assemble(evidence.set_logs, store.read_keys(LOG_FACTS, "stream", logs), "stream")
-            for table, take in (
-                (ALLOCATIONS, evidence.set_allocations),
-                (JOB_EVENTS, evidence.set_events),
-                (SDK_RANKS, take_sdk),
-            ):
-                names = names_in(table)
-                rows = store.read_keys(table, "job", names)
-                take(table.empty(), names - set(rows["job"]))
-                self._assemble(take, rows, "job")
+            runs = {
+                *touched(SDK_RANKS.name, "job"),
+                *store.read_keys(SDK_RANKS, "stream", files)["job"],
+            }
+            ranks = store.read_keys(SDK_RANKS, "job", runs)
+            take_sdk(SDK_RANKS.empty(), runs - set(ranks["job"]))
+            self._assemble(take_sdk, ranks, "job")
+        defaults = Options.from_json(state.get(DEFAULTS_STATE, "{}"))
+        self._read_records(evidence, self._shelf.take_in(changes, evidence, state, defaults))
         evidence.places = store.read_places()
         self._evidence = evidence
         return evidence
+
+    def _read_records(self, evidence: Evidence, names: Mapping[Table, set[str]]) -> None:
+        for table, take in (
+            (ALLOCATIONS, evidence.set_allocations),
+            (JOB_EVENTS, evidence.set_events),
+        ):
+            if names[table]:
+                rows = read_records(self._store, table, names[table])
+                take(table.empty(), names[table] - set(rows["job"]))
+                self._assemble(take, rows, "job")
+        self._shelf.note_read()
+
+    def _grouped(
+        self,
+        evidence: Evidence,
+        pieces: Sequence[Piece],
+        changes: pl.DataFrame,
+        present: Present | None,
+    ) -> list[Job]:
+        """All but the shelved jobs that nothing bears on."""
+        book = self._health.book
+        while True:
+            jobs, self._set_aside = assemble_what_can_be(evidence, pieces, present, self._set_aside)
+            with self._guarding_health():
+                book.shelved_spans = self._shelf.spans_us()
+                book.attach(jobs, evidence.streams, evidence.places)
+            if not (names := self._shelf.claimed(evidence, jobs, pieces, book, changes)):
+                self._unassembled |= {one: repr(error) for one, error in self._set_aside.items()}
+                return jobs
+            self._read_records(evidence, dict.fromkeys((ALLOCATIONS, JOB_EVENTS), names))
 
     def _assemble(self, take: Callable[[pl.DataFrame], None], rows: pl.DataFrame, key: str) -> None:
         """One log or job that cannot be assembled must not stop the analysis of all the others."""
@@ -220,20 +244,18 @@ class Analyst:
         # A stream that began since the streams were read waits for the next pass.
         pieces = [piece for piece in pieces if piece.stream in streams]
         telemetry = TelemetryReader(store, pieces)
-        jobs, self._set_aside = assemble_what_can_be(evidence, pieces, present, self._set_aside)
-        self._unassembled |= {one: repr(error) for one, error in self._set_aside.items()}
         with self._guarding_health():
             self._health.take_in(changes, streams, sampled)
-            self._health.book.attach(jobs, streams, evidence.places)
+        jobs = self._grouped(evidence, pieces, changes, present)
         jobs = [job for job in jobs if self._owns(job.job_id)]
-        pointers = publishing.read_pointers(store)
+        pointers = self._shelf.pointers(jobs)
         defaults = Options.from_json(state.get(DEFAULTS_STATE, "{}"))
-        latest_run = max((pointer.run for pointer in pointers.values()), default=0)
+        latest_run = publishing.latest_run(store)
         retention_ns = int(state.get(RETENTION_STATE, 0)) * _NS_PER_DAY
         expired_before = (
             (now_us * 1000 if now_us else latest_run) - retention_ns if retention_ns else 0
         )
-        touches = _Touches(changes)
+        touches = _Touches(changes, self._shelf.rewritten)
 
         outcome, results, fingerprints = Pass(len(jobs)), [], {}
         prices = PriceList(store.read_view(CONTRACTS))
@@ -276,6 +298,7 @@ class Analyst:
         restate(store, [r for r in restated if r.job.job_id not in settled], prices, latest_run)
         if are_prices_new:
             publishing.write_state(store, self._prices_name, prices.digest)
+        self._shelf.close(evidence, jobs, pieces, self._health.book, outcome.failed, now_us)
         self._any_running = any_running
         return outcome
 
@@ -304,9 +327,9 @@ class Analyst:
 class _Touches:
     """Which jobs the changes bear on. Many jobs share a scheduler's stream, or a host's GPUs."""
 
-    def __init__(self, changes: pl.DataFrame) -> None:
+    def __init__(self, changes: pl.DataFrame, names: Collection[str]) -> None:
         self._whole: set[int] = set()
-        self._names: set[str] = set()
+        self._names = set(names)
         self._sampled_us: dict[int, list[tuple[int, int]]] = defaultdict(list)
         columns = ("source", "stream", "job", "start_us", "end_us")
         for source, stream, job, start_us, end_us in changes.select(columns).iter_rows():

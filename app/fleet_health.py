@@ -1,5 +1,6 @@
 """Keep the fleet's health up to date, reading only what the changes touch."""
 
+import time
 from collections.abc import Iterator, Mapping
 
 import polars as pl
@@ -21,11 +22,14 @@ from flopledger.core.facts import (
 from flopledger.core.frames import INT, Frames, Table
 from flopledger.core.health import FLEET_FINDINGS, FLEET_TABLES, GPU_SIGNALS, WINDOW_US
 from flopledger.core.places import Places
-from flopledger.core.results import FINDINGS, JOBS
-from flopledger.sql import fleet_health, publishing
+from flopledger.core.results import FINDINGS
+from flopledger.sql import fleet_health
 from flopledger.sql.store import Store
 
 _GPU_WINDOWS_IN_A_QUERY = 500_000
+LONG_HISTORY_ATTEMPTS = 2000
+"""With more, lemons and reliability wait for `_LONG_HISTORY_S`, or for a file to be imported."""
+_LONG_HISTORY_S = 900
 _SIGNAL_KEYS = ("gpu", "name", "time", "value")
 
 
@@ -83,8 +87,10 @@ class FleetHealth:
         self._fleet = Fleet()
         self._gpus: pl.DataFrame | None = None
         self._files: set[int] = set()
-        self._runs: dict[str, int] = {}
-        self._mark: int | None = None
+        self._ties_mark: int | None = None
+        self._history_mark: int | None = None
+        self._history_due_s = 0.0
+        self._history_files: set[int] = set()
         self._published: dict[Table, pl.DataFrame] = {}
         self._unpublished: dict[Table, pl.DataFrame] = {}
 
@@ -128,7 +134,8 @@ class FleetHealth:
         self, results: Frames, streams: Mapping[int, Stream], places: Places
     ) -> Frames:
         """The results of every job, with the fleet's added. Nothing is stored."""
-        self._fleet.set_jobs(results, results[JOBS]["job_id"].to_list())
+        self._fleet.set_history([results])
+        self._fleet.set_ties(results[FINDINGS])
         fleet = self._fleet.changed_results(self.book, streams, places)
         findings = pl.concat([results[FINDINGS], _as_findings(fleet.pop(FLEET_FINDINGS))])
         return {**results, **fleet, FINDINGS: findings}
@@ -138,13 +145,19 @@ class FleetHealth:
         if not self._is_leader:
             return
         store = self._store
-        if (mark := fleet_health.results_mark(store)) != self._mark:
-            runs = {job_id: one.run for job_id, one in publishing.read_pointers(store).items()}
-            redone = {job_id for job_id, _ in runs.items() - self._runs.items()}
-            self._fleet.set_jobs(fleet_health.read_job_parts(store, redone), redone)
-            self._runs, self._mark = runs, mark
+        if (mark := fleet_health.results_mark(store)) != self._ties_mark:
+            self._fleet.set_ties(fleet_health.read_ties(store))
+            self._ties_mark = mark
+        files = {key for key, stream in streams.items() if not stream.is_live}
+        is_hurried = time.monotonic() < self._history_due_s and files == self._history_files
+        if mark != self._history_mark and not is_hurried:
+            self._fleet.set_history(fleet_health.read_job_parts(store))
+            self._history_mark = mark
+        changed = self._fleet.changed_results(self.book, streams, places, is_hurried=is_hurried)
+        if not is_hurried and self._fleet.attempts > LONG_HISTORY_ATTEMPTS:
+            self._history_due_s, self._history_files = time.monotonic() + _LONG_HISTORY_S, files
         # What a failed write leaves here goes with the next.
-        self._unpublished |= self._fleet.changed_results(self.book, streams, places)
+        self._unpublished |= changed
         for table in (table for table in FLEET_TABLES if table in self._unpublished):
             old = self._published.pop(table, None)
             old = fleet_health.read_results(store, table) if old is None else old

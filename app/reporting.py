@@ -117,8 +117,10 @@ def import_files(location: str, paths: Sequence[Path], options: Options) -> None
             remote.await_analysis()
         else:
             bring_up_to_date(store)
-        results = {JOBS: store.read_view(JOBS)}
-    _flag_stray_error_streams(inputs, results)
+        jobs = store.frame("SELECT count() FROM jobs").item()
+        if any(one.format == "job_stderr" for one in inputs):
+            used = store.frame("SELECT DISTINCT inputs FROM jobs")
+            _flag_stray_error_streams(inputs, {JOBS: JOBS.conform(used)})
     new = [one for one in inputs if one.is_new]
     unread = sum(one.error is not None for one in inputs)
     records = counted(sum(one.records for one in new), "record")
@@ -127,7 +129,7 @@ def import_files(location: str, paths: Sequence[Path], options: Options) -> None
         parts.append(f"{known:,} already there")
     if unread:
         parts.append(f"{unread:,} not read")
-    holds = f"The store {public_name(location)} holds {counted(len(results[JOBS]), 'job')}."
+    holds = f"The store {public_name(location)} holds {counted(jobs, 'job')}."
     click.echo(printable(f"{', '.join(parts)}. {holds}"))
 
 

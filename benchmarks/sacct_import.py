@@ -1,80 +1,74 @@
-"""CPU time and peak memory of reading a large sacct file, beside Polars splitting the same file.
+"""`flopledger import` of a million rows of sacct, beside Polars only splitting the same file.
 
-Usage: python benchmarks/sacct_import.py [ROWS]. Every row is an allocation, the costliest kind.
+The time runs from the program's start until it ends, with every job analysed and in the views.
 """
 
-import os
-import random
-import subprocess
-import sys
+import json
+import math
+import shutil
 import tempfile
-import time
-from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
-FIELDS = "JobID|User|Account|State|ExitCode|Submit|Start|End|Elapsed|NodeList|AllocTRES|JobName"
+from fleet_year import Truth, write_year
+from harness import FLOPLEDGER, HEADER, Cost, alternate, check, parser, row, run, run_python
+
+ROWS, TARGET_S, TARGET_MB = 1_000_000, 20, 2000
+END_S = 1_780_000_000
 SPLIT = "import sys, polars; polars.read_csv(sys.argv[1], separator='|', infer_schema=False)"
-PARSE = """
-import sys, pathlib
-from flopledger.ingest.formats import detect
-from flopledger.ingest.parsing.times import TimeReader
-from flopledger.ingest.reading import Reading
-from flopledger.ingest.source import Source
-reading = Reading(Source(pathlib.Path(sys.argv[1])), TimeReader("Europe/Zurich"))
-detect(reading.source).read(reading)
-assert (reading.records, reading.skipped) == (int(sys.argv[2]), 0)
-"""
-STORE = """
+STORE_FACTS = """
 import sys, pathlib
 from flopledger.core.options import Options
 from flopledger.ingest.importer import import_paths
 from flopledger.sql.store import open_store
-with open_store(sys.argv[1] + ".store", create=True) as store:
-    (read,) = import_paths(store, [pathlib.Path(sys.argv[1])], Options(tz="Europe/Zurich"))
-assert read.records == int(sys.argv[2])
+with open_store(sys.argv[2], create=True) as store:
+    print(import_paths(store, [pathlib.Path(sys.argv[1])], Options(tz="UTC"))[0].records)
 """
+TOTALS = "SELECT count(), sum(gpu_hours) * 3600, (SELECT sum(gpu_seconds) FROM ledger) FROM jobs"
 
 
-def write_year(path: Path, rows: int) -> None:
-    chance = random.Random(1)
-    with path.open("w") as file:
-        print(FIELDS, file=file)
-        for job in range(rows):
-            start_s, lasted_s = 1_750_000_000 + job * 31_536_000 // rows, chance.randrange(86_400)
-            times_s = start_s - chance.randrange(9000), start_s, start_s + lasted_s
-            times = "|".join(f"{datetime.fromtimestamp(t, UTC):%FT%T}" for t in times_s)
-            nodes = sorted(chance.sample(range(2048), chance.choice((1, 1, 1, 2, 4, 16))))
-            hosts = f"gpu[{','.join(f'{node:04}' for node in nodes)}]"
-            tres = f"cpu={96 * len(nodes)},gres/gpu={8 * len(nodes)},mem={chance.randrange(2000)}G"
-            state = chance.choice(("COMPLETED|0:0", "FAILED|1:0", "CANCELLED by 1001|0:0"))
-            elapsed = f"{datetime.fromtimestamp(lasted_s, UTC):%T}"
-            user = chance.randrange(500)
-            row = (job + 1000, f"u{user}", f"team{user % 20}", state, times, elapsed, hosts, tres)
-            print(*row, f"run-{job}", sep="|", file=file)
+def store_facts(path: Path, truth: Truth) -> Cost:
+    cost, records = run_python(STORE_FACTS, path, store := path.with_name("store"))
+    check(int(records) == truth.rows, f"{records} records were read, of {truth.rows}")
+    shutil.rmtree(store)
+    return cost
 
 
-def measure(code: str, *arguments: object) -> tuple[float, float, float]:
-    """Seconds on the clock, CPU seconds, and peak resident megabytes."""
-    began_s = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-c", code, *map(str, arguments)])
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit("the measured program failed")
-    cpu_s = usage.ru_utime + usage.ru_stime
-    return time.perf_counter() - began_s, cpu_s, usage.ru_maxrss * 1024 / 1e6
+def import_file(path: Path, truth: Truth) -> Cost:
+    store = path.with_name("store")
+    cost, _ = run(FLOPLEDGER, "import", path, "--tz", "UTC", "--price", 2, "--store", store)
+    _, totals = run(FLOPLEDGER, "sql", TOTALS, "--format", "JSONCompactEachRow", "--store", store)
+    jobs, *gpu_seconds = map(float, json.loads(totals))
+    check(jobs == truth.jobs, f"the store has {jobs} jobs, of {truth.jobs}")
+    check(all(math.isclose(s, truth.gpu_seconds) for s in gpu_seconds), "the GPU time differs")
+    shutil.rmtree(store)
+    return cost
+
+
+def split(path: Path) -> Cost:
+    return run_python(SPLIT, path)[0]
 
 
 def main() -> None:
-    rows = int(sys.argv[1]) if len(sys.argv) > 1 else 1_000_000
-    with tempfile.TemporaryDirectory() as folder:
-        write_year(path := Path(folder) / "sacct.txt", rows)
-        print(f"{rows:,} rows, {path.stat().st_size / 1e6:.0f} MB")
-        cases = {"Polars splits it": SPLIT, "parse": PARSE, "parse and store": STORE}
-        results = {name: measure(code, path, rows) for name, code in cases.items()}
-    _, base_s, base_mb = results["Polars splits it"]
-    for name, (wall_s, cpu_s, peak_mb) in results.items():
-        ratios = f"{cpu_s / base_s:5.1f}x CPU {peak_mb / base_mb:5.1f}x memory"
-        print(f"{name:18}{wall_s:6.1f} s{cpu_s:6.1f} CPU s{peak_mb:6.0f} MB  {ratios}")
+    flags = parser(__doc__, repeats=1).parse_args()
+    target_s, target_mb = TARGET_S * flags.scale, TARGET_MB * max(flags.scale, 1)
+    print(HEADER)
+    for is_bare in (False, True):
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "sacct.txt"
+            truth = write_year(path, END_S, rows=round(ROWS * flags.scale), is_bare=is_bare)
+            measures = (partial(measure, path, truth) for measure in (import_file, store_facts))
+            whole, facts, base = alternate(flags.repeats, *measures, partial(split, path))
+        what = "every row a GPU job" if is_bare else f"{truth.jobs:,} jobs and their steps"
+        row(
+            f"`sacct`, {truth.rows:,} rows: {what}",
+            f"{whole}; {facts.wall_s:.2f} s to stored facts",
+            peak_mb=whole.peak_mb,
+            baseline=f"Polars splits it in {base}",
+            result=f"{whole.cpu_s:.1f} CPU-s, {whole.cpu_s / base.cpu_s:.0f} times the split's",
+            target=f"under {target_s:g} s and {target_mb / 1000:g} GB",
+            is_met=whole.wall_s < target_s and whole.peak_mb < target_mb,
+        )
 
 
 if __name__ == "__main__":

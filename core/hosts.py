@@ -7,7 +7,10 @@ import re
 from flopledger.core.errors import InputError
 
 MAX_HOSTS = 200_000
-_ITEM = re.compile(r"(?:[^,\s\[\]]|\[[^\[\]]*\])+")
+# In the syntax that Python and Polars share.
+HOSTLIST_ITEM = r"(?:[^,\s\[\]]|\[[^\[\]]*\])+"
+ONE_RANGE_LIST = r"^[^\[\]]*\[[0-9,-]+\]$"
+_ITEM = re.compile(HOSTLIST_ITEM)
 _BRACKETS = re.compile(r"\[([^\[\]]*)\]")
 _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")
 

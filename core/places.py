@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -122,6 +122,11 @@ class Places:
     def has_aliases(self) -> bool:
         """Whether `host_of` can give anything but the name that it was asked for."""
         return bool(self._aliases)
+
+    @property
+    def aliases(self) -> Set[str]:
+        """The short names for which it can."""
+        return self._aliases
 
     def host_of(self, name: str, time_us: int | None = None) -> str:
         """The machine under a pod or a Slurm node, or else the name itself."""

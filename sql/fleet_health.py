@@ -22,6 +22,7 @@ from flopledger.sql.store import Store
 
 _COMMITTED = "stream IN (SELECT stream FROM streams)"
 _KEYS_IN_A_QUERY = 500
+_JOBS_IN_A_BATCH = 125_000
 # Beyond this, one pass over a table costs less than its lookups.
 _MAX_LOOKED_UP = 4 * _KEYS_IN_A_QUERY
 _HOT_BITS, _SLOWDOWN_BIT, _BRAKE_BIT, _CAP_BIT = 0x60, 0x8, 0x80, 0x4
@@ -141,21 +142,42 @@ def read_node_events(store: Store) -> Frames:
     return {NODE_EVENTS: events, NODE_OUTAGES: outages}
 
 
-def read_job_parts(store: Store, job_ids: Collection[str]) -> Frames:
+def read_job_parts(store: Store) -> Iterator[Frames]:
+    """Some of the jobs at a time, the highest ids first, since those are mostly the latest."""
     wanted = {FINDINGS: "fault_id IS NOT NULL", LEDGER: "entry IN ('stall', 'lost_work')"}
-    frames = {}
-    for view, part in JOB_PARTS.items():
-        pieces = (
-            store.select(part, f"WHERE {wanted.get(view, '1')} AND {condition}", keys=keys)
-            for condition, keys in _lookups("job_id", job_ids)
-        )
-        frames[view] = _only(pl.concat([part.empty(), *pieces]), "job_id", job_ids)
-    return frames
+    cuts = store.frame(
+        "SELECT min(job_id), max(job_id) FROM (SELECT job_id, row_number() OVER "
+        "(ORDER BY job_id DESC) AS number FROM result_pointers FINAL) "
+        f"GROUP BY intDiv(number, {_JOBS_IN_A_BATCH}) AS batch ORDER BY batch"
+    )
+    among = "job_id BETWEEN %(first)s AND %(last)s"
+    for first, last in cuts.iter_rows():
+        yield {
+            view: _current(store, part, among, wanted.get(view, "1"), first=first, last=last)
+            for view, part in JOB_PARTS.items()
+        }
+
+
+def read_ties(store: Store) -> pl.DataFrame:
+    """The jobs' findings that are about a fault."""
+    is_tie = "fault_id IS NOT NULL"
+    among = f"job_id IN (SELECT job_id FROM result_findings WHERE {is_tie})"
+    return _current(store, JOB_PARTS[FINDINGS], among, is_tie)
+
+
+def _current(store: Store, part: Table, among: str, condition: str, **keys: str) -> pl.DataFrame:
+    """As its view would give, but without reading the pointers of all other jobs."""
+    return store.select(
+        Table(f"result_{part.name}", part.columns),
+        f"WHERE {among} AND {condition} "
+        f"AND (job_id, run) IN (SELECT job_id, run FROM result_pointers FINAL WHERE {among})",
+        **keys,
+    )
 
 
 def results_mark(store: Store) -> int:
     """It changes whenever any worker publishes a job."""
-    return int(store.frame("SELECT sum(cityHash64(job_id, run)) FROM result_pointers FINAL").item())
+    return int(store.frame("SELECT sum(intHash64(run)) FROM result_pointers").item())
 
 
 def read_results(store: Store, table: Table) -> pl.DataFrame:

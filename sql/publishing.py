@@ -1,7 +1,7 @@
 """Replace jobs' results whole, and follow the log of changes that says which to replace."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import polars as pl
@@ -12,6 +12,10 @@ from flopledger.core.results import RESULT_TABLES
 from flopledger.sql.store import Store
 
 RETRACTED = 0
+MADE_IN_BULK = 2
+"""The fingerprint of a job that grouping has never seen. Those of the others are odd."""
+NOT_SHELVED = f"NOT is_shelved AND fingerprint != {RETRACTED}"
+_KEYS_IN_A_QUERY = 1000
 # Another worker may be between writing a run's rows and moving its pointers.
 _KEEP_UNPOINTED_NS = 600 * 10**9
 
@@ -22,21 +26,58 @@ class Pointer(NamedTuple):
     fingerprint: int
 
 
-def read_pointers(store: Store) -> dict[str, Pointer]:
-    rows = store.frame("SELECT job_id, run, fingerprint FROM result_pointers FINAL").iter_rows()
+def read_pointers(store: Store, condition: str = "1", **parameters: object) -> dict[str, Pointer]:
+    sql = f"SELECT job_id, run, fingerprint FROM result_pointers FINAL WHERE {condition}"
+    rows = store.frame(sql, parameters).iter_rows()
     return {job_id: Pointer(run, fingerprint) for job_id, run, fingerprint in rows}
+
+
+def read_pointers_of(store: Store, job_ids: Collection[str]) -> dict[str, Pointer]:
+    listed, pointers = sorted(job_ids), {}
+    for at in range(0, len(listed), _KEYS_IN_A_QUERY):
+        keys = listed[at : at + _KEYS_IN_A_QUERY]
+        pointers.update(read_pointers(store, "job_id IN %(keys)s", keys=keys))
+    return pointers
+
+
+def latest_run(store: Store) -> int:
+    return int(store.frame("SELECT max(run) FROM result_pointers").item())
+
+
+def next_run(after_run: int) -> int:
+    """Run ids must rise even if the clock steps back."""
+    return max(time.time_ns(), after_run + 1)
 
 
 def publish(store: Store, results: Frames, fingerprints: Mapping[str, int], after_run: int) -> None:
     """The jobs in `fingerprints` all change in one step; those with no results are retracted."""
-    # Run ids must rise even if the clock steps back.
-    run = pl.lit(max(time.time_ns(), after_run + 1), ID).alias("run")
-    for table in RESULT_TABLES:
-        store.insert(f"result_{table.name}", results[table].with_columns(run))
+    write_results(store, results, run := next_run(after_run))
     pointers = pl.DataFrame(
         list(fingerprints.items()), {"job_id": TEXT, "fingerprint": ID}, orient="row"
     )
-    store.insert("result_pointers", pointers.with_columns(run))
+    store.insert("result_pointers", pointers.with_columns(run=pl.lit(run, ID)))
+
+
+def write_results(store: Store, results: Frames, run: int) -> None:
+    """No view shows them until their jobs' pointers move."""
+    for table in RESULT_TABLES:
+        stated = [column for column in results[table] if column.count()]
+        if stated:
+            rows = pl.DataFrame(stated).with_columns(run=pl.lit(run, ID))
+            store.insert(f"result_{table.name}", rows)
+
+
+def point_in_bulk(store: Store, job_ids: pl.Series, run: int) -> None:
+    pointers = job_ids.rename("job_id").to_frame()
+    marks = {"run": pl.lit(run, ID), "fingerprint": pl.lit(MADE_IN_BULK, ID)}
+    store.insert("result_pointers", pointers.with_columns(**marks, is_shelved=True))
+
+
+def mark_shelved(store: Store, job_ids: Collection[str]) -> None:
+    """Of two pointers to one run, the later one holds."""
+    rows = [(job_id, *pointer) for job_id, pointer in read_pointers_of(store, job_ids).items()]
+    pointers = pl.DataFrame(rows, {"job_id": TEXT, "run": ID, "fingerprint": ID}, orient="row")
+    store.insert("result_pointers", pointers.with_columns(is_shelved=True))
 
 
 def drop_replaced_results(store: Store) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Collection
 import polars as pl
 
 from flopledger.core.facts import (
-    ALLOCATIONS,
     CHANGES,
     COLLECTIVES,
     GPU_SAMPLES,
@@ -98,7 +97,7 @@ def changes_of(facts: Frames, heard: Collection[tuple[str, int]] = ()) -> pl.Dat
     beats = [{"source": HEARD, "stream": 0, "job": host, "end": at_us} for host, at_us in heard]
     parts = [CHANGES.from_rows(beats)]
     for table, frame in facts.items():
-        keys = ("stream", "job") if table in (JOB_EVENTS, ALLOCATIONS, SDK_RANKS) else ("stream",)
+        keys = ("stream", "job") if table in (JOB_EVENTS, SDK_RANKS) else ("stream",)
         touched = frame.group_by(keys).agg(_DATES.get(table, ()))
         parts.append(CHANGES.conform(touched.with_columns(source=pl.lit(table.name))))
     return pl.concat(parts).with_columns(write=pl.lit(secrets.randbits(64), ID)).drop("received")

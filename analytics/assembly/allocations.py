@@ -19,6 +19,8 @@ _DAY_S = 24 * S_PER_HOUR
 # A requeue is submitted as the attempt before it ends. Only dumps with a hole have a longer gap.
 _LONGEST_GAP_US = 90 * _DAY_S * US_PER_S
 _LABELS = (*JOB_LABELS, "cluster")
+_BEGAN_US = pl.coalesce("start_us", "submit_us")
+ROW_ORDER = ("job", "cluster", _BEGAN_US, "elapsed_s", "gpu_indices", "stream")
 
 
 def labels_of(row: Mapping[str, Any]) -> dict[str, str]:
@@ -26,9 +28,7 @@ def labels_of(row: Mapping[str, Any]) -> dict[str, str]:
 
 
 def jobs(allocations: pl.DataFrame) -> list[Job]:
-    began_us = pl.coalesce("start_us", "submit_us")
-    order = ("job", "cluster", began_us, "elapsed_s", "gpu_indices", "stream")
-    rows = allocations.sort(order).iter_rows(named=True)
+    rows = allocations.sort(ROW_ORDER).iter_rows(named=True)
     by_id = groupby(rows, lambda row: (row["job"], row["cluster"]))
     return [_job(own) for _, same_id in by_id for own in _each_use(list(same_id))]
 

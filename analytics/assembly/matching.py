@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 
 from flopledger.analytics.assembly.logs import stem
@@ -31,18 +31,20 @@ class Directory:
 
     def named_in(self, path: str) -> list[Job]:
         """The innermost part of the path that holds a job's id decides."""
-        for part in reversed(PurePosixPath(path).parts[-3:]):
-            words = [part, stem(part), *re.findall(r"(?<!\d)\d+_\d+", part)]
-            words += re.findall(r"(?<!\d)(?<!pid)(?<!rank)(?<!node)\d+", part)
-            for word in words:
-                if len(word) >= _MIN_ID_CHARS and word in self._by_id:
-                    return self._by_id[word]
-        return []
+        return next((self._by_id[word] for word in words_in(path) if word in self._by_id), [])
 
     def on_host(self, host: str | None, start_us: int, end_us: int) -> list[Job]:
         held = self._by_host.get(short_host(host or ""), [])
         found = {id(job): job for job, a in held if a.overlap_us(start_us, end_us) > 0}
         return list(found.values())
+
+
+def words_in(path: str) -> Iterator[str]:
+    """Those that could be a job's id, the innermost first."""
+    for part in reversed(PurePosixPath(path).parts[-3:]):
+        words = [part, stem(part), *re.findall(r"(?<!\d)\d+_\d+", part)]
+        words += re.findall(r"(?<!\d)(?<!pid)(?<!rank)(?<!node)\d+", part)
+        yield from (word for word in words if len(word) >= _MIN_ID_CHARS)
 
 
 def joined_by_raw_id(jobs: list[Job]) -> list[Job]:

@@ -36,6 +36,8 @@ class FaultBook:
         self.version = 0
         """It rises whenever a fault changes."""
         self.gpu_hosts: set[str] = set()
+        self.shelved_spans: Mapping[str, Span] = {}
+        """By host and by folder, the extent of the jobs that `attach` lacks. 0 is unknown."""
         self._bursts = KERNEL_BURSTS.empty()
         self._file_hosts: dict[str, str | None] = {}
         self._unread: set[str] = set()
@@ -89,7 +91,8 @@ class FaultBook:
     def _settle(self, jobs: Sequence[Job], streams: Mapping[int, Stream], places: Places) -> None:
         if files := set(self._bursts.filter(~pl.col("has_host"))["node"]):
             held = {host for job in jobs for attempt in job.attempts for host in attempt.hosts}
-            known = {*self.gpu_hosts, *map(short_host, held)}
+            shelved = (place for place in self.shelved_spans if not place.startswith("/"))
+            known = {*self.gpu_hosts, *map(short_host, held), *shelved}
             named = {path: host_in_path(path, known) for path in files}
             self._unread.update(path for path, _ in named.items() - self._file_hosts.items())
             self._file_hosts = named
@@ -120,6 +123,8 @@ class FaultBook:
         if not yearless:
             return
         times_us: dict[str, list[int]] = defaultdict(list)
+        for key, span_us in self.shelved_spans.items():
+            times_us[key] += filter(None, span_us)
         for job in jobs:
             folders = {streams[key].folder for key in job.streams if key in streams}
             for attempt in (a for a in job.attempts if a.is_dated):

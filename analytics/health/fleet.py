@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from flopledger.analytics.health import checks
 from flopledger.analytics.health.book import FaultBook
 from flopledger.analytics.health.check_findings import check_findings
 from flopledger.analytics.health.fault import Fault
-from flopledger.analytics.health.history import attempt_history, holdings, short_hosts
+from flopledger.analytics.health.history import holdings, short_hosts, whole_history
 from flopledger.analytics.health.lemons import find_lemons
 from flopledger.analytics.health.reliability import reliability, without_snapshots
 from flopledger.core.facts import CHECK_RUNS
@@ -44,7 +44,7 @@ class _Toll(NamedTuple):
 
 class Fleet:
     def __init__(self) -> None:
-        self._history = attempt_history({view: part.empty() for view, part in JOB_PARTS.items()})
+        self._history = whole_history([])
         self._ties = JOB_PARTS[FINDINGS].empty()
         self._facts = {table: table.empty() for table in (CHECK_RUNS, NODE_EVENTS, NODE_OUTAGES)}
         self._stale: set[Table] = {FAULTS, CHECKS, RELIABILITY}
@@ -56,17 +56,23 @@ class Fleet:
         """What the map said of each host that a result names."""
         self._worded: dict[tuple[Any, ...], tuple[Row, Row | None]] = {}
 
-    def set_jobs(self, results: Frames, job_ids: Collection[str]) -> None:
-        """`results` replace what was known of those jobs."""
-        is_theirs = pl.col("job_id").is_in(list(job_ids))
-        history = attempt_history(results)
-        if not history.equals(self._history.filter(is_theirs).sort("job_id", "attempt")):
-            self._history = pl.concat([self._history.filter(~is_theirs), history])
+    def set_history(self, parts: Iterable[Frames]) -> None:
+        """`parts` have the results of all the jobs between them."""
+        history = whole_history(parts)
+        if not history.equals(self._history):
+            self._history = history
             self._stale.add(RELIABILITY)
             self._learn_hosts(history["hosts"].explode().drop_nulls())
-        ties = JOB_PARTS[FINDINGS].conform(results[FINDINGS]).drop_nulls(["job_id", "fault_id"])
-        if len(ties) or len(self._ties.filter(is_theirs)):
-            self._ties = pl.concat([self._ties.filter(~is_theirs), ties])
+
+    @property
+    def attempts(self) -> int:
+        """How many rows the reliability and the lemons are worked out from."""
+        return len(self._history)
+
+    def set_ties(self, findings: pl.DataFrame) -> None:
+        ties = JOB_PARTS[FINDINGS].conform(findings).drop_nulls(["job_id", "fault_id"])
+        if len(ties) or len(self._ties):
+            self._ties = ties
             self._stale.add(FAULTS)
 
     def set_facts(self, facts: Frames) -> None:
@@ -86,9 +92,14 @@ class Fleet:
             self._stale.add(CHECKS)
 
     def changed_results(
-        self, book: FaultBook, streams: Mapping[int, Stream], places: Places
+        self,
+        book: FaultBook,
+        streams: Mapping[int, Stream],
+        places: Places,
+        *,
+        is_hurried: bool = False,
     ) -> dict[Table, pl.DataFrame]:
-        """Each table that may have changed since the last call, whole."""
+        """Each table that may have changed, whole. A hurry leaves the reliability for later."""
         self._learn_hosts(pl.Series(list(book.gpu_hosts - self._hosts), dtype=pl.String))
         if book.version != self._book_version:
             self._stale.add(FAULTS)
@@ -101,14 +112,14 @@ class Fleet:
             trials = checks.judge(self._facts[CHECK_RUNS], streams, self._hosts)
             self._findings[CHECKS] = _rows(check_findings(trials, places))
             results[CHECKS] = CHECKS.from_rows(checks.check_rows(trials))
-        if RELIABILITY in self._stale:
+        if RELIABILITY in self._stale and not is_hurried:
             results[RELIABILITY] = self._reliability(streams, places)
         if results:
             rows = [row for own in self._findings.values() for row in own]
             results[FLEET_FINDINGS] = FLEET_FINDINGS.from_rows(rows)
             named = {*book.by_node, *(host for row in rows for host in row["hosts"])}
             self._map = {host: places.signature(host) for host in named}
-        self._stale.clear()
+        self._stale &= {RELIABILITY} if is_hurried else set()
         self._book_version = book.version
         return results
 
@@ -119,10 +130,9 @@ class Fleet:
         if self._history.is_empty() and events.is_empty():
             self._findings[RELIABILITY] = []
             return RELIABILITY.empty()
-        history = self._history.sort("job_id", "attempt")
-        held = holdings(history, outages)
+        held = holdings(self._history, outages)
         self._findings[RELIABILITY] = _rows(find_lemons(held, places))
-        return reliability(history, held, events, outages, self._critical)
+        return reliability(self._history, held, events, outages, self._critical)
 
     def _faults(
         self, book: FaultBook, streams: Mapping[int, Stream], places: Places

@@ -1,23 +1,80 @@
 """The jobs' results as a history of the nodes: who held each, and what failed there."""
 
+from collections.abc import Iterable
+
 import polars as pl
 
-from flopledger.core.frames import S_PER_HOUR, TEXT, US_PER_S, Frames, with_epoch_us
+from flopledger.core.frames import REAL, S_PER_HOUR, TEXT, US_PER_S, Frames, with_epoch_us
 from flopledger.core.health import JOB_PARTS
 from flopledger.core.results import ATTEMPTS, FINDINGS, JOBS, LEDGER, Cause, Entry, Party
 
 HOUR_US = S_PER_HOUR * US_PER_S
+WINDOW_DAYS = 90
+"""How far back a lemon is looked for."""
 KEY = ("job_id", "attempt")
 _HARDWARE = [Cause.XID, Cause.NODE_FAILURE, Cause.HARDWARE_ERROR]
 # A node is taken out this near to the end of the job that it killed. The window is Meta's.
 _BEFORE_END_US, _AFTER_END_US = 600 * US_PER_S, 300 * US_PER_S
 _TOGETHER_US = 600 * US_PER_S
+_SUMS = (pl.col("start_us").min(), pl.col("end_us").max(), pl.col("gpu_us").sum())
 
 
 def short_hosts(name: pl.Expr) -> pl.Expr:
     """`short_host`, for a column."""
     label = name.str.extract(r"^([^.]*)")
     return pl.when(label.str.contains(r"^\d+$")).then(name).otherwise(label.str.to_lowercase())
+
+
+def whole_history(parts: Iterable[Frames]) -> pl.DataFrame:
+    """The attempts of all the parts. Uneventful ones too old to tell a lemon are summed by node."""
+    kept = attempt_history({view: part.empty() for view, part in JOB_PARTS.items()})
+    kept, sums = kept.cast({"gpus": REAL}), []
+    for results in parts:
+        kept = pl.concat([kept, attempt_history(results).cast({"gpus": REAL})])
+        is_placed = pl.col("hosts").list.len() > 0
+        latest_us = pl.when(is_placed).then("end_us").max().over("cluster")
+        is_old = pl.col("end_us") < latest_us - WINDOW_DAYS * 24 * HOUR_US
+        is_eventful = pl.col("is_interruption") | pl.col("cause").is_in(_HARDWARE).fill_null(False)
+        is_summed = is_old & is_placed & ~is_eventful & pl.col("gpus").is_not_null()
+        if (summed := kept.select(is_summed.fill_null(False)).to_series()).any():
+            sums.append(_by_node(kept.filter(summed)))
+            kept = kept.filter(~summed)
+    stand_ins = [_stand_ins(pl.concat(sums))] if sums else []
+    return pl.concat([kept, *stand_ins], how="diagonal_relaxed").sort(KEY)
+
+
+def _by_node(attempts: pl.DataFrame) -> pl.DataFrame:
+    """An attempt's GPU time goes by its first node."""
+    gpu_us = pl.col("gpus") * (pl.col("end_us") - pl.col("start_us"))
+    return (
+        attempts.select("cluster", "provider", "hosts", "start_us", "end_us", gpu_us=gpu_us)
+        .with_row_index("row")
+        .explode("hosts")
+        .with_columns(pl.col("gpu_us") * pl.col("row").ne_missing(pl.col("row").shift()))
+        .group_by("cluster", "provider", "hosts")
+        .agg(*_SUMS, last_start_us=pl.col("start_us").max())
+    )
+
+
+def _stand_ins(sums: pl.DataFrame) -> pl.DataFrame:
+    """For each node, an attempt with all that time, and an empty one that dates its provider."""
+    nodes = (
+        sums.group_by("cluster", "provider", "hosts")
+        .agg(*_SUMS, pl.col("last_start_us").max())
+        .sort("cluster", "provider", "hosts")
+    )
+    gpus = pl.col("gpu_us") / (pl.col("end_us") - pl.col("start_us")).clip(1)
+    both = (
+        nodes.with_columns(gpus=gpus),
+        nodes.with_columns(gpus=0.0, start_us="last_start_us", end_us="last_start_us"),
+    )
+    return pl.concat(both).select(
+        *("cluster", "provider", "start_us", "end_us", "gpus"),
+        hosts=pl.concat_list("hosts"),
+        job_id=pl.lit(""),
+        attempt=-pl.int_range(pl.len()),
+        is_interruption=False,
+    )
 
 
 def attempt_history(results: Frames) -> pl.DataFrame:

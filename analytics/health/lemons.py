@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from flopledger.analytics.findings import DIRECT, INDIRECT, WEAK, Finding
-from flopledger.analytics.health.history import HOUR_US
+from flopledger.analytics.health.history import HOUR_US, WINDOW_DAYS
 from flopledger.core.places import Places
 from flopledger.core.remedies import describe, take_out
 
-WINDOW_DAYS = 90
 FALSE_ALARM_RATE = 0.05
 """The most that a fleet with no lemon should be told of one, at any one look."""
 _SURE = 0.001

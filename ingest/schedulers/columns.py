@@ -8,12 +8,10 @@ import polars as pl
 
 from flopledger.core.errors import InputError
 from flopledger.core.frames import INT, TEXT, US_PER_S
-from flopledger.core.hosts import MAX_HOSTS, expand_hosts
+from flopledger.core.hosts import HOSTLIST_ITEM, MAX_HOSTS, ONE_RANGE_LIST, expand_hosts
 from flopledger.ingest.parsing.times import TimeReader
 
 _STANDARD_TIME = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-5][0-9]:[0-5][0-9]$"
-_ITEM = r"(?:[^,\s\[\]]|\[[^\[\]]*\])+"
-_ONE_RANGE_LIST = r"^[^\[\]]*\[[0-9,-]+\]$"
 
 
 def converted(
@@ -73,8 +71,8 @@ def hosts_in(hostlists: pl.Series) -> tuple[set[str], dict[str, str]]:
     """Every host, and the fault of each bad list. Lists are many, but their ranges are few."""
     lists = hostlists.drop_nulls().unique().rename("list").to_frame().with_row_index("at")
     item = pl.col("item")
-    items = lists.select("at", item=pl.col("list").str.extract_all(_ITEM)).explode("item")
-    is_plain = item.str.contains(_ONE_RANGE_LIST)
+    items = lists.select("at", item=pl.col("list").str.extract_all(HOSTLIST_ITEM)).explode("item")
+    is_plain = item.str.contains(ONE_RANGE_LIST)
     halves = item.str.strip_suffix("]").str.split_exact("[", 1).struct
     plain = items.filter(is_plain).select("at", stem=halves[0], item=halves[1].str.split(","))
     plain = plain.explode("item").select("at", item=pl.col("stem") + "[" + item + "]")
@@ -90,7 +88,7 @@ def hosts_in(hostlists: pl.Series) -> tuple[set[str], dict[str, str]]:
     sizes = converted(ranges["item"], size, {"size": INT}).with_columns(ranges["at"])
     totals = sizes.group_by("at").agg(pl.col("size").sum(), pl.col("fault").count())
     totals = lists.join(totals, on="at", how="left")
-    is_unbalanced = pl.col("list").str.replace_all(_ITEM, "").str.contains(r"[^, \t]")
+    is_unbalanced = pl.col("list").str.replace_all(HOSTLIST_ITEM, "").str.contains(r"[^, \t]")
     suspect = totals.filter((pl.col("size") > MAX_HOSTS) | (pl.col("fault") > 0) | is_unbalanced)
     faults = {}
     for hostlist in suspect["list"]:

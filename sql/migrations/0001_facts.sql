@@ -123,7 +123,8 @@ CREATE TABLE IF NOT EXISTS job_events (
     seq_len Nullable(Int64),
     global_batch Nullable(Int64),
     total_steps Nullable(Int64),
-    received DateTime('UTC') DEFAULT now()
+    received DateTime('UTC') DEFAULT now(),
+    INDEX by_raw_id raw_id TYPE bloom_filter(0.001)
 ) ENGINE = CoalescingMergeTree
 PARTITION BY toYYYYMM(time)
 ORDER BY (job, cluster, time, event, step, hosts, reason, allocation)
@@ -163,7 +164,8 @@ CREATE TABLE IF NOT EXISTS allocations (
     progress UInt128 MATERIALIZED bitShiftLeft(
         toUInt128(isNotNull(end) * 1000000000000 + ifNull(elapsed_s, 0) * 2 + isNotNull(gpus)), 64
     ) + stream,
-    received DateTime('UTC') DEFAULT now()
+    received DateTime('UTC') DEFAULT now(),
+    INDEX by_raw_id raw_id TYPE bloom_filter(0.001)
 ) ENGINE = ReplacingMergeTree(progress)
 PARTITION BY toYYYYMM(coalesce(submit, start, toDateTime64(0, 6, 'UTC')))
 ORDER BY (job, cluster, submit, start, gpu_indices)

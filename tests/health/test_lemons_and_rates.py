@@ -1,7 +1,11 @@
 """Lemon nodes and reliability, from the jobs' results, with no store."""
 
-import pytest
+import random
 
+import pytest
+from polars.testing import assert_frame_equal
+
+from flopledger.analytics.health import history
 from flopledger.analytics.health.book import FaultBook
 from flopledger.analytics.health.fleet import Fleet
 from flopledger.analytics.health.reliability import median_interval, poisson_interval
@@ -25,7 +29,7 @@ def analysed(ran, outages=(), providers=None):
     jobs = {row["job_id"]: row for row in rows}
     fleet = Fleet()
     results = {ATTEMPTS: ATTEMPTS.from_rows(rows), JOBS: JOBS.from_rows(list(jobs.values()))}
-    fleet.set_jobs(results | {view: view.empty() for view in (LEDGER, FINDINGS)}, jobs)
+    fleet.set_history([results | {view: view.empty() for view in (LEDGER, FINDINGS)}])
     spans = [
         {"host": host, "start": down_s * 10**6, "end": up_s * 10**6, "is_planned": is_planned}
         for host, down_s, up_s, is_planned in outages
@@ -137,3 +141,24 @@ def test_the_intervals_are_those_of_the_tables():
     assert median_interval(range(1, 6)) == (None, None)
     assert median_interval(range(1, 7)) == (1, 6)
     assert median_interval(range(1, 101)) == (40, 61)
+
+
+def test_summing_the_old_attempts_changes_no_figure(monkeypatch):
+    chance, ran, providers = random.Random(1), [], {}
+    for n in range(600):
+        start_s, hosts = n * 12 * HOUR, [f"n{k}" for k in chance.sample(range(9), 1 + n % 3)]
+        has_failed = chance.random() < (0.5 if "n0" in hosts else 0.02)
+        ending = {"state": "NODE_FAIL" if has_failed else "COMPLETED"}
+        blank = Attempt(*[None] * len(Attempt._fields))
+        ran.append(
+            blank._replace(job=str(n), hosts=hosts, start_s=start_s, end_s=start_s + 9000, **ending)
+        )
+        providers[str(n)] = ("east", "west", None)[n % 5 % 3]
+    # These two nodes are in none of the recent attempts.
+    ran[:4] = [one._replace(hosts=["old1", "old2"], state="COMPLETED") for one in ran[:4]]
+    summed = analysed(ran, providers=providers)
+    monkeypatch.setattr(history, "WINDOW_DAYS", 10**4)
+    whole = analysed(ran, providers=providers)
+    assert whole[FLEET_FINDINGS]["hosts"].to_list() == [["n0"]]
+    for table in (RELIABILITY, FLEET_FINDINGS):
+        assert_frame_equal(summed[table], whole[table], rel_tol=1e-12)

@@ -1,0 +1,213 @@
+"""What other evidence could say about a scheduler's jobs, without a look at those jobs.
+
+Grouping finds a job by an id, by a host and a time, or by a folder and a time. A job that no claim
+reaches can be left out of it, and everything comes out the same. A claim may be too wide, which
+costs only time. A new way to find a job needs its claim here.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from pathlib import PurePosixPath
+
+import polars as pl
+
+from flopledger.analytics.assembly import placing
+from flopledger.analytics.assembly.endings import settings_of
+from flopledger.analytics.assembly.evidence import Evidence
+from flopledger.analytics.assembly.matching import words_in
+from flopledger.analytics.assembly.model import Job, Stream
+from flopledger.analytics.assembly.telemetry import Piece
+from flopledger.analytics.health.book import AFTER_END_US
+from flopledger.analytics.health.fault import Fault
+from flopledger.analytics.health.history import HOUR_US, short_hosts
+from flopledger.core.frames import FLAG, INT, TEXT
+from flopledger.core.hosts import short_host
+from flopledger.core.options import ANNOTATION
+
+ANYWHERE, NO_HOST = "/anywhere", "/no host"
+"""Places that are no hosts: every attempt is in the first, and one that names none in both."""
+STRETCH = {"place": TEXT, "start_us": INT, "end_us": INT}
+_CLAIM = {"key": TEXT, **STRETCH, "is_lasting": FLAG}
+_FOREVER_US = 2**62
+
+Claim = tuple[str, str, int, int, bool]
+
+
+def scheduled_jobs(evidence: Evidence) -> Iterator[Job]:
+    """As their scheduler's records alone describe them."""
+    for by_name in (evidence.allocated, evidence.from_events):
+        for own in by_name.values():
+            yield from own
+
+
+def claimed_ids(evidence: Evidence, jobs: Sequence[Job]) -> set[str]:
+    """Ids that some other input, or some other job, could mean."""
+    ids = {job.job_id for job in jobs if not job.is_scheduled}
+    uses = Counter(alias for job in jobs for alias in {job.job_id, *job.aliases})
+    ids.update(alias for alias, count in uses.items() if count > 1)
+    ids.update(job.settings.get("run", "") for job in (*jobs, *scheduled_jobs(evidence)))
+    for stream in evidence.streams.values():
+        ids.update(_ids_in(stream.path, stream.folder))
+        ids.update(filter(None, (stream.options.job, stream.options.run)))
+        if stream.format == ANNOTATION:
+            ids |= {stream.path, stream.path.partition("/")[2]}
+    for key, facts in evidence.side_facts.items():
+        if key in evidence.streams and evidence.streams[key].format == "job_stderr":
+            ids.add(settings_of(facts).get("slurm_job_id", ""))
+    return ids - {""}
+
+
+@lru_cache(2**17)
+def _ids_in(path: str, folder: str) -> tuple[str, ...]:
+    return (*words_in(path), *words_in(folder))
+
+
+def standing_alone(
+    jobs: Iterable[Job], evidence: Evidence, pieces: Sequence[Piece], ids: set[str]
+) -> set[str]:
+    """The names of those that are one name's records and scraped GPUs, and have none of `ids`."""
+    scraped = {p.stream for p in pieces if p.gpu and evidence.streams[p.stream].is_live}
+    by_name = evidence.allocated, evidence.from_events
+    alone = set()
+    for job in jobs:
+        records = [one for known in by_name for one in known.get(job.job_id, ())]
+        is_one_name = all(alias not in k for alias in job.aliases - {job.job_id} for k in by_name)
+        others = job.streams.difference(*(record.streams for record in records))
+        is_bare = others <= scraped and all(attempt.steps.is_empty() for attempt in job.attempts)
+        is_free = ids.isdisjoint(job.aliases) and "run" not in job.settings
+        if records and is_one_name and is_bare and is_free:
+            alone.add(job.job_id)
+    return alone
+
+
+def is_beside(folder: str, others: Collection[str]) -> bool:
+    """Whether what lies in `folder` could be given to a job whose record is in one of `others`."""
+    return any(_is_beside(folder, other) for other in others)
+
+
+@lru_cache(2**16)
+def _is_beside(folder: str, other: str) -> bool:
+    # One more than `job_beside` looks up, since the folders of a job's hosts count as their parent.
+    above = [PurePosixPath(folder), *PurePosixPath(folder).parents[:3]]
+    return PurePosixPath(other) in above[:3] or PurePosixPath(other).parent in above
+
+
+def claimed_stretches(
+    evidence: Evidence,
+    jobs: Sequence[Job],
+    pieces: Sequence[Piece],
+    faults: Iterable[Fault],
+    folders: Collection[str],
+) -> pl.DataFrame:
+    """`folders` hold the schedulers' records. A claim keeps its `key` and place as it grows.
+
+    One that `is_lasting` needs the job in every grouping. Scraped GPUs only add to its results.
+    """
+    places = evidence.places
+    claims = [
+        *_of_trainers(evidence, jobs, folders),
+        *_of_pieces(evidence.streams, jobs, placing.pieces_on_machines(pieces, places), folders),
+        *(("alias", name, 0, _FOREVER_US, True) for name in places.aliases),
+    ]
+    for fault in faults:
+        if fault.start_us and not fault.is_standing:
+            host = fault.host(places)
+            span_us = fault.start_us - AFTER_END_US, fault.end_us or fault.start_us
+            where = (short_host(host), NO_HOST) if host else (ANYWHERE,)
+            claims += [(fault.fault_id, place, *span_us, True) for place in where]
+    return (
+        pl.DataFrame(claims, _CLAIM, orient="row")
+        .group_by("key", "place", "is_lasting")
+        .agg(pl.col("start_us").min(), pl.col("end_us").max())
+    )
+
+
+def _of_trainers(
+    evidence: Evidence, jobs: Sequence[Job], folders: Collection[str]
+) -> Iterator[Claim]:
+    for job in jobs:
+        logs = [evidence.streams[key] for key in job.streams if key in evidence.logged]
+        if not (logs or any(attempt.sdk for attempt in job.attempts)):
+            continue
+        tailed = {short_host(log.host) for log in logs} - {""}
+        is_near = any(is_beside(log.folder, folders) for log in logs)
+        for at, attempt in enumerate(job.attempts):
+            held = set(map(short_host, attempt.hosts))
+            by_folder = {ANYWHERE} if is_near and tailed.isdisjoint(held) else set()
+            span_us = attempt.start_us or 0, attempt.end_us or 0
+            for place in tailed | held | by_folder if attempt.is_dated else ():
+                yield f"{job.job_id} {at}", place, *span_us, True
+
+
+def _of_pieces(
+    streams: Mapping[int, Stream],
+    jobs: Sequence[Job],
+    pieces: Sequence[Piece],
+    folders: Collection[str],
+) -> Iterator[Claim]:
+    hosts_of: dict[int, list[set[str]]] = defaultdict(list)
+    traced = {piece.stream for piece in pieces if not piece.gpu}
+    for job in jobs:
+        if own := traced & job.streams:
+            held = {short_host(host) for attempt in job.attempts for host in attempt.hosts}
+            for key in own:
+                hosts_of[key].append(held)
+    for piece in pieces:
+        if not (piece.start_us and piece.end_us):
+            continue
+        stream, host = streams[piece.stream], short_host(piece.host or "")
+        is_scraped = bool(piece.gpu) and stream.is_live
+        yield str(piece.stream), host, piece.start_us, piece.end_us, not is_scraped
+        if is_scraped or any(host in held for held in hosts_of.get(piece.stream, ())):
+            continue
+        if is_beside(stream.folder, folders):
+            yield stream.folder, ANYWHERE, piece.start_us - HOUR_US, piece.end_us + HOUR_US, True
+
+
+def growth(claims: pl.DataFrame, earlier: pl.DataFrame) -> pl.DataFrame:
+    """The stretches that the earlier claims did not cover."""
+    both = claims.join(earlier, on=("key", "place", "is_lasting"), how="left", suffix="_was")
+    start_us, end_us, was_from_us, was_to_us = (
+        pl.col(f"{edge}_us{suffix}") for suffix in ("", "_was") for edge in ("start", "end")
+    )
+    parts = (
+        both.filter(was_from_us.is_null()),
+        both.filter(start_us < was_from_us).with_columns(end_us=was_from_us),
+        both.filter(end_us > was_to_us).with_columns(start_us=was_to_us),
+    )
+    return pl.concat(part.select(*STRETCH) for part in parts)
+
+
+def by_place(attempts: pl.DataFrame) -> pl.DataFrame:
+    """From `job_id`, `hosts`, `start_us` and `end_us`, a row for each place of each attempt."""
+    attempts = attempts.select("job_id", "start_us", "end_us", place="hosts")
+    named = attempts.explode("place")
+    names = named.select(pl.col("place").unique().drop_nulls())
+    short = names.select(short_hosts(pl.col("place"))).to_series()
+    return pl.concat(
+        [
+            named.with_columns(pl.col("place").replace(names["place"], short).fill_null(NO_HOST)),
+            attempts.with_columns(place=pl.lit(ANYWHERE)),
+        ]
+    )
+
+
+def extents(stretches: pl.DataFrame) -> pl.DataFrame:
+    return stretches.group_by("place").agg(pl.col("start_us").min(), pl.col("end_us").max())
+
+
+def reached(attempts: pl.DataFrame, stretches: pl.DataFrame) -> set[str]:
+    """The jobs with an attempt in one of the stretches. One with no date is only in all time."""
+    reach = stretches.sort("start_us").select(
+        "place", from_us="start_us", until_us=pl.col("end_us").cum_max().over("place")
+    )
+    held = by_place(attempts).join(reach.select("place"), on="place", how="semi")
+    dated = (
+        held.drop_nulls(["start_us", "end_us"])
+        .sort("end_us")
+        .join_asof(reach, left_on="end_us", right_on="from_us", by="place", check_sortedness=False)
+        .filter(pl.col("until_us") >= pl.col("start_us"))
+    )
+    always = stretches.filter(pl.col("end_us") == _FOREVER_US)
+    return {*dated["job_id"], *held.join(always, on="place", how="semi")["job_id"]}

@@ -1,0 +1,318 @@
+"""Keep finished jobs out of the analysis, so that a pass does not slow down as history grows.
+
+A job is shelved when it is no more than its scheduler's records and the GPUs scraped on its hosts.
+Its results stay in the views. It is taken down as soon as a change or a claim reaches it.
+"""
+
+import json
+import logging
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import polars as pl
+
+from flopledger.analytics.assembly import claims
+from flopledger.analytics.assembly.evidence import Evidence
+from flopledger.analytics.assembly.model import Job
+from flopledger.analytics.assembly.telemetry import Piece
+from flopledger.analytics.cost.billing import billed
+from flopledger.analytics.cost.prices import PriceList
+from flopledger.analytics.health.fault import Fault
+from flopledger.analytics.health.history import HOUR_US
+from flopledger.analytics.plain_jobs import plain_results
+from flopledger.core.facts import ALLOCATIONS, CONTRACTS, GPU_SAMPLES, JOB_EVENTS, STREAMS
+from flopledger.core.frames import INT, TEXT, Table, with_epoch_us
+from flopledger.core.options import Options
+from flopledger.core.results import ATTEMPTS, JOBS
+from flopledger.sql import publishing, shelf
+from flopledger.sql.store import Store
+
+FEWEST_JOBS = 200
+"""Fewer cost a pass less than shelving them would."""
+_JOBS_IN_A_BATCH = 100_000
+# Until then, late samples and the scheduler's last words are still to be expected.
+_SETTLED_AFTER_US = HOUR_US
+# Files beside a folder's only job are that job's, so a folder of many must not seem to have one.
+_KEPT_OF_A_FOLDER = 64
+_TERMS_STATE, _WRITES_STATE = "shelf_terms", "shelf_writes"
+_WRITES_KEPT = 1000
+_ATTEMPT = {"job_id": TEXT, "hosts": pl.List(TEXT), "start_us": INT, "end_us": INT}
+
+log = logging.getLogger(__name__)
+
+
+class Shelf:
+    """A pass calls `take_in`, then `claimed` after each grouping, `pointers`, and last `close`.
+
+    Workers that share a store cannot see what the others have yet to publish, so they use none.
+    """
+
+    def __init__(self, store: Store, *, is_used: bool) -> None:
+        self._store, self._is_used = store, is_used
+        self._has_begun = self._has_jobs = False
+        self._extents = pl.DataFrame(schema=claims.STRETCH)
+        self._folders: dict[str, tuple[int, int]] = {}
+        self._record_streams: set[int] = set()
+        self._kept_of: dict[int, set[str]] = {}
+        self._known_files: set[int] = set()
+        # What has been looked for, and what was found claimed when it might have been shelved.
+        self._ids: set[str] = set()
+        self._stretches: pl.DataFrame | None = None
+        self._unshelvable: set[str] = set()
+        self._pointed: set[str] | None = None
+        # The work of the pass that is under way.
+        self._taken: set[str] = set()
+        self._unread: set[str] = set()
+        """Those of them that an outage of the store has kept from being read."""
+        self._bulk, self._bulk_run = pl.Series("job", dtype=TEXT), 0
+        self._is_bulk_unchecked = False
+        self._state: dict[str, str] = {}
+        self.rewritten: set[str] = set()
+        """The names taken down in this pass whose saved records are new."""
+
+    def take_in(
+        self, changes: pl.DataFrame, evidence: Evidence, state: Mapping[str, str], flags: Options
+    ) -> dict[Table, set[str]]:
+        """Analyse the plain jobs among the news, and give the names whose records must be read."""
+        store, streams = self._store, evidence.streams
+        self._bulk, self._state = self._bulk.clear(), {}
+        if not self._has_begun and self._is_used and shelf.has_shelved(store):
+            self._has_jobs = True
+            self._note_places(shelf.read_shelved_hosts(store))
+            self._note_folders(evidence)
+        # The last writes are followed again after a restart, and a large file must not be.
+        done = pl.Series(json.loads(state.get(_WRITES_STATE, "[]")), dtype=pl.UInt64)
+        written = changes.filter(
+            pl.col("source").is_in((STREAMS.name, ALLOCATIONS.name)),
+            ~pl.col("write").is_in(done.implode()),
+        )
+        saved = set(written.filter(source=ALLOCATIONS.name)["stream"]) & streams.keys()
+        # A file's facts can come well before its stream, and were invisible until then.
+        files = {key for key in written["stream"] if key in streams and not streams[key].is_live}
+        told = set(changes.filter(source=JOB_EVENTS.name)["job"])
+        names = self._bulk.clear()
+        if files | saved:
+            told.update(shelf.names_in(store, JOB_EVENTS, files | saved))
+            names = shelf.names_in(store, ALLOCATIONS, files | saved)
+        in_files, in_hand = names, _in_hand(evidence)
+        if not self._has_begun:
+            every = [] if self._is_used else [shelf.shelved_names(store)]
+            names = pl.concat([names, shelf.open_names(store), *every])
+        if self._is_used:
+            names = self._less_the_plain(names, files, evidence, state, flags)
+        if len(self._bulk):
+            writes = [*done.to_list(), *written["write"].unique()][-_WRITES_KEPT:]
+            self._state[_WRITES_STATE] = json.dumps(writes)
+        wanted = set(names)
+        self.rewritten = set(in_files.filter(in_files.is_in(names.implode()))) if saved else set()
+        self._known_files = set(streams)
+        unread = self._unread = (wanted | told | self._unread) - in_hand - {""}
+        self._taken |= unread
+        return {ALLOCATIONS: wanted | unread, JOB_EVENTS: (told | unread) - {""}}
+
+    def note_read(self) -> None:
+        self._unread = set()
+
+    def _less_the_plain(
+        self,
+        names: pl.Series,
+        files: set[int],
+        evidence: Evidence,
+        state: Mapping[str, str],
+        flags: Options,
+    ) -> pl.Series:
+        store = self._store
+        was = json.loads(state.get(_TERMS_STATE, '["", ""]'))
+        if not (files or len(names)) and self._has_begun and was[0] == flags.to_json():
+            return names
+        prices = PriceList(store.read_view(CONTRACTS))
+        if (terms := [flags.to_json(), prices.digest]) != was:
+            self._state[_TERMS_STATE] = json.dumps(terms)
+            names = pl.concat([names, shelf.shelved_names(store)]) if self._has_jobs else names
+        if self._has_jobs and files and (not self._has_begun or files & self._known_files):
+            self._taken.update(shelf.vanished_names(store))
+        if len(names := names.unique()) < FEWEST_JOBS:
+            return names
+        tangled = pl.concat(
+            [shelf.tangled_names(store), pl.Series([*_in_hand(evidence)], dtype=TEXT)]
+        )
+        is_tangled = names.is_in(tangled.implode())
+        rest, names = [names.filter(is_tangled)], names.filter(~is_tangled).sort()
+        self._bulk_run = publishing.next_run(publishing.latest_run(store))
+        for at in range(0, len(names), _JOBS_IN_A_BATCH):
+            rest.append(self._analyse(names.slice(at, _JOBS_IN_A_BATCH), evidence, flags, prices))
+        if len(self._bulk):
+            self._has_jobs = self._is_bulk_unchecked = True
+            self._note_folders(evidence)
+        return pl.concat(rest)
+
+    def _analyse(
+        self, names: pl.Series, evidence: Evidence, flags: Options, prices: PriceList
+    ) -> pl.Series:
+        """Gives those that are not plain. The others' results stay unseen until `close`."""
+        rows = shelf.read_between(self._store, ALLOCATIONS, names)
+        try:
+            results = billed(plain_results(rows, evidence.streams, flags), prices)
+        except Exception:
+            log.debug("a batch of jobs is left to be analysed one by one", exc_info=True)
+            return names
+        publishing.write_results(self._store, results, self._bulk_run)
+        self._note_places(with_epoch_us(results[ATTEMPTS]))
+        plain = results[JOBS]["job_id"].rename("job")
+        self._bulk = pl.concat([self._bulk, plain])
+        return names.filter(~names.is_in(plain.implode()))
+
+    def _note_places(self, attempts: pl.DataFrame) -> None:
+        held = claims.by_place(attempts).select(*claims.STRETCH)
+        self._extents = claims.extents(pl.concat([self._extents, held]))
+
+    def _note_folders(self, evidence: Evidence) -> None:
+        for key, start_us, end_us in shelf.read_stream_spans(self._store).iter_rows():
+            if key in evidence.streams:
+                self._record_streams.add(key)
+                folder = evidence.streams[key].folder
+                times_us = [t for t in (*self._folders.get(folder, ()), start_us, end_us) if t]
+                self._folders[folder] = min(times_us, default=0), max(times_us, default=0)
+
+    def spans_us(self) -> dict[str, tuple[int, int]]:
+        """The first and last time of the shelved jobs, by host and by folder. 0 is unknown."""
+        hosts = self._extents.filter(~pl.col("place").is_in((claims.ANYWHERE, claims.NO_HOST)))
+        by_host = {host: (first, last) for host, first, last in hosts.fill_null(0).iter_rows()}
+        return self._folders | by_host
+
+    def claimed(
+        self,
+        evidence: Evidence,
+        jobs: Sequence[Job],
+        pieces: Sequence[Piece],
+        faults: Iterable[Fault],
+        changes: pl.DataFrame,
+    ) -> set[str]:
+        """Shelved names that the jobs must be grouped with. Call again until there are none."""
+        if not self._has_jobs:
+            return set()
+        ids = self._claimed_ids(evidence, jobs, pieces).union(*(job.aliases for job in jobs))
+        stretches = claims.claimed_stretches(evidence, jobs, pieces, faults, self._folders)
+        is_scraped = ~pl.col("is_lasting")
+        # Of scraped GPUs, the changes tell what is new since the last run of the program.
+        earlier = stretches.filter(is_scraped) if self._stretches is None else self._stretches
+        sampled = changes.filter(source=GPU_SAMPLES.name).select(
+            "start_us", "end_us", key=pl.col("stream").cast(TEXT)
+        )
+        sampled = sampled.join(stretches.filter(is_scraped).select("key", "place"), on="key")
+        news = pl.concat([claims.growth(stretches, earlier), sampled.select(*claims.STRETCH)])
+        names = self._held_in(news, None) - {job.job_id for job in jobs}
+        if self._is_bulk_unchecked:
+            names |= self._held_in(stretches.select(*claims.STRETCH), self._bulk_run)
+        asked = ids if self._is_bulk_unchecked else ids - self._ids
+        names |= shelf.names_with_ids(self._store, asked)
+        self._ids, self._stretches, self._is_bulk_unchecked = ids, stretches, False
+        names -= _in_hand(evidence) | self._taken
+        self._taken |= names
+        self._unread = set(names)
+        return names
+
+    def _claimed_ids(
+        self, evidence: Evidence, jobs: Sequence[Job], pieces: Sequence[Piece]
+    ) -> set[str]:
+        ids, streams = claims.claimed_ids(evidence, jobs), evidence.streams
+        loose = {
+            streams[p.stream].folder for p in pieces if not (p.gpu and streams[p.stream].is_live)
+        }
+        for key in self._record_streams & streams.keys():
+            if any(claims.is_beside(folder, [streams[key].folder]) for folder in loose):
+                if key not in self._kept_of:
+                    self._kept_of[key] = shelf.some_names(self._store, key, _KEPT_OF_A_FOLDER)
+                ids |= self._kept_of[key]
+        return ids
+
+    def _held_in(self, stretches: pl.DataFrame, run: int | None) -> set[str]:
+        """The present is later than all that is shelved, so most passes need no query."""
+        near = stretches.join(self._extents, on="place", suffix="_held").filter(
+            (pl.col("start_us") <= pl.col("end_us_held")).fill_null(True),
+            (pl.col("end_us") >= pl.col("start_us_held")).fill_null(True),
+        )
+        if near.is_empty():
+            return set()
+        span_us = near.select(pl.col("start_us").min(), pl.col("end_us").max()).row(0)
+        return claims.reached(shelf.read_attempts(self._store, *span_us, run), near)
+
+    def pointers(self, jobs: Iterable[Job]) -> dict[str, publishing.Pointer]:
+        """Those of these jobs, and of any that these may have replaced."""
+        if not self._has_jobs:
+            return publishing.read_pointers(self._store)
+        pointers = {}
+        if self._pointed is None:
+            pointers = publishing.read_pointers(self._store, publishing.NOT_SHELVED)
+        self._pointed = {*(self._pointed or pointers), *self._taken, *(j.job_id for j in jobs)}
+        return pointers | publishing.read_pointers_of(self._store, self._pointed - pointers.keys())
+
+    def close(
+        self,
+        evidence: Evidence,
+        jobs: Sequence[Job],
+        pieces: Sequence[Piece],
+        faults: Iterable[Fault],
+        unsettled: Collection[str],
+        now_us: int | None,
+    ) -> None:
+        """After the jobs' results are published. The `unsettled` have none that are current."""
+        store = self._store
+        plain = self._bulk.filter(
+            ~self._bulk.is_in(pl.Series([*self._taken], dtype=TEXT).implode())
+        )
+        publishing.point_in_bulk(store, plain, self._bulk_run)
+        if self._pointed is not None:
+            self._pointed = {*unsettled, *(job.job_id for job in jobs)}
+        over = [
+            job
+            for job in (jobs if self._is_used else ())
+            if job.job_id not in unsettled and _is_over(job, now_us)
+        ]
+        if sum(job.job_id not in self._unshelvable for job in over) >= FEWEST_JOBS:
+            self._shelve(over, evidence, jobs, pieces, faults)
+        for name, value in self._state.items():
+            publishing.write_state(store, name, value)
+        self._has_begun, self._taken, self._bulk = True, set(), self._bulk.clear()
+
+    def _shelve(
+        self,
+        over: Sequence[Job],
+        evidence: Evidence,
+        jobs: Sequence[Job],
+        pieces: Sequence[Piece],
+        faults: Iterable[Fault],
+    ) -> None:
+        self._note_folders(evidence)
+        ids = self._claimed_ids(evidence, jobs, pieces)
+        stretches = claims.claimed_stretches(evidence, jobs, pieces, faults, self._folders)
+        alone = claims.standing_alone(over, evidence, pieces, ids)
+        # Under the scheduler's own names of the hosts, which is how an alias claims them.
+        rows = [
+            (record.job_id, a.hosts, *((a.start_us, a.end_us) if a.is_dated else (None, None)))
+            for record in claims.scheduled_jobs(evidence)
+            if record.job_id in alone
+            for a in record.attempts
+        ]
+        attempts = pl.DataFrame(rows, _ATTEMPT, orient="row")
+        alone -= claims.reached(attempts, stretches.filter("is_lasting"))
+        publishing.mark_shelved(self._store, alone)
+        self._note_places(attempts.filter(pl.col("job_id").is_in(list(alone))))
+        for name in alone:
+            evidence.allocated.pop(name, None)
+            evidence.from_events.pop(name, None)
+        self._unshelvable = {job.job_id for job in over} - alone
+        self._has_jobs |= bool(alone)
+        # A shelved job's own ids are news again when something else comes to use them.
+        self._ids, self._stretches = self._ids & ids, stretches
+        self._pointed = self._pointed and self._pointed - alone
+
+
+def _in_hand(evidence: Evidence) -> set[str]:
+    return {*evidence.allocated, *evidence.from_events}
+
+
+def _is_over(job: Job, now_us: int | None) -> bool:
+    settled_us = now_us and now_us - _SETTLED_AFTER_US
+    return job.is_scheduled and all(
+        a.has_ended and not (settled_us and (a.end_us or 0) > settled_us) for a in job.attempts
+    )

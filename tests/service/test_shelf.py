@@ -1,0 +1,162 @@
+"""Whatever reaches a shelved job, the views end as one whole analysis of the store would."""
+
+import time
+from datetime import UTC, datetime
+
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+from flopledger.app import shelf
+from flopledger.app.analyst import DEFAULTS_STATE, Analyst, analyse_all
+from flopledger.core.facts import STREAMS
+from flopledger.core.options import ANNOTATION, Options
+from flopledger.core.results import ATTEMPTS, FINDINGS, JOBS, LEDGER, LEDGER_PERIODS
+from flopledger.ingest.formats import FORMATS
+from flopledger.ingest.importer import import_paths
+from flopledger.ingest.otlp.committer import Committer
+from flopledger.ingest.otlp.logs import read_logs
+from flopledger.ingest.otlp.metrics import read_metrics
+from flopledger.sql import publishing
+from flopledger.sql.store import open_store
+
+from live import events_request, line_records, logs_request, metrics_request, point
+from samples import inspector_line, megatron
+from support import T0, event, write
+
+pytestmark = pytest.mark.system
+
+HEADER = "JobID|JobIDRaw|State|Start|End|NodeList|AllocTRES|Comment\n"
+XID = "NVRM: Xid (PCI:0000:9b:00): 79, pid=1, GPU has fallen off the bus."
+VIEWS = (JOBS, ATTEMPTS, LEDGER, LEDGER_PERIODS, FINDINGS)
+
+
+def stamp(at_s, form="%FT%T"):
+    return datetime.fromtimestamp(T0 + at_s, UTC).strftime(form)
+
+
+def record(job, host, from_s, raw_id=None, state="FAILED", comment=""):
+    times = f"{stamp(from_s)}|{stamp(from_s + 200)}"
+    return f"{job}|{raw_id or job}|{state}|{times}|{host}|gres/gpu=8|{comment}\n"
+
+
+def slot_s(number):
+    return number * 20_000
+
+
+class Site:
+    """Jobs 1000 to 1011 are in a file, and 2000 to 2003 were told by the agent."""
+
+    def __init__(self, store, folder):
+        self.store, self.folder, self.analyst = store, folder, Analyst(store)
+        self.committer = Committer(store)
+        records = [record(1000 + n, f"n{n}", slot_s(n)) for n in range(11)]
+        self.add("a/b/saved/sacct", HEADER + "".join(records) + record("77_1", "t", 9e5, 1011))
+        for n in range(4):
+            start = event("start", slot_s(20 + n), str(2000 + n), gpus=8, hosts=f"m{n}")
+            end = event("end", slot_s(20 + n) + 200, str(2000 + n), state="FAILED")
+            self.send(events_request([start, end]))
+
+    def add(self, name, text, **flags):
+        path = write(self.folder / name, text)
+        (read,) = import_paths(self.store, [path], Options(**flags))
+        assert not read.error
+
+    def send(self, request):
+        trainers = [found for found in FORMATS if found.parse_line]
+        is_logs = hasattr(request, "resource_logs")
+        batch = read_logs(request, trainers, "UTC") if is_logs else read_metrics(request)
+        self.committer.submit(batch).result()
+
+    def scrape(self, host, from_s):
+        times_s = range(T0 + from_s, T0 + from_s + 200, 10)
+        points = [point("DCGM_FI_DEV_GPU_UTIL", at_s, 90.0, gpu="0") for at_s in times_s]
+        self.send(metrics_request(points, host))
+
+    def run_pass(self):
+        outcome = self.analyst.run_pass(time.time_ns() // 1000)
+        assert outcome.failed == {}
+        return outcome
+
+    def check(self):
+        outcome, whole = self.run_pass(), analyse_all(self.store)
+        for view in VIEWS:
+            stored = self.store.read_view(view)
+            assert_frame_equal(stored, whole[view], check_row_order=False, rel_tol=1e-12)
+        return outcome
+
+    def job(self, name):
+        return self.store.read_view(JOBS).row(by_predicate=pl.col("job_id") == name, named=True)
+
+
+@pytest.fixture
+def site(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(shelf, "FEWEST_JOBS", 1)
+    monkeypatch.setattr(shelf, "_KEPT_OF_A_FOLDER", 2)
+    with open_store(str(store), create=True) as opened:
+        made = Site(opened, tmp_path)
+        yield made
+        made.committer.close()
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_all_that_can_bear_on_a_job_takes_it_down(site, restarts):
+    def restarted():
+        site.analyst = Analyst(site.store) if restarts else site.analyst
+        return site
+
+    assert sorted(site.check().redone) == ["2000", "2001", "2002", "2003"]
+    site.send(events_request([event("submit", 0, "3000")]))
+    assert restarted().run_pass().jobs <= 5  # a restart follows the last minute's changes again
+    site.send(events_request([event("submit", 0, "3001")]))
+    assert site.run_pass().jobs == 1
+
+    def log_lines(number):
+        return "\n".join(megatron(planned=10, from_s=slot_s(number) + 10).lines)
+
+    site.add("far/away/one/slurm-1001.out", log_lines(1))
+    site.add("far/off/two/slurm-1011.out", log_lines(45))
+    site.add("a/b/saved/beside.log", log_lines(2))
+    site.send(logs_request(line_records("/x/y/z/run.log", log_lines(3).split("\n")), "n3"))
+    traces = [inspector_line(0, slot_s(4) + 60 + n) for n in range(5)]
+    site.send(logs_request(line_records("/t/n1-pid70.log", traces), "n1"))
+    site.scrape("n5", slot_s(5))
+    site.scrape("m0", slot_s(20))
+    site.add("k/l/m/kern.log", f"{stamp(slot_s(6) + 190)}Z n6 kernel: {XID}\n")
+    site.add("k/l/m/n7.log", f"{stamp(slot_s(7) + 190, '%b %e %T')} n7 kernel: {XID}\n")
+    site.add("c/d/e/later", HEADER + record(4000, "n8", 8e5, comment="run=1008"))
+    site.send(events_request([event("start", slot_s(21) + 900, "2001", gpus=8, hosts="m1")]))
+    site.send(events_request([event("end", slot_s(21) + 999, "2001", state="COMPLETED")]))
+    note = {"stream": 5, "path": "1009", "folder": "", "format": ANNOTATION, "imported": 1}
+    site.store.write_facts({}, STREAMS.from_rows([note | {"options": '{"team": "red"}'}]))
+    restarted().check()
+    sources = {name: site.job(name)["goodput_source"] for name in ("1001", "1002", "1003", "77_1")}
+    assert set(sources.values()) == {"steps"}
+    assert {site.job(name)["goodput_source"] for name in ("1005", "2000")} == {"counters"}
+    assert set(site.store.read_view(FINDINGS)["job_id"]) >= {"1006", "1007"}
+    assert (site.job("1008")["attempts"], site.job("2001")["attempts"]) == (2, 2)
+    assert site.job("1009")["team"] == "red"
+
+    publishing.write_state(site.store, DEFAULTS_STATE, Options(price=3).to_json())
+    site.add("p/q/r/prices.csv", f"cluster,start,price\n,{stamp(slot_s(10) + 100)},2\n")
+    restarted().check()
+    assert site.job("1010")["cost"] == pytest.approx(8 * (100 * 3 + 100 * 2) / 3600)
+
+
+def test_a_file_that_comes_last_meets_what_was_there(site):
+    site.scrape("late", slot_s(60))
+    site.add("far/away/one/slurm-5001.out", "\n".join(megatron(from_s=slot_s(61) + 10).lines))
+    site.run_pass()
+    records = [record(5000, "late", slot_s(60)), record(5001, "n1", slot_s(61))]
+    records += [record(5002, "n1", slot_s(62)), record(2002, "m2", slot_s(22))]
+    site.add("c/d/e/later", HEADER + "".join(records) + record(1011, "t", 9e5))
+    assert sorted(site.check().redone) == ["2002", "5000", "5001", "77_1"]
+
+
+def test_jobs_go_when_their_file_is_read_with_other_columns(site):
+    rows = "".join(f"{600 + n}|{700 + n}|FAILED|00:10:00|gres/gpu=8\n" for n in range(3))
+    site.add("c/d/e/bare", rows, columns="JobID,UID,State,Elapsed,AllocTRES")
+    site.run_pass()
+    site.add("c/d/e/bare", rows, columns="UID,JobID,State,Elapsed,AllocTRES")
+    site.check()
+    assert site.job("700")["gpu_hours"] == pytest.approx(8 / 6)
