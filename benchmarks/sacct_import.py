@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from fleet_year import Truth, write_year
+
 from harness import FLOPLEDGER, HEADER, Cost, alternate, check, parser, row, run, run_python
 
 ROWS, TARGET_S, TARGET_MB = 1_000_000, 20, 2000
