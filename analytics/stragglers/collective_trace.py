@@ -17,6 +17,7 @@ from flopledger.analytics.stragglers.series import pacing_series, split_series
 from flopledger.analytics.stragglers.timeline import Program, read_program
 from flopledger.analytics.stragglers.trace import Trace
 from flopledger.analytics.stragglers.transfers import Transfers, find_transfers
+from flopledger.analytics.threads import each
 from flopledger.core.frames import US_PER_S
 
 _MAX_JITTER_SHARE = 0.02
@@ -45,13 +46,17 @@ def collective_trace(records: Records, layout: Layout) -> Trace | None:
     strays = records.strays.with_columns(pl.col("end_us") - zero_us)
     series = split_series(with_kinds(records, layout), layout, zero_us)
     pacing = pacing_series(series, layout)
-    stages = {}
-    for stage in sorted(pacing):
+
+    def folded_stage(stage: int) -> tuple[int, Folded | None]:
         members = np.flatnonzero(layout.stage_of == stage)
-        folded = fold(series.pop(stage), members, strays, pacing[stage], layout)
-        if folded and len(folded.steps) >= MIN_STEPS:
-            stages[stage] = folded
-    del series
+        return stage, fold(series.pop(stage), members, strays, pacing[stage], layout)
+
+    stages = {
+        stage: folded
+        for stage, folded in each(folded_stage, sorted(pacing), len(records.rows))
+        if folded and len(folded.steps) >= MIN_STEPS
+    }
+    series.clear()
     if not stages:
         return None
     if not records.has_durations:

@@ -10,6 +10,7 @@ import polars as pl
 
 from flopledger.analytics.buckets import Buckets, coded
 from flopledger.analytics.stragglers.robust import Ints
+from flopledger.analytics.threads import each
 
 
 class Lanes(NamedTuple):
@@ -23,8 +24,14 @@ class Lanes(NamedTuple):
     """By record."""
 
 
+def lane_codes(collectives: pl.DataFrame) -> list[Ints]:
+    """By record: its process, its communicator and its operation, each numbered in name order."""
+    names = ("process", "comm", "op")
+    return each(lambda name: coded(collectives[name]).codes, names, len(collectives))
+
+
 def lanes_of(collectives: pl.DataFrame) -> Lanes:
-    proc, comm, op = (coded(collectives[name]).codes for name in ("process", "comm", "op"))
+    proc, comm, op = lane_codes(collectives)
     lanes = Buckets(proc, comm, op)
     time_us = collectives["time_us"].to_numpy()
     duration_us = collectives["duration_us"].fill_null(0).to_numpy()

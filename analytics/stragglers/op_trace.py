@@ -6,6 +6,7 @@ from graphlib import CycleError
 import numpy as np
 import polars as pl
 
+from flopledger.analytics.buckets import Buckets, changes, coded, order_by
 from flopledger.analytics.stragglers.layout import Role
 from flopledger.analytics.stragglers.op_graph import GATHER, SCATTER, Op, predecessors, rendezvous
 from flopledger.analytics.stragglers.replay import Graph, Meeting, Node
@@ -87,21 +88,18 @@ class _Replay:
 
 def op_trace(rows: pl.DataFrame) -> Trace:
     """`rows` are one file's PIPELINE_OPS."""
-    rows = rows.with_columns(
-        pl.col("op").cast(pl.Enum(rows["op"].unique().sort())),
-        **{
-            f"{name}_at": rows[name].unique().sort().search_sorted(rows[name])
-            for name in ("stage", "replica", "step")
-        },
+    by_stage, by_replica, by_step, by_rank = (
+        Buckets(rows[name].to_numpy()) for name in ("stage", "replica", "step", "rank")
     )
-    stages, replicas, steps = (rows[f"{n}_at"].n_unique() for n in ("stage", "replica", "step"))
-    workers = rows.select("rank", "stage", "replica").unique().sort("stage", "replica")
+    stages, replicas = len(by_stage), len(by_replica)
+    firsts = Buckets(by_stage.of, by_replica.of, by_rank.of).firsts
+    workers = rows.select("rank", "stage", "replica")[firsts]
     if len(workers) < stages * replicas:
         raise UnusableTraceError(
             f"The trace holds {len(workers):,} of the {stages * replicas:,} pairs of stage and "
             "replica, and cannot be replayed without the rest."
         )
-    ops, duration_s = _arranged(rows, steps, replicas)
+    ops, duration_s = _arranged(rows, by_stage, by_step, by_replica)
     try:
         replay = _Replay(ops, duration_s, stages)
     except CycleError:
@@ -113,7 +111,7 @@ def op_trace(rows: pl.DataFrame) -> Trace:
             "The trace times no compute in some stage, so it cannot be judged."
         )
     members = np.arange(stages * replicas).reshape(stages, replicas)
-    took_s = _step_s(rows)
+    took_s = _step_s(rows, by_step, by_rank)
     trace = Trace(
         workers.with_columns(
             process=pl.format("rank {}", "rank"),
@@ -125,7 +123,7 @@ def op_trace(rows: pl.DataFrame) -> Trace:
         ),
         [_stage(replay, members[stage], stage, took_s) for stage in range(stages)],
         [_link(replay, key, members) for key in replay.transfers],
-        rows["step"].unique().sort().to_numpy(),
+        rows["step"].to_numpy()[by_step.firsts],
         took_s,
         None,
         replay.saving,
@@ -149,40 +147,39 @@ def op_trace(rows: pl.DataFrame) -> Trace:
     return trace
 
 
-def _arranged(rows: pl.DataFrame, steps: int, replicas: int) -> tuple[list[Op], Floats]:
+def _arranged(
+    rows: pl.DataFrame, stages: Buckets, steps: Buckets, replicas: Buckets
+) -> tuple[list[Op], Floats]:
     """The operations that most steps have, in the order of one whole step of each stage."""
-    key = ("stage_at", "op", "seq")
-    usual = rows.group_by(key).len().filter(pl.col("len") * 2 > steps * replicas).drop("len")
-    if len(usual) * _MAX_SPARSENESS * steps * replicas < len(rows):
+    op, seq = coded(rows["op"]).codes, rows["seq"].to_numpy()
+    alike, cells = Buckets(stages.of, op, seq), len(steps) * len(replicas)
+    is_usual = alike.sizes * 2 > cells
+    if is_usual.sum() * _MAX_SPARSENESS * cells < len(rows):
         raise UnusableTraceError("The trace's steps differ too much in their operations to replay.")
-    columns = (*key, "step_at", "replica_at", "start_us", "duration_us", "chunk")
-    rows = rows.select(columns).join(usual, on=key, how="semi")
-    fullest = (
-        rows.group_by("stage_at", "step_at", "replica_at")
-        .len()
-        .sort(-pl.col("len").cast(pl.Int64), "step_at", "replica_at")
-        .unique("stage_at", keep="first")
-    )
-    program = (
-        rows.join(fullest, on=("stage_at", "step_at", "replica_at"))
-        .sort("stage_at", "start_us", "seq", "op")
-        .select(*key, chunk=pl.coalesce("chunk", "stage_at"))
-    )
-    rows = rows.select(*key, "step_at", "replica_at", "duration_us").join(
-        program.with_row_index("at"), on=key
-    )
-    duration_s = np.full((len(program), steps, replicas), np.nan, np.float32)
-    cells = tuple(rows[name].to_numpy() for name in ("at", "step_at", "replica_at"))
-    duration_s[cells] = rows["duration_us"].to_numpy() / US_PER_S
-    return [Op(*row) for row in program.iter_rows()], duration_s
+    is_kept, cell = is_usual[alike.of], steps.of * len(replicas) + replicas.of
+    turns = Buckets(stages.of, cell)
+    # Of each stage, the first of the steps and replicas that have the most.
+    stage_of = stages.of[turns.firsts]
+    ranked = order_by(stage_of, -turns.total(is_kept))
+    is_fullest = np.zeros(len(turns), bool)
+    is_fullest[ranked[changes(stage_of[ranked])]] = True
+    at = np.flatnonzero(is_kept & is_fullest[turns.of])
+    at = at[order_by(stages.of[at], rows["start_us"].to_numpy()[at], seq[at], op[at])]
+    program = rows[at].with_columns(stage=stages.of[at])
+    program = program.select("stage", "op", "seq", chunk=pl.coalesce("chunk", "stage"))
+    # The last row takes whatever is not in the program.
+    place = np.full(len(alike), len(at))
+    place[alike.of[at]] = np.arange(len(at))
+    duration_s = np.full((len(at) + 1, len(steps), len(replicas)), np.nan, np.float32)
+    duration_s.ravel()[place[alike.of] * cells + cell] = rows["duration_us"].to_numpy() / US_PER_S
+    return [Op(*row) for row in program.iter_rows()], duration_s[:-1]
 
 
-def _step_s(rows: pl.DataFrame) -> Floats:
+def _step_s(rows: pl.DataFrame, steps: Buckets, ranks: Buckets) -> Floats:
     """By each rank's own clock."""
-    start_us = pl.col("start_us")
-    took = rows.group_by("step", "rank").agg(
-        took_us=(start_us + pl.col("duration_us")).max() - start_us.min()
-    )
+    own, start_us = Buckets(steps.of, ranks.of), rows["start_us"].to_numpy()
+    took_us = own.highest(start_us + rows["duration_us"].to_numpy()) - own.lowest(start_us)
+    took = pl.DataFrame({"step": steps.of[own.firsts], "took_us": took_us})
     by_step = took.group_by("step").agg(pl.col("took_us").median()).sort("step")
     return np.asarray(np.maximum(by_step["took_us"].to_numpy(), 1) / US_PER_S)
 

@@ -72,7 +72,7 @@ class Graph:
                 offset = 0
                 for member, start_s in zip(meeting.nodes, starts_s, strict=True):
                     ranks = start_s.shape[-1]
-                    met_s[member] = last_s[..., meeting.groups.of[offset : offset + ranks]]
+                    met_s[member] = last_s.take(meeting.groups.of[offset : offset + ranks], -1)
                     offset += ranks
             at_s[event] = (met_s.pop(index) if meeting else at_s[event - 1]) + own_s[index]
             done_s[node.stage] = np.maximum(done_s[node.stage], at_s[event])

@@ -96,13 +96,19 @@ class Groups:
 
     def split(self, values: Floats) -> Floats:
         """The last axis becomes two: group, and member."""
-        return np.where(self.is_member, values[..., self.members], np.nan)
+        return np.where(self.is_member, values.take(self.members, axis=-1), np.nan)
 
     def highest(self, values: Floats) -> Floats:
-        return np.asarray(np.fmax.reduce(values[..., self.members], axis=-1))
+        return self._reduced(np.fmax, values)
 
     def lowest(self, values: Floats) -> Floats:
-        return np.asarray(np.fmin.reduce(values[..., self.members], axis=-1))
+        return self._reduced(np.fmin, values)
+
+    def _reduced(self, how: np.ufunc, values: Floats) -> Floats:
+        # NumPy is slow along a short last axis.
+        if len(self) > self.members.shape[1]:
+            return np.asarray(how.reduce(values.take(self.members.T, axis=-1), axis=-2))
+        return np.asarray(how.reduce(values.take(self.members, axis=-1), axis=-1))
 
     def median_of_others(self, values: Floats) -> Floats:
         return median_of_others(self.split(values))[..., self.of, self._column]

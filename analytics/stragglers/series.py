@@ -9,6 +9,7 @@ from flopledger.analytics.buckets import Buckets, order_by
 from flopledger.analytics.stragglers.layout import BULK_BYTES, Layout, Role
 from flopledger.analytics.stragglers.rhythm import MIN_STEPS
 from flopledger.analytics.stragglers.robust import Floats, Ints
+from flopledger.analytics.threads import each
 from flopledger.core.frames import US_PER_S
 
 _REDUCTIONS = ("ReduceScatter", "AllReduce")
@@ -46,9 +47,9 @@ def split_series(rows: pl.DataFrame, layout: Layout, zero_us: int) -> dict[int, 
     )
     peer = rows["peer"].fill_null(-1).to_numpy()
     places = np.split(order_by(parts.of), np.cumsum(parts.sizes)[:-1])
-    found: dict[int, dict[Key, Series]] = {}
-    for (stage, kind, counter), at in zip(keys, places, strict=True):
-        found.setdefault(stage, {})[kind, counter] = Series(
+
+    def series_at(at: Ints) -> Series:
+        return Series(
             member_of[proc[at]],
             comm[at],
             seq[at],
@@ -58,6 +59,10 @@ def split_series(rows: pl.DataFrame, layout: Layout, zero_us: int) -> dict[int, 
             rows["op"].gather(at),
             peer[at],
         )
+
+    found: dict[int, dict[Key, Series]] = {}
+    for (stage, kind, counter), own in zip(keys, each(series_at, places, len(rows)), strict=True):
+        found.setdefault(stage, {})[kind, counter] = own
     return found
 
 
