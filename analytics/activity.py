@@ -2,46 +2,45 @@
 
 import polars as pl
 
-from flopledger.core.frames import INT, TEXT, US_PER_S, Table
+from flopledger.analytics.series.book import Series
+from flopledger.analytics.series.runs import BLANK, BUSY, IDLE_AFTER_US
+from flopledger.core.frames import INT, TEXT, Table
 from flopledger.core.results import Entry
 
 # A row is one GPU over one stretch. Time that no row covers is unknown.
 ACTIVITY = Table("activity", {"unit": TEXT, "entry": TEXT, "start_us": INT, "end_us": INT})
 
-IDLE_AFTER_US = 60 * US_PER_S
-_UNUSED_SHARE = 0.01
-_MISSED_SAMPLES = 5
+_START_US = pl.col("start_us")
 _RECURRING = 5
 _STALL_STEPS = 3
 
 
-def counter_activity(metrics: pl.DataFrame) -> pl.DataFrame:
+def counter_activity(series: Series) -> pl.DataFrame:
     """A sample holds until the next, unless several are missing in between. A blank is a gap."""
-    use = pl.max_horizontal("util", "engine_active", "sm_active", "tensor_active")
-    samples = (
-        metrics.filter(use.is_not_null() | pl.col("activity_blank"))
-        .select(unit="gpu", start_us="time_us", is_busy=use > _UNUSED_SHARE)
-        .sort("unit", "start_us")
-        .with_columns(end_us=pl.col("start_us").shift(-1).over("unit"))
-        .drop_nulls()
+    known = series.use.filter(pl.col("state") != BLANK, ~pl.col("is_hole"))
+    runs = (
+        known.select("start_us", "end_us", "last_us", unit="id", is_busy=pl.col("state") == BUSY)
+        .pipe(_runs, "is_busy", pl.col("last_us"))
+        .join(series.summary.gpus.select("gpu", unit="id"), on="unit", maintain_order="left")
     )
     gap_us = pl.col("end_us") - pl.col("start_us")
-    samples = samples.filter(gap_us <= _MISSED_SAMPLES * gap_us.quantile(0.5, "lower").over("unit"))
-    runs = _runs(samples, "is_busy")
     busy = pl.col("is_busy")
-    follows_work = busy.shift(1) & (pl.col("end_us").shift(1) == pl.col("start_us"))
-    precedes_work = busy.shift(-1) & (pl.col("start_us").shift(-1) == pl.col("end_us"))
+    follows_work, precedes_work = (
+        busy.shift(n) & (pl.col("unit").shift(n) == pl.col("unit")) & (pl.col(far).shift(n) == near)
+        for n, far, near in ((1, "end_us", pl.col("start_us")), (-1, "start_us", pl.col("end_us")))
+    )
     # One reading says nothing of the hours until a rare next one.
     idle_until_us = pl.min_horizontal("end_us", pl.col("last_us") + IDLE_AFTER_US)
     is_idle = ~busy & (pl.col("last_us") > pl.col("start_us")) & (gap_us >= IDLE_AFTER_US)
     entry = (
         pl.when(is_idle)
         .then(pl.lit(Entry.IDLE.value))
-        .when(busy | (follows_work & precedes_work).over("unit"))
+        .when(busy | (follows_work & precedes_work))
         .then(pl.lit(Entry.PRODUCTIVE.value))
     )
     end_us = pl.when(is_idle).then(idle_until_us).otherwise("end_us")
-    return ACTIVITY.conform(runs.with_columns(entry=entry, end_us=end_us).drop_nulls("entry"))
+    rows = runs.with_columns(entry=entry, end_us=end_us, unit="gpu")
+    return ACTIVITY.conform(rows.drop_nulls("entry"))
 
 
 def collective_activity(collectives: pl.DataFrame, *, is_unbroken: bool = False) -> pl.DataFrame:
@@ -80,7 +79,7 @@ def collective_activity(collectives: pl.DataFrame, *, is_unbroken: bool = False)
     return ACTIVITY.conform(_runs(records.drop_nulls("start_us"), "entry"))
 
 
-def _runs(rows: pl.DataFrame, value: str) -> pl.DataFrame:
+def _runs(rows: pl.DataFrame, value: str, last_us: pl.Expr = _START_US) -> pl.DataFrame:
     """Join one unit's adjacent rows that have the same value."""
     breaks = (
         (pl.col("unit") != pl.col("unit").shift(1))
@@ -93,7 +92,7 @@ def _runs(rows: pl.DataFrame, value: str) -> pl.DataFrame:
         .agg(
             pl.col("unit", value, "start_us").first(),
             pl.col("end_us").last(),
-            last_us=pl.col("start_us").last(),
+            last_us=last_us.last(),
         )
     )
 

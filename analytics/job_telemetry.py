@@ -8,17 +8,17 @@ import polars as pl
 from flopledger.analytics.activity import collective_activity, counter_activity
 from flopledger.analytics.assembly.model import Attempt, Job, Stream
 from flopledger.analytics.sdk.telemetry import RankTelemetry, rank_telemetry, traced_launches
+from flopledger.analytics.segments import summary as segments
+from flopledger.analytics.segments.summary import JudgedLaunch
+from flopledger.analytics.series.book import Series
 from flopledger.analytics.stragglers.dump_sets import DumpSet
-from flopledger.analytics.stragglers.launches import Launch, record_coverage, split_launches
+from flopledger.analytics.stragglers.launches import Launch
 from flopledger.analytics.stragglers.sampling import Sampling
-from flopledger.analytics.traces.impossible import without_impossible
 from flopledger.analytics.traces.ports import port_evidence
 from flopledger.analytics.traces.recorded import Recorded
-from flopledger.core.facts import COLLECTIVES, GPU_DEVICES
+from flopledger.core.facts import COLLECTIVES
 from flopledger.core.frames import Frames, with_epoch_us
-from flopledger.core.hosts import short_host
 from flopledger.core.pipeline_ops import PIPELINE_OPS
-from flopledger.core.results import GPU_METRICS
 from flopledger.core.traces import PORT_SAMPLES
 
 # Set-up sends some that are too small to be recorded.
@@ -29,6 +29,21 @@ _WRITTEN_AT_EXIT = (
 )
 
 
+@dataclass(frozen=True)
+class Summaries:
+    """Of the telemetry that is too large to read again for each pass."""
+
+    series: Series | None = None
+    collectives: segments.Summary | None = None
+    traced_us: Sequence[int] = ()
+    """The last collective of each second. For records not yet read, times that stand for them."""
+    judged_us: int | None = None
+    """Where records are not yet read, the last that is."""
+
+
+NO_SUMMARIES = Summaries()
+
+
 @dataclass
 class JobTelemetry:
     launches: list[Launch] = field(default_factory=list)
@@ -36,7 +51,9 @@ class JobTelemetry:
     ports: pl.DataFrame | None = None
     sdk: list[RankTelemetry] = field(default_factory=list)
     op_traces: list[pl.DataFrame] = field(default_factory=list)
-    metrics: pl.DataFrame | None = None
+    series: Series | None = None
+    activity: list[pl.DataFrame] = field(default_factory=list)
+    """That of the Inspector's records."""
     gpu_models: list[str] = field(default_factory=list)
     sampling: Sampling | None = None
     ranks: int | None = None
@@ -54,11 +71,10 @@ class JobTelemetry:
 
     def collective_activity(self) -> pl.DataFrame | None:
         timed = [launch for launch in self.launches if launch.span_us]
-        if not timed:
-            return None
-        records = pl.concat((launch.collectives for launch in timed), how="diagonal")
-        worked = collective_activity(records, is_unbroken=self.is_unbroken)
-        return pl.concat([worked, *map(self.recorded.stalls, timed)])
+        worked = list(self.activity)
+        if others := [one.collectives for one in timed if not isinstance(one, JudgedLaunch)]:
+            worked.append(collective_activity(pl.concat(others, how="diagonal")))
+        return pl.concat([*worked, *map(self.recorded.stalls, timed)]) if worked else None
 
     @property
     def is_unbroken(self) -> bool:
@@ -70,18 +86,19 @@ class JobTelemetry:
         return [
             launch.span_us[0]
             for launch in (self.launches if self.is_unbroken else ())
-            if launch.span_us and _first_number(launch) < _FIRST_COLLECTIVES
+            if isinstance(launch, JudgedLaunch) and launch.span_us
+            if launch.first_number < _FIRST_COLLECTIVES
         ]
 
     def counter_activity(self) -> pl.DataFrame | None:
-        return None if self.metrics is None else counter_activity(self.metrics)
+        return counter_activity(self.series) if self.series else None
 
     def attempts(self) -> list[Attempt]:
         """For a job known from nothing else: each lasts from its first evidence to its last."""
         spans = [(*launch.span_us, launch.ranks) for launch in self.launches if launch.span_us]
-        if self.metrics is not None:
-            spans += _series_spans(self.metrics)
-        has_others = self.metrics is not None or any(
+        if self.series:
+            spans += _series_spans(self.series.summary.gpus)
+        has_others = self.series is not None or any(
             launch.span_us and not launch.is_by_rank for launch in self.launches
         )
         spans += self.recorded.spans(has_others)
@@ -95,29 +112,21 @@ class JobTelemetry:
         return self.recorded.describe(attempts, has_others) if attempts else [Attempt(None, None)]
 
 
-def _first_number(launch: Launch) -> int:
-    """Of its busiest communicator, since one that is seldom used has low numbers at any time."""
-    series = launch.collectives.group_by("comm", "op").agg(pl.len(), pl.col("seq").min())
-    return int(series.sort("len", "seq")["seq"][-1])
-
-
-def job_telemetry(job: Job, facts: Frames, streams: Mapping[int, Stream]) -> JobTelemetry:
+def job_telemetry(
+    job: Job, facts: Frames, streams: Mapping[int, Stream], summaries: Summaries = NO_SUMMARIES
+) -> JobTelemetry:
     """`facts` holds the job's own telemetry; a table that it has none in may be absent."""
     rows = {table: with_epoch_us(frame) for table, frame in facts.items() if not frame.is_empty()}
-    found = JobTelemetry(sdk=rank_telemetry(job, facts))
-    if GPU_METRICS in rows:
-        metrics = _while_held(job, rows[GPU_METRICS], rows[GPU_DEVICES])
-        held = rows[GPU_DEVICES].join(metrics, on="gpu", how="semi")
-        found.gpu_models = sorted(set(held["model"].drop_nulls()))
-        found.metrics = None if metrics.is_empty() else metrics
+    found = JobTelemetry(sdk=rank_telemetry(job, facts), series=summaries.series)
     found.recorded = recorded = Recorded.of(rows, streams)
     found.ranks, found.collectives = recorded.ranks, recorded.collectives
-    found.gpu_models = found.gpu_models or recorded.gpu_models
+    found.gpu_models = (found.series.models if found.series else []) or recorded.gpu_models
     found.ports = rows.get(PORT_SAMPLES)
     if COLLECTIVES in rows:
-        if sampled := [lengths for s in job.streams if (lengths := streams[s].sampling_us)]:
-            found.sampling = Sampling(*max(sampled))
-        _add_collectives(found, rows[COLLECTIVES])
+        terms = segments.terms_of(job, (streams[stream] for stream in job.streams))
+        _add_collectives(found, segments.summarise(rows[COLLECTIVES], terms))
+    elif summaries.collectives:
+        _add_collectives(found, summaries.collectives)
     if PIPELINE_OPS in rows:
         found.op_traces = rows[PIPELINE_OPS].sort("stream").partition_by("stream")
         found.ranks = max(trace["world_size"][0] for trace in found.op_traces)
@@ -130,45 +139,20 @@ def job_telemetry(job: Job, facts: Frames, streams: Mapping[int, Stream]) -> Job
     return found
 
 
-def _while_held(job: Job, metrics: pl.DataFrame, devices: pl.DataFrame) -> pl.DataFrame:
-    """A GPU on one of the job's hosts counts only during the attempts that held it."""
-    hosts = {short_host(host) for attempt in job.attempts for host in attempt.hosts}
-    places = devices.select("gpu", "host", "index").unique().rows()
-    named = [(gpu, short_host(host or ""), index) for gpu, host, index in places]
-    placed = [place for place in named if place[1] in hosts]
-    if not placed:
-        return metrics
-    is_held = ~pl.col("gpu").is_in([gpu for gpu, _, _ in placed])
-    for attempt in job.attempts:
-        indices = dict.fromkeys(map(short_host, attempt.hosts)) | attempt.gpu_indices
-        own = [
-            gpu
-            for gpu, host, index in placed
-            if host in indices and index in (indices[host] or (index,))
-        ]
-        if own and attempt.duration_us is not None:
-            during = pl.col("time_us").is_between(attempt.start_us, attempt.end_us)
-            is_held |= pl.col("gpu").is_in(own) & during
-    return metrics.filter(is_held)
-
-
-def _add_collectives(found: JobTelemetry, collectives: pl.DataFrame) -> None:
-    collectives, impossible = without_impossible(collectives)
+def _add_collectives(found: JobTelemetry, summary: segments.Summary) -> None:
+    impossible, present, implied = summary.impossible, summary.present, summary.implied
     if impossible:
         found.notes.append(
             f"{impossible:,} NCCL records claim a length that overlaps earlier collectives, a "
             "known fault of its profiler. Those lengths were dropped."
         )
-    found.launches = split_launches(collectives)
+    found.launches, found.sampling = list(summary.launches), summary.sampling
+    found.activity = summary.activity
     found.ranks = max(found.ranks or 0, *(launch.ranks for launch in found.launches))
     if found.sampling:
-        # Only the numbers within a window are expected.
-        collectives = collectives.with_columns(
-            comm=pl.format("{} {}", "comm", found.sampling.period)
-        )
         share = found.sampling.window_us / found.sampling.period_us
         found.notes.append(f"The collector keeps the collectives of {share:.0%} of the time.")
-    found.collectives, present, implied = record_coverage(collectives)
+    found.collectives = summary.distinct
     found.collective_coverage = present / implied if implied else None
     if present < implied:
         found.notes.append(
@@ -180,10 +164,9 @@ def _add_collectives(found: JobTelemetry, collectives: pl.DataFrame) -> None:
         found.notes.append(_WRITTEN_AT_EXIT)
 
 
-def _series_spans(metrics: pl.DataFrame) -> list[tuple[int, int, int]]:
+def _series_spans(gpus: pl.DataFrame) -> list[tuple[int, int, int]]:
     """Each stretch in which some GPU was sampled, and the number of GPUs in it."""
-    time_us = pl.col("time_us")
-    series = metrics.group_by("gpu").agg(start_us=time_us.min(), end_us=time_us.max())
+    series = gpus.select(start_us="first_us", end_us="last_us")
     is_later = pl.col("start_us") > pl.col("end_us").cum_max().shift(1)
     return (
         series.sort("start_us")

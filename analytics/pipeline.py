@@ -7,7 +7,6 @@ from typing import Any
 
 import polars as pl
 
-from flopledger.analytics.assembly import placing
 from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.isolation import assemble_what_can_be, name_of
 from flopledger.analytics.assembly.model import Job, Stream
@@ -16,13 +15,12 @@ from flopledger.analytics.assembly.telemetry import find_pieces
 from flopledger.analytics.findings import finding_ids
 from flopledger.analytics.health.book import FaultBook
 from flopledger.analytics.job import analyse_job
-from flopledger.analytics.job_telemetry import job_telemetry
+from flopledger.analytics.job_telemetry import NO_SUMMARIES, Summaries, job_telemetry
 from flopledger.analytics.progress.stretches import stalled_since_us, watch_progress
 from flopledger.analytics.stages.case import JobResult
 from flopledger.core.errors import FlopledgerError
 from flopledger.core.facts import (
     ALLOCATIONS,
-    COLLECTIVES,
     GPU_DEVICES,
     JOB_EVENTS,
     LOG_FACTS,
@@ -64,7 +62,7 @@ def _raise(name: str, error: Exception) -> None:
 
 def analyse(
     facts: Frames,
-    telemetry_of: Callable[[Job], Frames] = lambda job: {},
+    telemetry_of: Callable[[Job], tuple[Frames, Summaries]] = lambda job: ({}, NO_SUMMARIES),
     overrides: Options = NO_OPTIONS,
     defaults: Options = NO_OPTIONS,
     present: Present | None = None,
@@ -92,7 +90,8 @@ def analyse(
         for job in jobs:
             options = overrides.over(options_of(job, streams, defaults))
             try:
-                yield result_of(job, telemetry_of(job), streams, options, present)
+                telemetry, summaries = telemetry_of(job)
+                yield result_of(job, telemetry, streams, options, present, summaries)
             except FlopledgerError:
                 raise  # the store or a flag is at fault, and not this job
             except Exception as error:
@@ -112,11 +111,16 @@ def result_of(
     streams: Mapping[int, Stream],
     options: Options,
     present: Present | None = None,
+    summaries: Summaries = NO_SUMMARIES,
 ) -> JobResult:
     own = [streams[stream] for stream in job.streams]
-    telemetry = placing.devices_on_machines(job, telemetry)
-    progress = watch_progress(job, streams, telemetry.get(COLLECTIVES), present)
-    result = analyse_job(job, job_telemetry(job, telemetry, streams), options)
+    progress = watch_progress(job, streams, summaries.traced_us, present)
+    for row in progress if summaries.judged_us else ():
+        # Until they are judged, later collectives must not count as having cleared a straggler.
+        row["last_collective"] = row["last_collective"] and min(
+            row["last_collective"], summaries.judged_us
+        )
+    result = analyse_job(job, job_telemetry(job, telemetry, streams, summaries), options)
     result.progress = progress
     result.job["stalled_since"] = stalled_since_us(job, progress, present)
     result.job["is_live"] = any(s.is_live and s.format not in _OF_HOSTS for s in own)

@@ -68,7 +68,7 @@ def missing_inputs(job: Job, telemetry: JobTelemetry, ledger: Counter[Entry]) ->
         (_DUMPS, stalled and not (telemetry.dump_sets or telemetry.sdk)),
         (_SCHEDULER, not job.is_scheduled),
         (_COLLECTIVES, not (is_traced or any(len(one.calls) for one in telemetry.sdk))),
-        (_COUNTERS, telemetry.metrics is None),
+        (_COUNTERS, telemetry.series is None),
     )
     return [text for text, is_missing in wanted if is_missing]
 

@@ -4,10 +4,8 @@ import hashlib
 import logging
 import time
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import polars as pl
@@ -20,36 +18,33 @@ from flopledger.analytics.assembly.running import Present
 from flopledger.analytics.assembly.telemetry import Piece, find_pieces
 from flopledger.analytics.cost.billing import billed
 from flopledger.analytics.cost.prices import PriceList
-from flopledger.analytics.pipeline import NO_OPTIONS, analyse, options_of, result_frames, result_of
+from flopledger.analytics.job_telemetry import Summaries
+from flopledger.analytics.pipeline import NO_OPTIONS, analyse, options_of, result_frames
 from flopledger.analytics.progress.hearing import REMEMBERED_US, Hearing
+from flopledger.analytics.stages.case import JobResult
 from flopledger.app.fleet_health import FleetHealth
+from flopledger.app.news import News
+from flopledger.app.redoing import THOROUGH, Due, Pace, Pass, Redoing
 from flopledger.app.restating import Restatement, restate
 from flopledger.app.shelf import Shelf
-from flopledger.app.telemetry_reader import TelemetryReader, series_span_us
+from flopledger.app.summariser import Summariser
+from flopledger.app.telemetry_reader import TelemetryReader
 from flopledger.core.errors import StoreError
 from flopledger.core.facts import (
     ALLOCATIONS,
     CHANGES,
-    COLLECTIVES,
     CONTRACTS,
     GPU_DEVICES,
-    GPU_SAMPLES,
-    HEARD,
     JOB_EVENTS,
     LOG_FACTS,
-    RECORDER_GROUPS,
     SPANS,
     STREAMS,
 )
 from flopledger.core.frames import S_PER_HOUR, US_PER_S, Frames, Table, with_epoch_us
-from flopledger.core.health import GPU_SIGNALS
 from flopledger.core.options import Options
 from flopledger.core.patience import Patience
-from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.core.places import Places
-from flopledger.core.results import GPU_METRICS
 from flopledger.core.sdk import SDK_RANKS
-from flopledger.core.traces import NCCL_LINES, TRACE_EVENTS
 from flopledger.sql import publishing
 from flopledger.sql.shelf import read_records
 from flopledger.sql.store import Store
@@ -65,21 +60,13 @@ _NS_PER_DAY = 24 * S_PER_HOUR * 10**9
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class Pass:
-    jobs: int = 0
-    redone: list[str] = field(default_factory=list)
-    failed: dict[str, str] = field(default_factory=dict)
-    """By job, why its analysis failed. Its earlier results stand."""
-
-
 def analyse_all(store: Store, overrides: Options = NO_OPTIONS, *, is_new: bool = False) -> Frames:
     """Every job afresh, with no result stored. Live jobs last until now.
 
     A store that `is_new` has had no analysis yet, so its samples are still to be sifted for faults.
     """
     facts = store.read_facts()
-    telemetry = TelemetryReader(store, find_pieces(facts[SPANS], facts[GPU_DEVICES]))
+    telemetry = TelemetryReader(store, find_pieces(facts[SPANS], facts[GPU_DEVICES]), facts)
     state = publishing.read_state(store)
     defaults = Options.from_json(state.get(DEFAULTS_STATE, "{}"))
     present = _present(time.time_ns() // 1000, Hearing(), state)
@@ -90,7 +77,14 @@ def analyse_all(store: Store, overrides: Options = NO_OPTIONS, *, is_new: bool =
     evidence.set_streams(facts[STREAMS])
     changes = publishing.read_changes(store, 0) if is_new else with_epoch_us(CHANGES.empty())
     health.take_in(changes, evidence.streams, facts)
-    results = analyse(facts, telemetry.read, overrides, defaults, present, _warn_of, health.book)
+    summariser = Summariser(store)
+    summariser.begin(telemetry, evidence.streams, News(changes.clear()), None)
+
+    def telemetry_of(job: Job) -> tuple[Frames, Summaries]:
+        summaries = summariser.of(job)
+        return telemetry.read(job, summaries), summaries
+
+    results = analyse(facts, telemetry_of, overrides, defaults, present, _warn_of, health.book)
     results = health.results_with(results, evidence.streams, Places.from_facts(facts))
     return billed(results, PriceList(store.read_view(CONTRACTS)))
 
@@ -106,8 +100,11 @@ def _present(now_us: int, hearing: Hearing, state: dict[str, str]) -> Present:
 class Analyst:
     """Worker `index` of `workers` owns the jobs whose ids hash to it."""
 
-    def __init__(self, store: Store, index: int = 0, workers: int = 1) -> None:
-        self._store = store
+    def __init__(
+        self, store: Store, index: int = 0, workers: int = 1, summariser: Summariser | None = None
+    ) -> None:
+        self._store, self._summariser = store, summariser or Summariser(store)
+        self._followed_us = 0
         self._index, self._workers = index, workers
         self._state_name = f"followed_us/{index}/{workers}"
         self._prices_name = f"prices/{index}/{workers}"
@@ -122,10 +119,10 @@ class Analyst:
         self._last = Pass()
         self._any_running = True
 
-    def run_pass(self, now_us: int | None = None) -> Pass:
+    def run_pass(self, now_us: int | None = None, pace: Pace = THOROUGH) -> Pass:
         """With `now_us`, live jobs that have not ended last until then."""
         state = publishing.read_state(self._store)
-        followed_us = int(state.get(self._state_name, 0))
+        followed_us = self._followed_us or int(state.get(self._state_name, 0))
         changes = publishing.read_changes(self._store, followed_us - _LATE_COMMIT_US)
         changes = changes.filter(
             ~pl.col("write").is_in(pl.Series(list(self._seen), dtype=pl.UInt64).implode())
@@ -138,7 +135,7 @@ class Analyst:
         if now_us is not None:
             self._listen(changes, followed_us, now_us)
         evidence = self._refreshed(changes, state)
-        self._last = self._redo(evidence, changes, state, now_us)
+        self._last = self._redo(evidence, changes, state, now_us, pace)
         with self._guarding_health():
             self._health.publish(evidence.streams, evidence.places)
         for key, reason in self._unassembled.items():
@@ -146,10 +143,12 @@ class Analyst:
         self._unassembled.clear()
         if not changes.is_empty():
             self._seen.update(changes.select("write", "received_us").unique("write").iter_rows())
-            followed_us = max(followed_us, *self._seen.values())
-            publishing.write_state(self._store, self._state_name, followed_us)
+            followed_us = self._followed_us = max(followed_us, *self._seen.values())
             horizon_us = followed_us - 2 * _LATE_COMMIT_US
             self._seen = {write: at for write, at in self._seen.items() if at >= horizon_us}
+        # After a restart, only the changes would tell of a job that was put off.
+        if followed_us != int(state.get(self._state_name, 0)) and not self._last.put_off:
+            publishing.write_state(self._store, self._state_name, followed_us)
         return self._last
 
     def _listen(self, changes: pl.DataFrame, followed_us: int, now_us: int) -> None:
@@ -235,7 +234,12 @@ class Analyst:
                     self._unassembled[name] = repr(error)
 
     def _redo(
-        self, evidence: Evidence, changes: pl.DataFrame, state: dict[str, str], now_us: int | None
+        self,
+        evidence: Evidence,
+        changes: pl.DataFrame,
+        state: dict[str, str],
+        now_us: int | None,
+        pace: Pace,
     ) -> Pass:
         store, streams = self._store, evidence.streams
         present = None if now_us is None else _present(now_us, self._hearing, state)
@@ -243,7 +247,7 @@ class Analyst:
         pieces = find_pieces(sampled[SPANS], sampled[GPU_DEVICES])
         # A stream that began since the streams were read waits for the next pass.
         pieces = [piece for piece in pieces if piece.stream in streams]
-        telemetry = TelemetryReader(store, pieces)
+        telemetry = TelemetryReader(store, pieces, sampled)
         with self._guarding_health():
             self._health.take_in(changes, streams, sampled)
         jobs = self._grouped(evidence, pieces, changes, present)
@@ -255,51 +259,53 @@ class Analyst:
         expired_before = (
             (now_us * 1000 if now_us else latest_run) - retention_ns if retention_ns else 0
         )
-        touches = _Touches(changes, self._shelf.rewritten)
+        news = News(changes, self._shelf.rewritten)
 
-        outcome, results, fingerprints = Pass(len(jobs)), [], {}
+        outcome, due = Pass(len(jobs)), []
         prices = PriceList(store.read_view(CONTRACTS))
         are_prices_new = state.get(self._prices_name, _NO_PRICES) != prices.digest
         restated = []
-        any_running = False
+        any_running, unfinished = False, {*self._last.failed, *self._last.behind}
         for job in jobs:
             options = options_of(job, streams, defaults)
             any_running |= bool(present) and any(a.state == "RUNNING" for a in job.attempts)
             fingerprint = _fingerprint(job, options)
             if earlier := pointers.get(job.job_id):
-                is_current = earlier.fingerprint == fingerprint and not touches.job(job)
+                is_current = earlier.fingerprint == fingerprint and not news.touches(job)
                 if earlier.fingerprint and (are_prices_new or earlier.fingerprint != fingerprint):
                     restated.append(Restatement(job, options.price, fingerprint))
-                if is_current and job.job_id not in self._last.failed:
+                if is_current and job.job_id not in unfinished:
                     continue
                 # Redoing it without the telemetry that has expired would only make it worse.
                 if earlier.fingerprint and earlier.run < expired_before and telemetry.has_any(job):
                     continue
-            try:
-                frames = telemetry.read(job)
-                has_no_news = earlier and earlier.fingerprint and not touches.job(job)
-                if has_no_news and _has_expired(job, frames, expired_before // 1000):
-                    continue
-                results.append(result_of(job, frames, streams, options, present))
-            except StoreError:
-                raise
-            except Exception as error:
-                log.debug("the analysis of %r failed", job.job_id, exc_info=True)
-                outcome.failed[job.job_id] = repr(error)
-                continue
-            fingerprints[job.job_id] = fingerprint
-        outcome.redone = list(fingerprints)
+            run = earlier.run if earlier and earlier.fingerprint else 0
+            is_kept_if_expired = bool(run) and not news.touches(job)
+            due.append(
+                Due(job, options, fingerprint, run, expired_before // 1000 * is_kept_if_expired)
+            )
+
+        def publish(results: list[JobResult], fingerprints: dict[str, int]) -> None:
+            if fingerprints:
+                frames = billed(result_frames(results), prices)
+                publishing.publish(store, frames, fingerprints, latest_run)
+
+        self._summariser.begin(telemetry, streams, news, now_us)
         current = {job.job_id for job in jobs} | self._left_standing(evidence)
-        for job_id, pointer in pointers.items():
-            if pointer.fingerprint and job_id not in current and self._owns(job_id):
-                fingerprints[job_id] = publishing.RETRACTED
-        publishing.publish(store, billed(result_frames(results), prices), fingerprints, latest_run)
-        settled = fingerprints.keys() | outcome.failed.keys()
+        retracted = {
+            job_id: publishing.RETRACTED
+            for job_id, pointer in pointers.items()
+            if pointer.fingerprint and job_id not in current and self._owns(job_id)
+        }
+        redoing = Redoing(self._summariser, telemetry, streams, present, publish, outcome)
+        redoing.redo(due, pace, retracted)
+        settled = {*outcome.redone, *outcome.failed, *outcome.behind}
         restate(store, [r for r in restated if r.job.job_id not in settled], prices, latest_run)
         if are_prices_new:
             publishing.write_state(store, self._prices_name, prices.digest)
-        self._shelf.close(evidence, jobs, pieces, self._health.book, outcome.failed, now_us)
-        self._any_running = any_running
+        unsettled = {*outcome.failed, *outcome.behind}
+        self._shelf.close(evidence, jobs, pieces, self._health.book, unsettled, now_us)
+        self._any_running = any_running or bool(outcome.behind)
         return outcome
 
     def _left_standing(self, evidence: Evidence) -> set[str]:
@@ -322,44 +328,6 @@ class Analyst:
 
     def _owns(self, job_id: str) -> bool:
         return zlib.crc32(job_id.encode()) % self._workers == self._index
-
-
-class _Touches:
-    """Which jobs the changes bear on. Many jobs share a scheduler's stream, or a host's GPUs."""
-
-    def __init__(self, changes: pl.DataFrame, names: Collection[str]) -> None:
-        self._whole: set[int] = set()
-        self._names = set(names)
-        self._sampled_us: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        columns = ("source", "stream", "job", "start_us", "end_us")
-        for source, stream, job, start_us, end_us in changes.select(columns).iter_rows():
-            if source == GPU_SAMPLES.name:
-                self._sampled_us[stream].append((start_us, end_us))
-            elif source in (JOB_EVENTS.name, ALLOCATIONS.name):
-                self._names.add(job)
-            elif source not in (
-                GPU_DEVICES.name,
-                GPU_SIGNALS.name,
-                PLACE_FACTS.name,
-                STREAMS.name,
-                HEARD,
-            ):
-                self._whole.add(stream)
-
-    def job(self, job: Job) -> bool:
-        if not (self._whole.isdisjoint(job.streams) and self._names.isdisjoint(job.aliases)):
-            return True
-        sampled = [span for stream in job.streams for span in self._sampled_us.get(stream, ())]
-        first_us, last_us = series_span_us(job) if sampled else (0, 0)
-        return any(start_us <= last_us and end_us >= first_us for start_us, end_us in sampled)
-
-
-def _has_expired(job: Job, telemetry: Frames, before_us: int) -> bool:
-    """A job that was redone since it ended has a recent run, though its telemetry is gone."""
-    is_old = all((attempt.end_us or 0) < before_us for attempt in job.attempts)
-    expiring = (COLLECTIVES, GPU_METRICS, RECORDER_GROUPS, TRACE_EVENTS, NCCL_LINES)
-    tables = (table for table in expiring if table in telemetry)
-    return before_us > 0 and is_old and any(telemetry[table].is_empty() for table in tables)
 
 
 def _fingerprint(job: Job, options: Options) -> int:

@@ -26,7 +26,7 @@ from flopledger.core.frames import Frames, Table
 from flopledger.core.health import GPU_SIGNALS
 from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.core.places import Places
-from flopledger.core.results import GPU_METRICS, GPUS
+from flopledger.core.results import GPUS
 from flopledger.core.sdk import SDK_RANKS, SDK_STEPS
 from flopledger.sql import schema
 from flopledger.sql.connection import clickhouse_errors, connect
@@ -109,13 +109,6 @@ class Store:
     def read_dumps(self, streams: Collection[int]) -> Frames:
         tables = RECORDER_GROUPS, RECORDER_ENTRIES
         return {table: self.read_keys(table, "stream", streams) for table in tables}
-
-    def read_series(self, gpus: Collection[str], start_us: int, end_us: int) -> Frames:
-        clauses = f"WHERE {_during(start_us, end_us)} AND gpu IN %(keys)s"
-        return {
-            GPU_METRICS: self._among(GPU_METRICS, clauses, gpus),
-            GPU_DEVICES: self.read_keys(GPU_DEVICES, "gpu", gpus),
-        }
 
     def read_view(self, view: Table) -> pl.DataFrame:
         return self.select(view, "")

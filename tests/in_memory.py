@@ -3,8 +3,13 @@
 import polars as pl
 
 from flopledger.analytics.pipeline import analyse
-from flopledger.core.facts import FACT_TABLES, JOB_EVENTS, LOG_FACTS, STREAMS
-from flopledger.core.results import GPUS
+from flopledger.analytics.series.book import Series
+from flopledger.analytics.series.summary import summarise
+from flopledger.analytics.series.terms import terms_of
+from flopledger.analytics.stragglers.witnesses import gpu_readings
+from flopledger.core.facts import FACT_TABLES, GPU_DEVICES, JOB_EVENTS, LOG_FACTS, STREAMS
+from flopledger.core.frames import with_epoch_us
+from flopledger.core.results import GPU_METRICS, GPUS
 from flopledger.dashboards.document import report_document
 from flopledger.ingest.formats import megatron
 from flopledger.ingest.formats.event_table import parse_event
@@ -57,3 +62,14 @@ def of_attempts(job, *columns):
 
 def found(job, kind):
     return [finding for finding in job["findings"] if finding["kind"] == kind]
+
+
+def series_of(job, samples):
+    """From rows of GPU_METRICS, all of which are the job's."""
+    rows = with_epoch_us(GPU_METRICS.from_rows(samples))
+    summary = summarise(rows, terms_of(job, GPU_DEVICES.empty(), 3600 * 10**6))
+    return Series(
+        summary,
+        [],
+        lambda *span_us: gpu_readings(rows.filter(pl.col("time_us").is_between(*span_us))),
+    )

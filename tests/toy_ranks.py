@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from flopledger.analytics.assembly.model import Job, Stream
+from flopledger.analytics.job_telemetry import Summaries
 from flopledger.analytics.pipeline import result_frames, result_of
 from flopledger.core.facts import COLLECTIVES
 from flopledger.core.options import Options
@@ -139,12 +140,12 @@ def records(operations, *, lost_share=0.0, clock_skew_s=0.0, hosts=host_of, seed
     )
 
 
-def analysed(facts, job=None):
+def analysed(facts, job=None, series=None):
     """The job as `report --json` gives it, with no store, and with its `rank_work` as a frame."""
     job = job or Job("j")
     job.streams = {1}
     streams = {1: Stream(1, "trace", "", "nccl_inspector", False, Options(), 0)}
-    frames = result_frames([result_of(job, facts, streams, Options())])
+    frames = result_frames([result_of(job, facts, streams, Options(), None, Summaries(series))])
     (row,) = report_document([], GPUS.empty(), frames)["jobs"]
     return row | {"rank_work": frames[RANK_WORK]}
 

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 
 from flopledger.analytics.assembly.model import Job
 from flopledger.analytics.assembly.telemetry import Piece
-from flopledger.core.facts import GPU_DEVICES
-from flopledger.core.frames import Frames
 from flopledger.core.hosts import short_host
 from flopledger.core.places import Places
 
@@ -28,16 +26,6 @@ def pieces_on_machines(pieces: Sequence[Piece], places: Places) -> Sequence[Piec
     if not places.has_aliases:
         return pieces
     return [p._replace(host=p.host and places.host_of(p.host, p.start_us)) for p in pieces]
-
-
-def devices_on_machines(job: Job, telemetry: Frames) -> Frames:
-    """An exporter inside a Slurm pod, or on a node with two names, gives another name too."""
-    devices = telemetry.get(GPU_DEVICES)
-    if devices is None or not job.places.has_aliases:
-        return telemetry
-    start_us = next((attempt.start_us for attempt in job.attempts if attempt.is_dated), None)
-    hosts = {host: job.places.host_of(host, start_us) for host in devices["host"].drop_nulls()}
-    return {**telemetry, GPU_DEVICES: devices.with_columns(devices["host"].replace(hosts))}
 
 
 def share_map(jobs: list[Job], pieces: Sequence[Piece], places: Places) -> None:

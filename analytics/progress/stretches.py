@@ -6,8 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import polars as pl
-
 from flopledger.analytics.assembly.model import Attempt, Job, Stream
 from flopledger.analytics.assembly.running import Present
 from flopledger.analytics.progress import witnesses
@@ -43,15 +41,10 @@ class _Beat(NamedTuple):
 def watch_progress(
     job: Job,
     streams: Mapping[int, Stream],
-    collectives: pl.DataFrame | None,
+    traced_us: Sequence[int],
     present: Present | None,
 ) -> list[Row]:
     """Rows of the `progress` view. A running attempt that has stalled is marked so."""
-    traced_us: list[int] = []
-    if collectives is not None and not collectives.is_empty():
-        times_us = collectives["time"].dt.epoch("us").drop_nulls().to_frame("us")
-        latest = times_us.group_by(second=pl.col("us") // US_PER_S).agg(pl.col("us").max())
-        traced_us = latest["us"].sort().to_list()
     if not traced_us and not any(a.is_watched or len(a.steps) for a in job.attempts):
         return []
     patience = present.patience if present else Patience()
@@ -88,7 +81,7 @@ class _Watch:
         job: Job,
         attempt: Attempt,
         streams: Mapping[int, Stream],
-        traced_us: list[int],
+        traced_us: Sequence[int],
         rhythm: Rhythm,
         patience: Patience,
     ) -> None:

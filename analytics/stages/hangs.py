@@ -3,6 +3,7 @@
 import polars as pl
 
 from flopledger.analytics.assembly.model import Attempt
+from flopledger.analytics.segments.summary import JudgedLaunch
 from flopledger.analytics.stages.case import US_PER_HOUR, Case
 from flopledger.analytics.stragglers.waits import Hang
 from flopledger.analytics.traces.silence import silent_hang
@@ -50,7 +51,8 @@ def _silences(case: Case, attempt: Attempt) -> list[Hang]:
     own = [
         launch
         for launch in case.telemetry.launches
-        if launch.span_us and not launch.is_by_rank and attempt.overlap_us(*launch.span_us) > 0
+        if isinstance(launch, JudgedLaunch) and not launch.is_by_rank
+        if launch.span_us and attempt.overlap_us(*launch.span_us) > 0
     ]
     hang = silent_hang(attempt, own[-1], sampling.period_us if sampling else 0) if own else None
     return [hang] if hang else []

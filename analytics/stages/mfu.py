@@ -33,8 +33,7 @@ def measure_mfu(case: Case) -> None:
 
 
 def _read_counters(case: Case, peak: Peak) -> None:
-    steps = [run.steps for run in case.runs]
-    found = counter_figures(case.telemetry.metrics, case.attempts, steps, peak, case.gpus, case.row)
+    found = counter_figures(case.telemetry.series, bool(case.runs), peak, case.gpus, case.row)
     case.row |= found.row
     case.notes += found.notes
 

@@ -1,21 +1,21 @@
 """Find the stragglers in a job's traces, and the delays that the ledger books for them."""
 
+from dataclasses import replace
 from statistics import median
 
-import polars as pl
+import numpy as np
 
 from flopledger.analytics.findings import Finding
 from flopledger.analytics.ledger import Delay
 from flopledger.analytics.sdk.telemetry import name_gpus
+from flopledger.analytics.segments.judged import Blame, Judged, judged
+from flopledger.analytics.segments.summary import JudgedLaunch, judge, pauses_of
 from flopledger.analytics.stages.case import Case
-from flopledger.analytics.stragglers.attribution import Attribution, attribute_launch, attribute_ops
-from flopledger.analytics.stragglers.heat import rank_work
+from flopledger.analytics.stragglers.attribution import attribute_ops
 from flopledger.analytics.stragglers.restarts import Verdicts, follow_faults, weigh_restart
 from flopledger.analytics.stragglers.slow_rank import BLURRED, NOBODY
 from flopledger.analytics.stragglers.witnesses import add_gpu_evidence
-from flopledger.analytics.stragglers.wording import Priced, findings_of
 from flopledger.core.frames import US_PER_S
-from flopledger.core.places import LEVELS
 from flopledger.core.results import Entry, Party
 
 # Imbalance is the workload's own, so it lowers MFU and has no entry.
@@ -27,122 +27,75 @@ _STILL_THERE_STEPS = 3
 
 
 def find_stragglers(case: Case) -> None:
-    places = case.job.places
-    pauses_us = [
-        (phase.start_us, phase.end_us)
-        for attempt in case.attempts
-        for phase in attempt.phases
-        if phase.entry in (Entry.CHECKPOINT, Entry.EVAL) and attempt.is_dated
+    places, pauses_us = case.job.places, pauses_of(case.job)
+    launches = [
+        one.verdict if isinstance(one, JudgedLaunch) else judge(one, places, pauses_us)
+        for one in case.telemetry.launches
     ]
-    judged = [
-        (attribute_launch(launch, places, pauses_us), launch.ranks)
-        for launch in case.telemetry.launches
+    launches += [
+        judged(attribute_ops(rows), rows["world_size"][0], places)
+        for rows in case.telemetry.op_traces
     ]
-    judged += [(attribute_ops(rows), rows["world_size"][0]) for rows in case.telemetry.op_traces]
-    verdicts, notes = [], []
-    for number, (found, ranks) in enumerate(judged, 1):
-        priced = findings_of(found, places, max(case.gpus or 0, ranks))
-        for one in priced:
-            _corroborate(case, found, one)
-        case.findings += [one.finding for one in priced]
-        notes += found.notes if found.trace or len(judged) == 1 else []
-        if found.trace:
-            processes = _placed(case, found, priced).with_columns(launch=number)
-            case.result.rank_work.append(rank_work(found.trace, processes))
-            hosts = set(processes["host"].drop_nulls())
-            verdicts.append((Verdicts([one.finding for one in priced], hosts), priced))
-        else:
-            case.delays += _delays(priced)
-    follow_faults([launch for launch, _ in verdicts])
-    case.delays += [delay for _, priced in verdicts for delay in _delays(priced)]
-    notes = notes or [note for found, _ in judged for note in found.notes]
-    is_blamed = any(cause.procs or cause.hosts for found, _ in judged for cause in found.causes)
+    blames, verdicts, notes = [], [], []
+    for number, launch in enumerate(launches, 1):
+        own = [_corroborated(case, blame, launch.ranks) for blame in launch.blames]
+        blames += own
+        notes += launch.notes if launch.rank_work is not None or len(launches) == 1 else []
+        if launch.rank_work is not None:
+            case.result.rank_work.append(launch.rank_work.with_columns(launch=number))
+            verdicts.append(Verdicts([blame.finding for blame in own], set(launch.hosts)))
+    follow_faults(verdicts)
+    case.findings += [blame.finding for blame in blames]
+    case.delays += [delay for blame in blames for delay in _delays(blame)]
+    notes = notes or [note for launch in launches for note in launch.notes]
+    is_blamed = any(blame.names_culprits for blame in blames)
     case.notes += [note for note in notes if not (is_blamed and note in (NOBODY, BLURRED))]
-    _add_figures(case, [found for found, _ in judged])
+    _add_figures(case, launches)
 
 
-def _corroborate(case: Case, found: Attribution, priced: Priced) -> None:
-    finding = priced.finding
+def _corroborated(case: Case, blame: Blame, ranks: int) -> Blame:
+    """With a finding of its own, since the verdict serves later passes too."""
+    finding = replace(blame.finding, evidence=list(blame.finding.evidence))
+    if (case.gpus or 0) > ranks > 0:
+        scale = (case.gpus or 0) / ranks
+        finding.cost_gpu_hours = finding.cost_gpu_hours and finding.cost_gpu_hours * scale
+        rate = finding.lost_gpu_hours_per_hour
+        finding.lost_gpu_hours_per_hour = rate and rate * scale
     name_gpus(finding, case.telemetry.sdk, case.job.places)
-    if finding.hosts and case.telemetry.metrics is not None:
-        add_gpu_evidence(finding, case.telemetry.metrics, case.job.places)
+    if finding.hosts and case.telemetry.series:
+        add_gpu_evidence(finding, case.telemetry.series, case.job.places)
     if finding.kind == "slow_link" and finding.start_us and finding.end_us:
-        searched = found.processes["host"].gather(priced.cause.searched).unique().sort()
         hosts = finding.hosts or [
-            case.job.places.host_of(host, finding.end_us) for host in searched
+            case.job.places.host_of(host, finding.end_us) for host in blame.searched_hosts
         ]
         finding.evidence[1:1] = case.telemetry.port_evidence(
             hosts, finding.start_us, finding.end_us
         )
+    return blame._replace(finding=finding)
 
 
-def _placed(case: Case, found: Attribution, priced: list[Priced]) -> pl.DataFrame:
-    places, at_us = case.job.places, found.span_us[1] if found.span_us else None
-    processes = found.processes
-    machines = {host: places.host_of(host, at_us) or None for host in set(processes["host"])}
-    with_gpus = {host for host in machines if host and places.gpus_of(host, at_us)}
-    gpus = [
-        places.gpu_of(host, at_us, index=index, pid=pid) if host in with_gpus else None
-        for host, index, pid in processes.select("host", "gpu_index", "pid").iter_rows()
-    ]
-    blamed = [proc for one in priced for proc in one.cause.procs]
-    located = {host: places.locate(host, at_us) for host in machines}
-    return processes.with_columns(
-        *(
-            pl.Series(name, [getattr(located[host], name) for host in processes["host"]], pl.String)
-            for name in ("pod", "slurm_node", *LEVELS)
-        ),
-        host=pl.col("host").replace_strict(machines, return_dtype=pl.String),
-        gpu=pl.Series(gpus, dtype=pl.String),
-        is_blamed=pl.row_index().is_in(blamed),
-    )
+def _delays(blame: Blame) -> list[Delay]:
+    if not (entry := _ENTRIES.get(blame.finding.kind)):
+        return []
+    party = _party(blame) if entry == Entry.STRAGGLER else None
+    return [delay._replace(entry=entry, charged_to=party) for delay in blame.delays]
 
 
-def _delays(priced: list[Priced]) -> list[Delay]:
-    delays = []
-    for one in priced:
-        finding, entry = one.finding, _ENTRIES.get(one.finding.kind)
-        if entry and one.delay_s and finding.start_us and finding.end_us:
-            party = _party(one) if entry == Entry.STRAGGLER else None
-            delay_us = round(one.delay_s * US_PER_S)
-            delays.append(Delay(finding.start_us, finding.end_us, delay_us, entry, party))
-    return delays
-
-
-def _party(priced: Priced) -> Party:
-    cause, finding = priced.cause, priced.finding
-    if cause.kind == "slow_link" or (cause.suspects_hardware and finding.hosts):
+def _party(blame: Blame) -> Party:
+    if blame.finding.kind == "slow_link" or (blame.suspects_hardware and blame.finding.hosts):
         return Party.PROVIDER
-    return Party.UNKNOWN if cause.procs else Party.USER
+    return Party.UNKNOWN if blame.names_processes else Party.USER
 
 
-def _add_figures(case: Case, judged: list[Attribution]) -> None:
+def _add_figures(case: Case, launches: list[Judged]) -> None:
     """`slowdown` is 1 where the steps could be judged and nothing was found."""
-    took_s = needed_s = 0.0
-    for found in judged:
-        delay_s = sum(float(c.delay_s.sum()) for c in found.causes if c.delay_s is not None)
-        if found.trace and found.trace.is_blind and not found.causes:
-            continue
-        if trace := found.trace:
-            judged_s = float(trace.step_s.sum())
-            own_s = judged_s * (trace.steps[-1] - trace.steps[0] + 1) / len(trace.steps)
-            share = 1 - 1 / trace.ideal_slowdown if trace.ideal_slowdown else delay_s / judged_s
-        elif found.span_us and delay_s:
-            own_s = (found.span_us[1] - found.span_us[0]) / US_PER_S
-            share = delay_s / own_s
-        else:
-            continue
-        took_s, needed_s = took_s + own_s, needed_s + own_s * (1 - max(share, 0))
-    is_priced = all(cause.delay_s is not None for found in judged for cause in found.causes)
-    if needed_s > 0 and is_priced:
-        case.row["slowdown"] = float(took_s / needed_s)
-    traces = [found.trace for found in judged if found.trace]
-    if traces and all(attempt.steps.is_empty() for attempt in case.attempts):
-        counts = (
-            len(t.steps) if t.end_us is None else t.steps[-1] - t.steps[0] + 1 for t in traces
-        )
-        case.row.setdefault("steps", int(sum(counts)))
-        case.row.setdefault("median_step_s", float(median(s for t in traces for s in t.step_s)))
+    needed_s = sum(launch.needed_s for launch in launches)
+    if needed_s > 0 and all(launch.is_priced for launch in launches):
+        case.row["slowdown"] = sum(launch.took_s for launch in launches) / needed_s
+    steps_s = [launch.step_s for launch in launches if len(launch.step_s)]
+    if steps_s and all(attempt.steps.is_empty() for attempt in case.attempts):
+        case.row.setdefault("steps", sum(launch.steps for launch in launches))
+        case.row.setdefault("median_step_s", float(np.median(np.concatenate(steps_s))))
 
 
 def weigh_restarts(case: Case) -> None:

@@ -3,6 +3,8 @@
 import polars as pl
 
 from flopledger.analytics.findings import DIRECT, Finding
+from flopledger.analytics.series.book import Series
+from flopledger.core.frames import S_PER_HOUR, US_PER_S
 from flopledger.core.places import Places
 
 _LOW_CLOCK = 0.97
@@ -10,18 +12,16 @@ _HOT_C = 8
 # NVML's bits for hardware slowdown, software and hardware thermal slowdown, and the power brake.
 _THROTTLED = 0x08 | 0x20 | 0x40 | 0x80
 _ERRORS = {"nvlink_crc_errors": "NVLink CRC errors", "pcie_replays": "PCIe replays"}
+READ_COLUMNS = ("sm_clock_mhz", "gpu_temp_c", "clock_events", *_ERRORS)
 _MAX_NAMED = 2
+# Of a long finding in a large job, only the end is looked at.
+_GPU_US, _LEAST_US = 500 * S_PER_HOUR * US_PER_S, 120 * US_PER_S
 
 
-def add_gpu_evidence(finding: Finding, metrics: pl.DataFrame, places: Places) -> None:
-    if finding.start_us is None or finding.end_us is None:
-        return
-    own = finding.gpus or [
-        gpu for host in finding.hosts for gpu in places.gpus_of(host, finding.end_us)
-    ]
-    gpus = (
-        metrics.filter(pl.col("time_us").is_between(finding.start_us, finding.end_us))
-        .group_by("gpu")
+def gpu_readings(samples: pl.DataFrame) -> pl.DataFrame:
+    """A row for each GPU. `samples` has READ_COLUMNS."""
+    return (
+        samples.group_by("gpu")
         .agg(
             pl.col("sm_clock_mhz", "gpu_temp_c").median(),
             *(pl.col(name).max() - pl.col(name).min() for name in _ERRORS),
@@ -29,6 +29,16 @@ def add_gpu_evidence(finding: Finding, metrics: pl.DataFrame, places: Places) ->
         )
         .sort("sm_clock_mhz", "gpu", nulls_last=True)
     )
+
+
+def add_gpu_evidence(finding: Finding, series: Series, places: Places) -> None:
+    if finding.start_us is None or finding.end_us is None:
+        return
+    own = finding.gpus or [
+        gpu for host in finding.hosts for gpu in places.gpus_of(host, finding.end_us)
+    ]
+    recent_us = max(_GPU_US // len(series.summary.gpus), _LEAST_US)
+    gpus = series.readings(max(finding.start_us, finding.end_us - recent_us), finding.end_us)
     usual_mhz, usual_c = gpus.select(pl.col("sm_clock_mhz", "gpu_temp_c").median()).row(0)
     suspected = gpus.filter(pl.col("gpu").is_in(own))
     said = []

@@ -4,6 +4,7 @@ import polars as pl
 
 from flopledger.analytics.assembly.model import Attempt
 from flopledger.analytics.findings import WEAK, name_ranks
+from flopledger.analytics.segments.summary import JudgedLaunch
 from flopledger.analytics.stragglers.launches import Launch
 from flopledger.analytics.stragglers.waits import Hang
 from flopledger.core.frames import US_PER_S
@@ -15,11 +16,11 @@ _MIN_RECORDS = 20
 _MAX_HOSTS = 4
 
 
-def silent_hang(attempt: Attempt, launch: Launch, unsampled_us: int = 0) -> Hang | None:
+def silent_hang(attempt: Attempt, launch: JudgedLaunch, unsampled_us: int = 0) -> Hang | None:
     """For an attempt that failed or has stalled, and the last launch in it."""
-    if not launch.span_us or not attempt.end_us or len(launch.collectives) < _MIN_RECORDS:
+    if not launch.span_us or not attempt.end_us or launch.records < _MIN_RECORDS:
         return None
-    last_us, times_us = launch.span_us[1], launch.collectives["time_us"]
+    last_us = launch.span_us[1]
     # Tracing can be switched off, and then the job goes on.
     progress_us = [
         *attempt.steps["end_us"].tail(1).drop_nulls(),
@@ -30,8 +31,7 @@ def silent_hang(attempt: Attempt, launch: Launch, unsampled_us: int = 0) -> Hang
     silence_us = attempt.end_us - last_us
     if silence_us < max(_FLOOR_US, 2 * unsampled_us):
         return None
-    longest_us = times_us.sort().diff().to_frame().select(pl.all().max()).item()
-    if silence_us < _LONGEST_GAPS * longest_us:
+    if silence_us < _LONGEST_GAPS * launch.longest_gap_us:
         return None
     return Hang(
         kind="hang",

@@ -113,7 +113,9 @@ def _start(
         if settings.worker[0] == 0:
             set_retention(store, settings.retention_days)
             registry.register(RunningJobs(shared))
-        loop = AnalysisLoop(store, settings.worker, settings.interval_s, registry)
+        loop = AnalysisLoop(
+            lambda: Store(another_client(location)), settings.worker, settings.interval_s, registry
+        )
         if alerting:
             loop.after_pass = alerting.wake
         loop.start()

@@ -85,7 +85,7 @@ class Listener:
             spans_of({COLLECTIVES: traces}).with_columns(gpu=pl.lit("")), GPU_DEVICES.empty()
         )
         (job,) = assemble_jobs(evidence, pieces, present)
-        return job, evidence.streams, traces, present
+        return job, evidence.streams, sorted(set(traces["time"].dt.epoch("us"))), present
 
     def stretches(self, at_s):
         return watch_progress(*self._job(at_s))

@@ -4,7 +4,7 @@ import random
 from itertools import product
 
 import pytest
-from in_memory import found, job_from, run_of
+from in_memory import found, job_from, run_of, series_of
 from tensorboardX import SummaryWriter
 from tensorboardX.proto.summary_pb2 import Summary
 
@@ -12,9 +12,7 @@ from flopledger.analytics.assembly.model import Attempt, Authority, Job
 from flopledger.analytics.findings import Finding
 from flopledger.analytics.job import STAGES, analyse_job
 from flopledger.analytics.job_telemetry import JobTelemetry
-from flopledger.core.frames import with_epoch_us
 from flopledger.core.options import Options
-from flopledger.core.results import GPU_METRICS
 from flopledger.simulator.megatron_log import MegatronLog
 
 from support import T0, event, only_job, per_gpu, steps
@@ -95,8 +93,8 @@ def idle_findings(is_idle, every_s=30):
         for s in range(0, HOUR + 1, every_s)
     ]
     held = Attempt(T0 * 10**6, (T0 + HOUR) * 10**6, Authority.SCHEDULER, allocated_gpus=4)
-    telemetry = JobTelemetry(metrics=with_epoch_us(GPU_METRICS.from_rows(samples)))
-    findings = analyse_job(Job("j", [held], is_scheduled=True), telemetry, Options()).findings
+    job = Job("j", [held], is_scheduled=True)
+    findings = analyse_job(job, JobTelemetry(series=series_of(job, samples)), Options()).findings
     return [(f.kind, f.summary[:6], f.cost_gpu_hours) for f in findings]
 
 

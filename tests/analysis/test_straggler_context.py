@@ -5,16 +5,17 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 import pytest
+from in_memory import series_of
 
 from flopledger.analytics.assembly.model import STEP_ROWS, Attempt, Job, Phase
 from flopledger.analytics.findings import Finding
 from flopledger.analytics.stragglers import heat
 from flopledger.analytics.stragglers.restarts import weigh_restart
 from flopledger.analytics.stragglers.robust import median_of_others
-from flopledger.core.facts import COLLECTIVES, GPU_DEVICES
+from flopledger.core.facts import COLLECTIVES
 from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.core.places import Places
-from flopledger.core.results import GPU_METRICS, Entry
+from flopledger.core.results import Entry
 
 from storeless import says
 from support import T0
@@ -61,21 +62,17 @@ def test_slow_hosts_are_one_finding_where_they_fill_a_rack(slow, findings):
 
 @pytest.mark.parametrize("slow", [[2], []])
 def test_a_low_clock_supports_a_verdict_and_starts_none(slow):
-    devices = [{"gpu": f"GPU-{n}", "host": "gpu-01", "index": n} for n in range(8)]
     samples = [
         {"gpu": f"GPU-{n}", "time": (T0 + s) * 10**6, "sm_clock_mhz": 1400 if n == 2 else 1980}
         for n in range(8)
         for s in range(20)
     ]
-    facts = {
-        COLLECTIVES: records(operations(Layout(1, 8), slow)),
-        GPU_DEVICES: GPU_DEVICES.from_rows(devices),
-        GPU_METRICS: GPU_METRICS.from_rows(samples),
-    }
+    facts = {COLLECTIVES: records(operations(Layout(1, 8), slow))}
     seats = [
         {"kind": "gpu", "name": f"GPU-{n}", "host": "gpu-01", "gpu_index": n} for n in range(8)
     ]
-    findings = analysed(facts, Job("j", places=Places(PLACE_FACTS.from_rows(seats))))["findings"]
+    job = Job("j", places=Places(PLACE_FACTS.from_rows(seats)))
+    findings = analysed(facts, job, series_of(job, samples))["findings"]
     assert [(f["gpus"], says(f, "1,400 MHz against 1,980")) for f in findings] == [
         (["GPU-2"], True)
     ] * len(slow)

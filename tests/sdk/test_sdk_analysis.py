@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 
 from flopledger.analytics.assembly.running import Present
+from flopledger.analytics.job_telemetry import Summaries
 from flopledger.analytics.pipeline import analyse
 from flopledger.core.errors import InputError
 from flopledger.core.facts import ALLOCATIONS, FACT_TABLES, STREAMS
@@ -38,7 +39,9 @@ class Result:
         telemetry = {table: facts[table] for table in (SDK_STEPS, SDK_COLLECTIVES)}
         facts[SDK_STEPS] = facts[SDK_STEPS].filter("is_timeline")
         present = None if now_s is None else Present(T0_US + now_s * S)
-        found = analyse(facts, lambda job: telemetry, Options(gpu="H100"), present=present)
+        found = analyse(
+            facts, lambda job: (telemetry, Summaries()), Options(gpu="H100"), present=present
+        )
         self.jobs, self.attempts = found[JOBS].to_dicts(), found[ATTEMPTS].to_dicts()
         self.job, self.steps, self.findings = self.jobs[0], found[STEPS], found[FINDINGS].to_dicts()
         totals = found[LEDGER].group_by("entry").agg(pl.col("gpu_seconds").sum() / self.job["gpus"])

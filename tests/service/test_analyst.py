@@ -157,19 +157,19 @@ def test_workers_share_the_jobs_and_spare_one_anothers(cluster):
 
 
 def test_one_jobs_failure_spares_the_others_and_is_tried_again(cluster, monkeypatch):
-    from flopledger.app import analyst
+    from flopledger.app import redoing
 
-    def result_of(job, *more, real=analyst.result_of):
+    def result_of(job, *more, real=redoing.result_of):
         return 1 / 0 if job.job_id == "bad" else real(job, *more)
 
     cluster.events("bad", held("n1", 0, 9))
     cluster.redone()
-    monkeypatch.setattr(analyst, "result_of", result_of)
+    monkeypatch.setattr(redoing, "result_of", result_of)
     cluster.events("bad", [event("eval", 5, duration_s=2)])
     cluster.events("good", held("n2", 0, 9))
     assert list(cluster.analyst.run_pass().failed) == ["bad"]
     assert sorted(cluster.jobs()) == ["bad", "good"]
-    monkeypatch.setattr(analyst, "result_of", result_of.__kwdefaults__["real"])
+    monkeypatch.setattr(redoing, "result_of", result_of.__kwdefaults__["real"])
     cluster.events("other", held("n3", 0, 9))
     assert cluster.redone() == ["bad", "other"]
 

@@ -1,0 +1,177 @@
+"""Keep the summaries of jobs' samples and collectives, on threads that a pass need not wait for."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from flopledger.analytics.assembly.model import Job, Stream
+from flopledger.analytics.job_telemetry import NO_SUMMARIES, Summaries
+from flopledger.analytics.series.terms import ALL_TIME
+from flopledger.app.job_books import Sampled, SampleKeeper, Traced, TraceKeeper
+from flopledger.app.news import News
+from flopledger.app.recent_samples import RecentSamples
+from flopledger.app.telemetry_reader import TelemetryReader
+from flopledger.core.facts import COLLECTIVES, GPU_SAMPLES
+from flopledger.core.frames import US_PER_S
+from flopledger.sql.store import Store
+
+LANES = ("samples", "collectives")
+# A job that has just ended still gets late records.
+_KEPT_US = 900 * US_PER_S
+
+T = TypeVar("T")
+
+
+class Answer(NamedTuple):
+    summaries: Summaries
+    is_current: bool
+    is_blank: bool
+    """Some of its telemetry has no summary at all yet."""
+
+
+@dataclass
+class _Slot(Generic[T]):
+    latest: T | None = None
+    has_answered: bool = False
+    future: Future[T | None] | None = None
+
+    def collect(self, deadline_s: float | None) -> bool:
+        """Whether nothing is under way any more."""
+        if self.future:
+            timeout_s = None if deadline_s is None else max(deadline_s - time.monotonic(), 0)
+            if not wait([self.future], timeout_s).done:
+                return False
+            self.latest, self.has_answered, self.future = self.future.result(), True, None
+        return True
+
+
+@dataclass
+class _Desk:
+    samples: SampleKeeper = field(default_factory=SampleKeeper)
+    traces: TraceKeeper = field(default_factory=TraceKeeper)
+    sampled: _Slot[Sampled] = field(default_factory=_Slot)
+    traced: _Slot[Traced] = field(default_factory=_Slot)
+    files: frozenset[int] = frozenset()
+    is_live: bool = False
+    is_traced: bool = False
+    asked_us: int = 0
+
+
+class Summariser:
+    """With `stores`, one for each of LANES, the work is done on threads. Otherwise it is done
+    when its answer is asked for."""
+
+    def __init__(self, store: Store, stores: tuple[Store, Store] | None = None) -> None:
+        self._store, self._is_threaded = store, stores is not None
+        sample_store, self._trace_store = stores or (store, store)
+        self._samples = RecentSamples(sample_store)
+        self._threads = {lane: ThreadPoolExecutor(1, lane) for lane in LANES if stores}
+        self._desks: dict[str, _Desk] = {}
+        self._now_us = 0
+        self.busy_s: Counter[str] = Counter()
+        """By lane."""
+
+    def close(self) -> None:
+        for thread in self._threads.values():
+            thread.shutdown(cancel_futures=True)
+
+    def begin(
+        self, reader: TelemetryReader, streams: Mapping[int, Stream], news: News, now_us: int | None
+    ) -> None:
+        """Of a pass. It then calls `note` for every job that the news touches."""
+        self._reader, self._streams, self._news, self._now_us = reader, streams, news, now_us or 0
+        self._desks = {
+            job_id: desk
+            for job_id, desk in self._desks.items()
+            if desk.asked_us + _KEPT_US >= self._now_us and desk.files.isdisjoint(news.restated)
+        }
+        if now_us:
+            self._samples.note(news.spans_us(GPU_SAMPLES), now_us)
+
+    def note(self, job: Job) -> None:
+        pieces = self._reader.traces(job)
+        if not (pieces or job.gpus):
+            self._desks.pop(job.job_id, None)
+            return
+        desk = self._desks.setdefault(job.job_id, _Desk())
+        desk.files = frozenset(key for key in job.streams if not self._streams[key].is_live)
+        desk.is_live, desk.asked_us = len(desk.files) < len(job.streams), self._now_us
+        desk.is_traced = bool(pieces)
+        desk.samples.note(self._news.spans_us(GPU_SAMPLES, job.streams))
+        if pieces:
+            news_us = self._news.spans_us(COLLECTIVES, job.streams)
+            desk.traces.note(job, pieces, self._streams, news_us)
+
+    def start(self, job: Job, fingerprint: int, *, is_thorough: bool) -> None:
+        """Set going what is owed, unless something is under way. A pass that `is_thorough` also
+        has a sampled window judged that is still arriving."""
+        if not (desk := self._desks.get(job.job_id)):
+            return
+        if job.gpus and self._is_free(desk.sampled) and desk.samples.is_owed(fingerprint):
+            task = desk.samples.task(job, fingerprint, self._reader.gpus, self._samples)
+            desk.sampled.future = self._submit(LANES[0], task)
+        until_us = ALL_TIME[1] if is_thorough else desk.traces.whole_until_us(self._now_us)
+        if desk.is_traced and self._is_free(desk.traced):
+            if desk.traces.is_owed(until_us):
+                judge = desk.traces.task(self._trace_store, until_us, is_kept=self._is_threaded)
+                desk.traced.future = self._submit(LANES[1], judge)
+            else:
+                desk.traced.has_answered = True
+
+    def answer(self, job: Job, fingerprint: int, deadline_s: float | None = None) -> Answer:
+        """What there is by the deadline, on the monotonic clock. With none, all that is owed."""
+        if not (desk := self._desks.get(job.job_id)):
+            return Answer(NO_SUMMARIES, is_current=True, is_blank=False)
+        try:
+            if deadline_s is None:
+                desk.sampled.collect(None)
+                desk.traced.collect(None)
+                self.start(job, fingerprint, is_thorough=True)
+            is_done = [slot.collect(deadline_s) for slot in (desk.sampled, desk.traced)]
+        except Exception:
+            del self._desks[job.job_id]  # the news that it was given is lost with the task
+            raise
+        sampled = desk.sampled.latest if job.gpus else None
+        traced = (desk.traced.latest if desk.is_traced else None) or Traced(None, [])
+        unread_us = desk.traces.stand_ins_us(is_under_way=not is_done[1]) * desk.is_traced
+        summaries = Summaries(
+            series=desk.samples.series(sampled, self._store) if sampled else None,
+            collectives=traced.summary,
+            traced_us=sorted([*traced.times_us, *unread_us]) if unread_us else traced.times_us,
+            judged_us=traced.times_us[-1] if unread_us and traced.times_us else None,
+        )
+        is_current = all(is_done) and not unread_us
+        is_current &= not (job.gpus and desk.samples.is_owed(fingerprint))
+        is_blank = (bool(job.gpus) and not desk.sampled.has_answered) or (
+            desk.is_traced and not desk.traced.has_answered
+        )
+        if is_current and not (desk.is_live and self._now_us):
+            del self._desks[job.job_id]
+        return Answer(summaries, is_current, is_blank)
+
+    def of(self, job: Job) -> Summaries:
+        """For a job that is analysed once."""
+        self.note(job)
+        return self.answer(job, 0).summaries
+
+    @staticmethod
+    def _is_free(slot: _Slot[T]) -> bool:
+        has_failed = slot.future and slot.future.done() and slot.future.exception()
+        return not has_failed and slot.collect(0)
+
+    def _submit(self, lane: str, task: Callable[[], T | None]) -> Future[T | None]:
+        def timed() -> T | None:
+            began_s = time.monotonic()
+            try:
+                return task()
+            finally:
+                self.busy_s[lane] += time.monotonic() - began_s
+
+        if self._is_threaded:
+            return self._threads[lane].submit(timed)
+        done: Future[T | None] = Future()
+        done.set_result(timed())
+        return done
