@@ -115,11 +115,10 @@ def result_of(
 ) -> JobResult:
     own = [streams[stream] for stream in job.streams]
     progress = watch_progress(job, streams, summaries.traced_us, present)
-    for row in progress if summaries.judged_us else ():
-        # Until they are judged, later collectives must not count as having cleared a straggler.
-        row["last_collective"] = row["last_collective"] and min(
-            row["last_collective"], summaries.judged_us
-        )
+    # Until they are judged, later collectives must not count as having cleared a straggler.
+    for row in progress:
+        if summaries.judged_us and row["last_collective"]:
+            row["last_collective"] = min(row["last_collective"], summaries.judged_us)
     result = analyse_job(job, job_telemetry(job, telemetry, streams, summaries), options)
     result.progress = progress
     result.job["stalled_since"] = stalled_since_us(job, progress, present)

@@ -1,7 +1,6 @@
 """Keep the summaries of jobs' samples and collectives, on threads that a pass need not wait for."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
@@ -71,7 +70,7 @@ class Summariser:
         self._threads = {lane: ThreadPoolExecutor(1, lane) for lane in LANES if stores}
         self._desks: dict[str, _Desk] = {}
         self._now_us = 0
-        self.busy_s: Counter[str] = Counter()
+        self.busy_s = dict.fromkeys(LANES, 0.0)
         """By lane."""
 
     def close(self) -> None:
