@@ -95,11 +95,11 @@ class Server:
 
 
 @contextmanager
-def ours(folder: Path) -> Iterator[Server]:
-    """With no analysis, as the peer does none."""
+def ours(folder: Path, *flags: str, roles: str = "receiver,sql") -> Iterator[Server]:
+    """With no analysis unless it is asked for, as the peer does none."""
     http, grpc, sql = _free_ports(3)
     ports = f"--otlp-http-port={http}", f"--otlp-grpc-port={grpc}", f"--sql-port={sql}"
-    command = [FLOPLEDGER, "serve", f"--store={folder}", "--roles=receiver,sql", *ports]
+    command = [FLOPLEDGER, "serve", f"--store={folder}", f"--roles={roles}", *ports, *flags]
     with _running(command, folder, http, "/readyz") as pid:
         yield Server(pid, http, sql_port=sql)
 

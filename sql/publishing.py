@@ -61,10 +61,8 @@ def publish(store: Store, results: Frames, fingerprints: Mapping[str, int], afte
 def write_results(store: Store, results: Frames, run: int) -> None:
     """No view shows them until their jobs' pointers move."""
     for table in RESULT_TABLES:
-        stated = [column for column in results[table] if column.count()]
-        if stated:
-            rows = pl.DataFrame(stated).with_columns(run=pl.lit(run, ID))
-            store.insert(f"result_{table.name}", rows)
+        rows = results[table].with_columns(run=pl.lit(run, ID))
+        store.insert_sparse(f"result_{table.name}", rows)
 
 
 def point_in_bulk(store: Store, job_ids: pl.Series, run: int) -> None:
@@ -81,12 +79,12 @@ def mark_shelved(store: Store, job_ids: Collection[str]) -> None:
 
 
 def drop_replaced_results(store: Store) -> None:
-    condition = (
-        f"run < {time.time_ns() - _KEEP_UNPOINTED_NS} "
-        "AND (job_id, run) NOT IN (SELECT job_id, run FROM result_pointers FINAL)"
-    )
+    is_old = f"run < {time.time_ns() - _KEEP_UNPOINTED_NS}"
+    condition = f"{is_old} AND (job_id, run) NOT IN (SELECT job_id, run FROM result_pointers FINAL)"
     for table in RESULT_TABLES:
-        if len(store.frame(f"SELECT 1 FROM result_{table.name} WHERE {condition} LIMIT 1")):
+        # The first look spares reading every pointer for a table that is empty or new.
+        look = f"SELECT 1 FROM result_{table.name} WHERE {{}} LIMIT 1"
+        if all(len(store.frame(look.format(which))) for which in (is_old, condition)):
             store.command(
                 f"DELETE FROM result_{table.name} WHERE {condition} "
                 "SETTINGS allow_nondeterministic_mutations = 1"

@@ -36,6 +36,7 @@ _COMMITTED = "stream IN (SELECT stream FROM streams)"
 _SPARSE_TABLES = (SDK_RANKS, LOG_FACTS, JOB_EVENTS, ALLOCATIONS, PLACE_FACTS, SPANS, GPU_DEVICES)
 # Keys travel in the query's text, which ClickHouse limits to 256 KiB.
 _KEYS_IN_A_QUERY = 500
+_WIDE_ROWS_IN_AN_INSERT = 250_000
 _NUMBERS_IN_A_QUERY = 10_000
 
 
@@ -51,7 +52,7 @@ class Store:
         """A fact is invisible until its stream is there, and unanalysed until its change is."""
         facts = {table: frame for table, frame in facts.items() if not frame.is_empty()}
         for table, frame in facts.items():
-            self.insert(table.name, frame)
+            (self.insert_sparse if table is ALLOCATIONS else self.insert)(table.name, frame)
         self.insert(SPANS.name, spans_of(facts))
         self.insert(STREAMS.name, streams)
         self.insert(CHANGES.name, changes_of({**facts, STREAMS: streams}, heard))
@@ -129,6 +130,11 @@ class Store:
         block = frame.write_ipc_stream(None).getvalue()
         with clickhouse_errors(f"cannot write to the store's table {table_name}"):
             self._client.raw_insert(table_name, frame.columns, block, fmt="ArrowStream")
+
+    def insert_sparse(self, table_name: str, frame: pl.DataFrame) -> None:
+        """Wide rows with many empty columns, which are not sent. It is not one step."""
+        for rows in frame.iter_slices(_WIDE_ROWS_IN_AN_INSERT):
+            self.insert(table_name, pl.DataFrame([column for column in rows if column.count()]))
 
     def command(self, sql: str) -> None:
         with clickhouse_errors("cannot change the store"):

@@ -1,18 +1,19 @@
 """Slurm's `sacct` as text: any fields, with any delimiter or in fixed columns, header or none."""
 
 from collections.abc import Iterator
-from itertools import chain, pairwise
 
 import polars as pl
 
-from flopledger.core.frames import INT, TEXT, Frames
+from flopledger.core.frames import Frames
+from flopledger.ingest.parsing.line_frames import numbered_lines
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.schedulers import sacct_layout, slurm_jobs
 from flopledger.ingest.schedulers.sacct_layout import SacctLayout
 from flopledger.ingest.schedulers.sacct_records import FREE_TEXT, SHAPES, RecordSplitter
+from flopledger.ingest.schedulers.slurm_facts import JobRecords
 from flopledger.ingest.source import Source
 
-_CHARS_IN_A_BATCH = 2**24
+_BLOCK_BYTES = 2**24
 
 
 def recognises(source: Source) -> bool:
@@ -22,7 +23,8 @@ def recognises(source: Source) -> bool:
 
 
 def read(reading: Reading) -> Frames:
-    parts = [slurm_jobs.cells_of([])]
+    jobs = JobRecords(reading)
+    held: list[pl.DataFrame] = []
     ragged: dict[SacctLayout, list[tuple[int, str]]] = {}
     for layout, lines in _batches(reading):
         if not layout.says_much:
@@ -30,14 +32,21 @@ def read(reading: Reading) -> Frames:
             continue
         cells = _split(lines, layout)
         used = [name for name in cells.columns if name in slurm_jobs.SACCT_FIELDS]
-        parts.append(cells.filter("is_whole").select("line", *used))
+        whole = cells.filter("is_whole").select("line", *used)
+        # An id that was cut short is told from the lines around it.
+        is_cut = "jobid" in used and whole["jobid"].str.ends_with("+").any()
+        if held or is_cut or layout.delimiter == " ":
+            held.append(whole)
+        else:
+            jobs.add(whole)
         ragged.setdefault(layout, []).extend(
-            cells.filter(~pl.col("is_whole"))["line", "text"].rows()
+            cells.select("line", "text").filter(~cells["is_whole"]).rows()
         )
     for layout, rest in ragged.items():
-        parts.append(slurm_jobs.cells_of(RecordSplitter(layout).records(rest, reading)))
-    cells = pl.concat(parts, how="diagonal").sort("line")
-    return slurm_jobs.facts(_with_whole_ids(cells, reading), reading)
+        held.append(slurm_jobs.cells_of(RecordSplitter(layout).records(rest, reading)))
+    cells = pl.concat([slurm_jobs.cells_of([]), *held], how="diagonal").sort("line")
+    jobs.add(_with_whole_ids(cells, reading))
+    return jobs.facts()
 
 
 def _batches(reading: Reading) -> Iterator[tuple[SacctLayout, pl.DataFrame]]:
@@ -48,24 +57,23 @@ def _batches(reading: Reading) -> Iterator[tuple[SacctLayout, pl.DataFrame]]:
         0,
         sacct_layout.from_columns(reading.columns, head[:-1] or head),
     )
-    texts: list[str] = []
-    chars, first_line = 0, header_line + 1
-    for (line, text), (_, next_text) in pairwise(chain(reading.source.lines(), [(0, "")])):
-        if line <= header_line:
-            continue
-        other = sacct_layout.header(text, next_text) if "JobID" in text else None
-        if not other:
-            texts.append(text)
-            chars += len(text)
-        if other or chars > _CHARS_IN_A_BATCH:
-            yield layout, _numbered(texts, first_line)
-            layout, texts, chars, first_line = other or layout, [], 0, line + 1
-    yield layout, _numbered(texts, first_line)
+    for block, following in _with_the_next_line(numbered_lines(reading.source, _BLOCK_BYTES)):
+        lines = block.slice(max(header_line + 1 - block["line"][0], 0))
+        texts, first = lines["text"], 0
+        for at in texts.str.contains("JobID", literal=True).arg_true():
+            next_text = texts[at + 1] if at + 1 < len(texts) else following
+            if other := sacct_layout.header(texts[at], next_text):
+                yield layout, lines[first:at]
+                layout, first = other, at + 1
+        yield layout, lines[first:]
 
 
-def _numbered(texts: list[str], first_line: int) -> pl.DataFrame:
-    lines = pl.DataFrame({"text": texts}, {"text": TEXT})
-    return lines.with_columns(line=pl.int_range(pl.len(), dtype=INT) + first_line)
+def _with_the_next_line(blocks: Iterator[pl.DataFrame]) -> Iterator[tuple[pl.DataFrame, str]]:
+    block = next(blocks, None)
+    while block is not None:
+        later = next(blocks, None)
+        yield block, "" if later is None else later["text"][0]
+        block = later
 
 
 def _split(lines: pl.DataFrame, layout: SacctLayout) -> pl.DataFrame:

@@ -25,6 +25,8 @@ def converted(
         except InputError as error:
             rows.append((text, *[None] * len(schema), str(error)))
     known = pl.DataFrame(rows, {"text": TEXT, **schema, "fault": TEXT}, orient="row")
+    if known.is_empty():
+        return known.drop("text").clear(len(texts))
     every = texts.rename("text").to_frame()
     return every.join(known, on="text", how="left", maintain_order="left").drop("text")
 
@@ -63,8 +65,18 @@ def times_us(texts: pl.Series, clock: TimeReader) -> pl.DataFrame:
 def duration_s(text: pl.Expr) -> pl.Expr:
     """From `[days-][hours:]minutes:seconds`; null for anything else, such as UNLIMITED."""
     pattern = r"^(?:([0-9]{1,5})-)?(?:([0-9]{1,5}):)?([0-9]{1,2}):([0-9]{2})(?:\.[0-9]+)?$"
-    days, hours, minutes, seconds = (text.str.extract(pattern, n).cast(INT) for n in (1, 2, 3, 4))
+    parts = text.str.extract_groups(pattern).struct
+    days, hours, minutes, seconds = (parts[n].cast(INT) for n in range(4))
     return ((days.fill_null(0) * 24 + hours.fill_null(0)) * 60 + minutes) * 60 + seconds
+
+
+def once_each(texts: pl.Series, convert: pl.Expr) -> pl.Series:
+    """`convert`, of the column `text`, for a column that repeats a few values."""
+    distinct = texts.unique().rename("text").to_frame()
+    values = distinct.lazy().select(convert).collect().to_series()
+    if texts.is_empty():
+        return values
+    return texts.replace_strict(distinct["text"], values, return_dtype=values.dtype)
 
 
 def hosts_in(hostlists: pl.Series) -> tuple[set[str], dict[str, str]]:

@@ -5,15 +5,18 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from flopledger.core.errors import InputError
-from flopledger.core.facts import ALLOCATIONS, JOB_LABELS
-from flopledger.core.frames import INT, TEXT, US_PER_S, Frames
-from flopledger.core.place_facts import PLACE_FACTS, Named
+from flopledger.core.facts import JOB_LABELS
+from flopledger.core.frames import INT, TEXT, US_PER_S
 from flopledger.ingest.parsing.job_labels import comment_labels
 from flopledger.ingest.parsing.times import TimeReader
-from flopledger.ingest.reading import Reading
 from flopledger.ingest.schedulers import slurm_values as values
-from flopledger.ingest.schedulers.columns import converted, duration_s, hosts_in, times_us
+from flopledger.ingest.schedulers.columns import (
+    converted,
+    duration_s,
+    hosts_in,
+    once_each,
+    times_us,
+)
 
 SACCT_FIELDS = (
     *("jobid", "jobidraw", "jobname", "cluster", "user", "account", "comment", "state"),
@@ -28,10 +31,6 @@ STEP_OUT_OF_MEMORY = "a step ended OUT_OF_MEMORY"
 # What SLURM_TIME_FORMAT=relative prints within a year of now.
 _YEARLESS = (
     r"^(Ystday |Tomorr |[A-Z][a-z]{2} |[0-9]{1,2} [A-Z][a-z]{2} )?[0-9]{2}:[0-9]{2}(:[0-9]{2})?$"
-)
-_UNTRACKED = (
-    "no job shows a GPU: ask sacct for AllocTRES, check that the cluster's "
-    "AccountingStorageTRES has gres/gpu, or pass --gpus"
 )
 
 Record = dict[str, str]
@@ -49,40 +48,6 @@ def cells_of(records: Iterable[tuple[int, Mapping[str, str]]]) -> pl.DataFrame:
     return pl.DataFrame(rows, {"line": INT} | dict.fromkeys(_FIELDS, TEXT))
 
 
-def facts(cells: pl.DataFrame, reading: Reading, unit: str = "line") -> Frames:
-    """`cells` has a `line` and any of the fields, with a row for each allocation or step."""
-    cells = _complete(cells).sort("line")
-    is_step = pl.col("jobid").str.contains(".", literal=True)
-    # A step repeats its job's GPUs, so only allocations count.
-    steps = cells.filter(is_step).select(
-        "line", "state", jobid=pl.col("jobid").str.split(".").list.first()
-    )
-    rows, hosts, warnings = parse(_with_steps_causes(cells.filter(~is_step), steps), reading.times)
-    for line, fault in rows.select("line", "fault").drop_nulls().iter_rows():
-        reading.skip(line, fault, unit)
-    rows = rows.filter(pl.col("fault").is_null())
-    reading.records += len(rows) + len(steps)
-    reading.require_records("jobs")
-    orphans = steps.select(job="jobid").unique().join(rows, on="job", how="anti")
-    if len(orphans):
-        warnings.append(
-            f"{len(orphans):,} job(s) have steps but no allocation row, and are left out"
-        )
-    if len(rows) and not rows["gpus"].sum() and not rows["counts_gpus"].any():
-        # Zero would claim that these were CPU jobs, which the file does not show.
-        rows = rows.with_columns(gpus=None)
-        warnings.append(_UNTRACKED)
-    for warning in warnings:
-        reading.warn(warning)
-    _refuse_lookalikes(rows)
-    clusters = rows["cluster"].unique()
-    nodes = pl.DataFrame({"name": sorted(hosts)}, {"name": TEXT}).with_columns(
-        kind=pl.lit(Named.SLURM_NODE), cluster=pl.lit(clusters[0] if len(clusters) == 1 else "")
-    )
-    frames = {ALLOCATIONS: ALLOCATIONS.conform(rows), PLACE_FACTS: PLACE_FACTS.conform(nodes)}
-    return {table: frame for table, frame in frames.items() if len(frame)}
-
-
 def _complete(cells: pl.DataFrame) -> pl.DataFrame:
     absent = [pl.lit(None, TEXT).alias(name) for name in _FIELDS if name not in cells.columns]
     unstated = [name for name in _FIELDS if name not in ("jobname", "nodelist")]
@@ -91,30 +56,6 @@ def _complete(cells: pl.DataFrame) -> pl.DataFrame:
         .with_columns(pl.when(~pl.col(n).is_in(values.NO_VALUES)).then(n) for n in unstated)
         .with_columns(jobid=pl.coalesce("jobid", "jobidraw", pl.lit("")))
     )
-
-
-def _with_steps_causes(jobs: pl.DataFrame, steps: pl.DataFrame) -> pl.DataFrame:
-    """A job is merely FAILED when one of its steps ran out of memory. Steps follow their job."""
-    killed = steps.filter(pl.col("state").str.starts_with("OUT_OF"))
-    if killed.is_empty():
-        return jobs
-    lines = jobs.select("jobid", "line", own="line")
-    owners = killed.join_asof(lines, on="line", by="jobid", check_sortedness=False)["own"]
-    is_killed = pl.col("line").is_in(owners.implode())
-    return jobs.with_columns(
-        cause=pl.when(is_killed).then(pl.lit(STEP_OUT_OF_MEMORY)).otherwise("cause")
-    )
-
-
-def _refuse_lookalikes(rows: pl.DataFrame) -> None:
-    undated = rows.filter(pl.col("submit").is_null(), pl.col("start").is_null())
-    distinct = undated.select("job", "cluster", "state", "elapsed_s", "hosts").unique()
-    distinct = distinct.filter(pl.col("elapsed_s") > 0)
-    if len(repeated := distinct.filter(pl.struct("job", "cluster").is_duplicated())):
-        raise InputError(
-            f"the job id {repeated['job'].min()!s} repeats, and only Submit or Start can tell its "
-            "attempts apart"
-        )
 
 
 def parse(cells: pl.DataFrame, clock: TimeReader) -> Parsed:
@@ -137,10 +78,13 @@ def parse(cells: pl.DataFrame, clock: TimeReader) -> Parsed:
     warnings += [_cut(name) for name in ("AllocTRES", "NodeList") if is_cut[name.lower()]]
 
     has_tres = tres["gpus"].fill_null(0) > 0
-    raw_s = pl.col("elapsedraw").str.extract(r"^([0-9]{1,9})(\.0*)?$").cast(INT)
+    text = pl.col("text")
+    raw_s = once_each(cells["elapsedraw"], text.str.extract(r"^([0-9]{1,9})(\.0*)?$").cast(INT))
     limit_s = 60 * pl.col("timelimitraw").str.extract(r"^([0-9]{1,7})$").cast(INT)
-    code, signal = (
-        pl.col("exitcode").str.extract(r"^([0-9]{1,3}):([0-9]{1,3})$", n) for n in (1, 2)
+    halves = (text.str.extract(r"^([0-9]{1,3}):([0-9]{1,3})$", n) for n in (1, 2))
+    code, signal = (once_each(cells["exitcode"], half) for half in halves)
+    elapsed_s, stated_limit_s = (
+        once_each(cells[name], duration_s(text)) for name in ("elapsed", "timelimit")
     )
     rows = cells.select(
         "line",
@@ -151,8 +95,8 @@ def parse(cells: pl.DataFrame, clock: TimeReader) -> Parsed:
         raw_id="jobidraw",
         name="jobname",
         state=state["state"],
-        stated_s=pl.coalesce(raw_s, duration_s(pl.col("elapsed"))),
-        time_limit_s=pl.coalesce(limit_s, duration_s(pl.col("timelimit"))).replace(0, None),
+        stated_s=pl.coalesce(raw_s, elapsed_s),
+        time_limit_s=pl.coalesce(limit_s, stated_limit_s).replace(0, None),
         hosts=hostlists.fill_null(""),
         is_unplaced=nodelist.is_in(values.NO_VALUES),
         gpus=pl.when(has_tres).then(tres["gpus"]).otherwise(gres["gpus"].fill_null(tres["gpus"])),

@@ -14,7 +14,7 @@ from flopledger.core.hosts import expand_hosts, short_host
 from flopledger.core.place_facts import PLACE_FACTS, Named
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.reading import Reading
-from flopledger.ingest.schedulers import slurm_jobs
+from flopledger.ingest.schedulers import slurm_facts, slurm_jobs
 from flopledger.ingest.schedulers.outages import Outage, outage_events
 from flopledger.ingest.schedulers.slurm_jobs import Record
 from flopledger.ingest.schedulers.slurm_values import NO_VALUES, Gpus, outage_state
@@ -146,7 +146,7 @@ def with_jobs(
     if not jobs:
         reading.require_records("jobs, nodes or switches")
         return frames
-    held = slurm_jobs.facts(slurm_jobs.cells_of(jobs), reading, unit)
+    held = slurm_facts.facts(slurm_jobs.cells_of(jobs), reading, unit)
     both = {table: pl.concat([frames[table], held[table]]) for table in frames if table in held}
     return {**frames, **held, **both}
 

@@ -8,13 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scheduler_samples import T0, at
-from scheduler_support import Files
+from scheduler_support import Files, read_facts
 
 from flopledger.core.errors import InputError
 from flopledger.core.facts import ALLOCATIONS
 from flopledger.core.hosts import expand_hosts
 from flopledger.core.results import Cause, Party
+from flopledger.ingest.formats import sacct
 from flopledger.ingest.parsing.times import TimeReader
+from flopledger.ingest.schedulers import slurm_facts
 from flopledger.ingest.schedulers.columns import hosts_in, times_us
 
 FIELDS = "JobID,JobName,State,Start,Elapsed,ExitCode,NodeList,ReqTRES,AllocTRES"
@@ -218,3 +220,23 @@ def test_host_lists_by_the_column_are_those_read_one_by_one(hostlists):
             assert hostlist not in faults
         except InputError:
             assert hostlist in faults
+
+
+def test_small_blocks_and_batches_give_the_same_facts(tmp_path, monkeypatch):
+    times = "2026-05-01T10:00:00|2026-05-01T12:00:00"
+    lines = ["JobID|State|Start|End|AllocTRES|JobName"]
+    for n in range(12):
+        lines += [f"{n}|FAILED|{times}|gres/gpu={n}|a|\xe9", f"{n}.0|OUT_OF_MEMORY|{times}||b"][
+            : 1 + n % 2
+        ]
+    lines += ["", "99.0|FAILED|||", "JobID,State,Elapsed,AllocTRES", "50,FAILED,01:00,gres/gpu=1"]
+    path = tmp_path / "saved"
+    path.write_bytes("\r\n".join(lines).encode("latin-1"))
+    whole, at_once = read_facts(path)
+    monkeypatch.setattr(sacct, "_BLOCK_BYTES", 150)
+    monkeypatch.setattr(slurm_facts, "_ROWS_IN_A_BATCH", 4)
+    pieces, by_pieces = read_facts(path)
+    assert pieces[ALLOCATIONS].equals(whole[ALLOCATIONS])
+    assert (len(whole[ALLOCATIONS]), whole[ALLOCATIONS]["reason"].count()) == (13, 6)
+    assert whole[ALLOCATIONS]["name"][0] == "a|\xe9"
+    assert (by_pieces.records, by_pieces.warnings()) == (at_once.records, at_once.warnings())
