@@ -1,9 +1,12 @@
 """When GPUs were at work, for jobs with no step records: from counters or from collectives."""
 
+import numpy as np
 import polars as pl
 
+from flopledger.analytics.buckets import changes, order_by
 from flopledger.analytics.series.book import Series
 from flopledger.analytics.series.runs import BLANK, BUSY, IDLE_AFTER_US
+from flopledger.analytics.stragglers.lanes import lane_codes
 from flopledger.core.frames import INT, TEXT, Table
 from flopledger.core.results import Entry
 
@@ -48,16 +51,8 @@ def collective_activity(collectives: pl.DataFrame, *, is_unbroken: bool = False)
 
     Where recording `is_unbroken`, such a silence is a stall, or else a long step.
     """
-    skipped = pl.col("seq").diff().over("process", "comm", "op") > 1
     silence_us = pl.col("end_us") - pl.col("previous_us")
-    records = collectives.sort("process", "time_us", "comm", "op", "seq").select(
-        "duration_us",
-        unit="process",
-        end_us="time_us",
-        previous_us=pl.col("time_us").shift(1).over("process"),
-        own_us=pl.col("time_us") - pl.col("duration_us").fill_null(0),
-        is_gap=(skipped & ~pl.col("is_p2p")).fill_null(False),
-    )
+    records, units = _in_sequence(collectives)
     is_heard = ~pl.col("is_gap") & (silence_us < IDLE_AFTER_US)
     is_stall = pl.lit(False)
     if is_unbroken and records.select(silence_us.max() >= IDLE_AFTER_US).item():
@@ -76,7 +71,31 @@ def collective_activity(collectives: pl.DataFrame, *, is_unbroken: bool = False)
         .then(pl.lit(Entry.STALL.value))
         .otherwise(pl.lit(Entry.PRODUCTIVE.value)),
     )
-    return ACTIVITY.conform(_runs(records.drop_nulls("start_us"), "entry"))
+    runs = _runs(records.drop_nulls("start_us"), "entry")
+    return ACTIVITY.conform(runs.with_columns(unit=units.gather(runs["unit"])))
+
+
+def _in_sequence(collectives: pl.DataFrame) -> tuple[pl.DataFrame, pl.Series]:
+    """Each process's records in order of time, and the names that `unit` is the number of."""
+    proc, comm, op = lane_codes(collectives)
+    time_us, seq = collectives["time_us"].to_numpy(), collectives["seq"].to_numpy()
+    by_lane = order_by(proc, comm, op, seq)
+    lane = np.cumsum(changes(proc[by_lane], comm[by_lane], op[by_lane]))
+    by_time = order_by(proc[by_lane], time_us[by_lane])
+    order, lane = by_lane[by_time], lane[by_time]
+    in_lane, skips = order_by(lane), np.zeros(len(order), bool)
+    skips[in_lane[1:]] = (np.diff(seq[order[in_lane]]) > 1) & (np.diff(lane[in_lane]) == 0)
+    is_first = changes(proc[order])
+    own = collectives.select("duration_us", "time_us", "is_p2p")[order]
+    records = own.with_columns(unit=proc[order], is_first=is_first, skips=skips).select(
+        "duration_us",
+        "unit",
+        end_us="time_us",
+        previous_us=pl.when(~pl.col("is_first")).then(pl.col("time_us").shift(1)),
+        own_us=pl.col("time_us") - pl.col("duration_us").fill_null(0),
+        is_gap=pl.col("skips") & ~pl.col("is_p2p"),
+    )
+    return records, collectives["process"].gather(order[is_first])
 
 
 def _runs(rows: pl.DataFrame, value: str, last_us: pl.Expr = _START_US) -> pl.DataFrame:

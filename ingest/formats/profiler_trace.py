@@ -15,7 +15,7 @@ from flopledger.core.errors import InputError
 from flopledger.core.frames import Frames
 from flopledger.core.operations import BATCH, RECV, SEND, element_bytes, nccl_name
 from flopledger.core.traces import TRACE_EVENTS, Traced
-from flopledger.ingest.parsing.chrome_trace import Args, ChromeTrace, Event
+from flopledger.ingest.parsing.chrome_trace import Args, ChromeTrace, Event, args_of
 from flopledger.ingest.parsing.times import checked_us
 from flopledger.ingest.parsing.values import MAX_COUNT, count
 from flopledger.ingest.reading import Fact, Format, Reading
@@ -28,11 +28,11 @@ _NCCL_KERNEL = re.compile(r"(?:void )?(?:[nr]ccl|msccl)\w*?[Kk]ernel_?([A-Za-z]*
 _STEP = re.compile(r"ProfilerStep#(\d{1,15})")
 _RANK_IN_NAME = re.compile(r"rank[-_]?(\d{1,7})(?!\d)", re.IGNORECASE)
 _MARKS = ("ProfilerStep#", "gloo:", "nccl:")
-_LAUNCH_CATEGORIES = ("cuda_runtime", "cuda_driver", "Runtime")
+_LAUNCH_CATEGORIES = frozenset(("cuda_runtime", "cuda_driver", "Runtime"))
+_KERNEL_CATEGORIES = frozenset(("kernel", "Kernel"))
 _MAX_RANKS = 2**22
 _MAX_DURATION_US = 30 * 86_400e6
 _THREADS_OF_A_GLOO_GROUP = 2
-_NO_ARGS = Args()
 
 
 def recognises(source: Source) -> bool:
@@ -72,31 +72,40 @@ class _Found:
     def add(self, events: list[Event]) -> None:
         self.events += len(events)
         first_us, last_us = self.first_us, self.last_us
+        kernel = None
         for event in events:
-            start_us, category = event.ts, event.cat
-            if event.dur is None or not start_us or not 0 <= event.dur < _MAX_DURATION_US:
+            start_us, length_us = event.ts, event.dur
+            if length_us is None or not start_us or not 0 <= length_us < _MAX_DURATION_US:
                 continue
+            category, end_us = event.cat, start_us + length_us
             if category == "Trace":
                 continue  # it spans the profiler's own set-up too
-            end_us, name, args = start_us + event.dur, event.name or "", event.args or _NO_ARGS
-            first_us = start_us if start_us < first_us else first_us
-            last_us = end_us if end_us > last_us else last_us
-            if category in ("kernel", "Kernel"):
-                self.device = args.device
+            if start_us < first_us:
+                first_us = start_us
+            if end_us > last_us:
+                last_us = end_us
+            name = event.name or ""
+            if category in _LAUNCH_CATEGORIES:
+                if "Launch" in name and type(number := args_of(event.args).correlation) is int:
+                    self.launched_us[number] = start_us
+            elif category in _KERNEL_CATEGORIES:
+                kernel = event
                 if _NCCL_KERNEL.match(name):
-                    self.kernels.append(event)
+                    self.kernels.append(_kept(event))
                 else:
                     self.compute_starts_us.append(start_us)
                     self.compute_ends_us.append(end_us)
-            elif category in _LAUNCH_CATEGORIES:
-                if "Launch" in name and type(args.correlation) is int:
-                    self.launched_us[args.correlation] = start_us
             elif name.startswith(_MARKS) and category != "gpu_user_annotation":
-                # Raw fields would keep their whole block alive.
-                event.args = Args(dims=args.dims.copy(), types=args.types.copy())
-                self.marks.append(event)
+                self.marks.append(_kept(event))
                 self.pid = _whole(event.pid)
         self.first_us, self.last_us = first_us, last_us
+        if kernel:
+            self.device = args_of(kernel.args).device
+
+
+def _kept(event: Event) -> Event:
+    event.args = event.args.copy()
+    return event
 
 
 class _Rows:
@@ -168,7 +177,7 @@ class _Rows:
             event,
             op=nccl_name((event.name or "").partition(":")[2].partition(" ")[0]),
             step=self._step_at(_start_us(event)),
-            size_bytes=_input_bytes(event.args or _NO_ARGS),
+            size_bytes=_input_bytes(args_of(event.args)),
             **self._place(Args(group=group)),
         )
 
@@ -187,7 +196,7 @@ class _Rows:
         kernels = sorted(self._found.kernels, key=_start_us)
         rows = []
         for event, overlapped_us in zip(kernels, self._overlaps_us(kernels), strict=True):
-            args, named = event.args or _NO_ARGS, _NCCL_KERNEL.match(event.name or "")
+            args, named = args_of(event.args), _NCCL_KERNEL.match(event.name or "")
             op = nccl_name(str(args.op or (named and named[1]) or "Generic"))
             if op == BATCH and "AllToAll" in called and called.isdisjoint((SEND, RECV, BATCH)):
                 op = "AllToAll"

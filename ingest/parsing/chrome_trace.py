@@ -11,16 +11,16 @@ from flopledger.ingest.parsing.values import json_object
 from flopledger.ingest.source import MAX_DOCUMENT_BYTES, Source
 
 _OPENING = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
-_BETWEEN_EVENTS = re.compile(rb'\}\s*(,)\s*\{\s*"(?:ph|name|cat|args|pid|ts)"')
+_BETWEEN_EVENTS = re.compile(rb'\}\s*(,)\s*\{\s*"(?:ph|name|cat|args|pid|tid|ts|dur|id|bp)"')
 _SEARCHED_BYTES = 2**16
+# The events of a block this small stay in the processor's cache, which halves their cost.
+_BLOCK_BYTES = 2**19
 _AT_BYTE = re.compile(r"(?:JSON is malformed: )?(.*) \(byte (\d+)\)")
 # Kineto prints a figure that it cannot compute as C does.
 _NOT_A_NUMBER = re.compile(rb'("\s*:\s*)(-?(?i:infinity|inf|nan))(?=\s*[,}])')
 
 
 class Args(msgspec.Struct, gc=False):
-    """Only these are built; the decoder skips the rest, which is most of a trace."""
-
     correlation: Any = None
     device: Any = None
     dtype: Any = None
@@ -45,10 +45,22 @@ class Event(msgspec.Struct, gc=False):
     tid: int | str | None = None
     ts: float | None = None
     dur: float | None = None
-    args: Args | None = None
+    args: msgspec.Raw = msgspec.Raw()
+    """Few events need theirs. It keeps its whole block alive, unless it is copied."""
 
 
 _DECODER = msgspec.json.Decoder(list[Event], strict=False)
+_ARGS = msgspec.json.Decoder(Args, strict=False)
+
+
+def args_of(raw: msgspec.Raw) -> Args:
+    """Every argument is optional, so a set of them that makes no sense is only unknown."""
+    try:
+        return _ARGS.decode(raw)
+    except UnicodeDecodeError:
+        return args_of(msgspec.Raw(_repaired(bytes(raw))))
+    except (msgspec.DecodeError, RecursionError):
+        return Args()
 
 
 class ChromeTrace:
@@ -59,18 +71,19 @@ class ChromeTrace:
         self._bytes_done = 0
 
     def events(self) -> Iterator[list[Event]]:
-        blocks = self._source.blocks()
-        held = b""
-        while not (opening := _OPENING.search(held)):
+        blocks = self._source.blocks(_BLOCK_BYTES)
+        held, searched = bytearray(), 0
+        while not (opening := _OPENING.search(held, max(searched - _SEARCHED_BYTES, 0))):
+            searched = len(held)
             if not (block := next(blocks, b"")) or len(held) > MAX_DOCUMENT_BYTES:
                 raise InputError("not a whole trace: it has no traceEvents")
             held += block
-        before, held = held[: opening.end()], held[opening.end() :]
+        before, held = bytes(held[: opening.end()]), held[opening.end() :]
         self._bytes_done = len(before)
         for block in blocks:
             if (cut := _last_cut(held)) is not None:
                 try:
-                    yield self._decode(held[:cut] + b"]")
+                    yield self._decode(b"%b]" % held[:cut])
                     self._bytes_done += cut + 1
                     held = held[cut + 1 :]
                 except _CutShortError:
@@ -78,7 +91,7 @@ class ChromeTrace:
             if len(held) > MAX_DOCUMENT_BYTES:
                 raise self._fault("an event that does not end", 0)
             held += block
-        yield self._finish(before, held)
+        yield self._finish(before, bytes(held))
 
     def _finish(self, before: bytes, held: bytes) -> list[Event]:
         try:
@@ -128,9 +141,11 @@ class _TrailingError(Exception):
         self.at = at
 
 
-def _last_cut(held: bytes) -> int | None:
-    cuts = list(_BETWEEN_EVENTS.finditer(held, max(len(held) - _SEARCHED_BYTES, 0)))
-    return cuts[-1].start(1) if cuts else None
+def _last_cut(held: bytearray) -> int | None:
+    for searched_bytes in (_SEARCHED_BYTES // 32, _SEARCHED_BYTES):
+        if cuts := list(_BETWEEN_EVENTS.finditer(held, max(len(held) - searched_bytes, 0))):
+            return cuts[-1].start(1)
+    return None
 
 
 def _repaired(listed: bytes) -> bytes:

@@ -71,7 +71,7 @@ def test_blocks_may_end_anywhere(tmp_path, monkeypatch, indent):
     whole, data = timed(tmp_path / "t", text), text.encode()
     for size in (37, 101, 1000):
         pieces = [data[at : at + size] for at in range(0, len(data), size)]
-        monkeypatch.setattr(Source, "blocks", lambda _, pieces=pieces: iter(pieces))
+        monkeypatch.setattr(Source, "blocks", lambda *_, pieces=pieces: iter(pieces))
         assert_frame_equal(timed(tmp_path / "t", text), whole)
     assert len(whole) == 40
 

@@ -1,0 +1,73 @@
+"""From PyTorch profiler traces to the slow rank, beside HolisticTraceAnalysis on the same files.
+
+Each is a whole process, with its imports. There are 8 ranks, because with more the peer first
+parses one file again to size its pool. It needs a Python of its own, named by `--hta` or by
+FLOPLEDGER_BENCH_HTA; without one it is left out:
+
+    uv venv hta && uv pip install -p hta --compile-bytecode HolisticTraceAnalysis 'pandas<3'
+"""
+
+import json
+import os
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from kineto_traces import write_traces
+
+from harness import FLOPLEDGER, Cost, alternate, check, parser, row, run
+
+RANKS, STEPS, SLOW_RANK = 8, 16, 5
+TARGET = 5
+HTA = """
+import logging, sys
+logging.disable()
+from hta.trace_analysis import TraceAnalysis
+print(TraceAnalysis(trace_dir=sys.argv[1]).get_potential_stragglers(num_candidates=1))
+"""
+HTA_VERSION = "from importlib.metadata import version; print(version('HolisticTraceAnalysis'))"
+
+
+def reported(folder: Path) -> Cost:
+    cost, printed = run(FLOPLEDGER, "report", "--json", folder)
+    (job,) = json.loads(printed)["jobs"]
+    blamed = [(one["kind"], one["ranks"]) for one in job["findings"] if one["ranks"]]
+    check(blamed == [("slow_rank", [SLOW_RANK])], f"{blamed}, and not rank {SLOW_RANK}")
+    return cost
+
+
+def by_peer(python: str, folder: Path) -> Cost:
+    cost, printed = run(python, "-c", HTA, folder)
+    check(printed.split()[-1] == f"[{SLOW_RANK}]", f"the peer's {printed}")
+    return cost
+
+
+def main() -> None:
+    arguments = parser(__doc__, repeats=2)
+    arguments.add_argument("--hta", default=os.environ.get("FLOPLEDGER_BENCH_HTA"))
+    flags = arguments.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_traces(folder, RANKS, max(round(STEPS * flags.scale), 8), SLOW_RANK)
+        size_mb = sum(file.stat().st_size for file in folder.iterdir()) / 1e6
+        peers = [partial(by_peer, flags.hta, folder)] if flags.hta else []
+        ours, *others = alternate(flags.repeats, partial(reported, folder), *peers)
+    work = f"Profiler traces, from files to verdict ({RANKS} ranks, {size_mb:,.0f} MB)"
+    target = f"{TARGET} × as fast"
+    if not others:
+        row(work, ours, peak_mb=ours.peak_mb, baseline="not run: no `--hta`", target=target)
+        return
+    (peer,), version = others, run(flags.hta, "-c", HTA_VERSION)[1].strip()
+    row(
+        work,
+        f"{ours}, {ours.cpu_s:.1f} CPU-s",
+        peak_mb=ours.peak_mb,
+        baseline=f"HolisticTraceAnalysis {version}: {peer}, {peer.cpu_s:.1f} CPU-s",
+        result=f"{peer.wall_s / ours.wall_s:.1f} × as fast",
+        target=target,
+        is_met=peer.wall_s / ours.wall_s >= TARGET,
+    )
+
+
+if __name__ == "__main__":
+    main()
