@@ -2,6 +2,7 @@
 
 import re
 
+from flopledger.core.redaction import without_secrets
 from flopledger.core.results import Cause
 
 MAX_DETAIL_CHARS = 200
@@ -110,6 +111,6 @@ def read_reason(reason: str) -> Cause | None:
 
 
 def excerpt(text: str) -> str:
-    """A URL's password and query are left out, since findings are passed around."""
-    text = re.sub(r"(?<=://)[^/\s@]+@|(?<=\S)\?\w+=\S+", "", " ".join(text.split()))
+    """It is stored and passed around, so credentials are left out."""
+    text = without_secrets(re.sub(r"(?<=\S)\?\w+=\S+", "", " ".join(text.split())))
     return text if len(text) <= MAX_DETAIL_CHARS else text[: MAX_DETAIL_CHARS - 1] + "…"

@@ -7,6 +7,8 @@ from typing import Self
 PRECISIONS = ("tf32", "bf16", "fp16", "fp8", "fp4")
 ATTENTION_RULES = ("causal", "full", "none")
 RECOMPUTE_RULES = ("full", "selective", "none")
+DATE_ORDERS = ("dmy", "mdy")
+DECIMAL_MARKS = ("comma", "point")
 LORA_TARGETS = ("attention", "all")
 ANNOTATION = "annotation"
 """The format of a stream that holds only options, for the job that its path names."""
@@ -41,11 +43,18 @@ class Options:
     price: float | None = None
     tz: str | None = None
     columns: str | None = None
+    date_order: str | None = None
+    decimal_mark: str | None = None
     run: str | None = None
     provider: str | None = None
     team: str | None = None
     user: str | None = None
     total_steps: int | None = None
+
+    @property
+    def for_reading(self) -> tuple[str | None, ...]:
+        """Those that change what is read from a file."""
+        return self.tz, self.columns, self.date_order, self.decimal_mark
 
     def over(self, other: Self) -> Self:
         """These options, with `other` filling the gaps."""

@@ -1,4 +1,4 @@
-"""Take credentials and people's names out of text that is to leave the team."""
+"""Take credentials and people's names out of text that is stored, or is to leave the team."""
 
 import re
 from collections.abc import Collection

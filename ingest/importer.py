@@ -122,7 +122,7 @@ class _Importer:
             self._writer.forget(stream)
             stored = None
         row = stored
-        if not row or (options.tz, options.columns) != (earlier.tz, earlier.columns):
+        if not row or options.for_reading != earlier.for_reading:
             row = self._parse(source, found, stream, options)
             if stored:
                 self._writer.forget(stream)
@@ -143,7 +143,8 @@ class _Importer:
         if progress := self._progress:
             source.on_read = lambda lines: progress.reading(source.name, lines)
         columns = options.columns.split(",") if options.columns else None
-        reading = Reading(source, TimeReader(options.tz), columns)
+        times = TimeReader(options.tz, options.date_order)
+        reading = Reading(source, times, columns, options.decimal_mark)
         frames = found.read(reading)
         if found.parse_line or found.name in nccl_log.HOSTING_FORMATS:
             frames = nccl_log.within(reading, frames)

@@ -8,6 +8,8 @@ from typing import Any
 
 from flopledger.core.errors import InputError
 from flopledger.core.frames import Frames
+from flopledger.core.hosts import MAX_HOSTS
+from flopledger.core.redaction import without_secrets
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.source import Source
 
@@ -15,6 +17,10 @@ Fact = dict[str, Any]
 LineParser = Callable[[str, TimeReader], Iterable[Fact]]
 
 _MAX_LISTED_SKIPS = 5
+_NAMES_IN_A_RECORD = 100
+_REPEATED_HOUR = (
+    "local times in the hour that repeats as daylight saving ends were placed by their order"
+)
 
 
 @dataclass
@@ -24,6 +30,7 @@ class Reading:
     source: Source
     times: TimeReader
     columns: list[str] | None = None
+    decimal_mark: str | None = None
     records: int = 0
     skipped: int = 0
     _skips: list[str] = field(default_factory=list)
@@ -32,7 +39,7 @@ class Reading:
     def skip(self, line: int, reason: object, unit: str = "line") -> None:
         self.skipped += 1
         if len(self._skips) < _MAX_LISTED_SKIPS:
-            self._skips.append(f"{unit} {line}: {reason}")
+            self._skips.append(without_secrets(f"{unit} {line}: {reason}"))
 
     def warn(self, message: str) -> None:
         self._warnings[message] += 1
@@ -40,7 +47,13 @@ class Reading:
     def warnings(self) -> list[str]:
         unlisted = self.skipped - len(self._skips)
         more = [f"{unlisted:,} more records were skipped"] if unlisted else []
+        more += [_REPEATED_HOUR] * self.times.met_repeated_hour
         return [*(f"skipped {skip}" for skip in self._skips), *more, *self._warnings]
+
+    def limit_expansion(self, names: int, line: int) -> None:
+        """`names` have come out of the file's host lists so far."""
+        if names > MAX_HOSTS + _NAMES_IN_A_RECORD * self.records:
+            raise InputError(f"its host lists name more than {MAX_HOSTS:,} hosts", line)
 
     def require_records(self, what: str) -> None:
         """Mostly bad records mean a misread layout, and then the rest are not to be trusted."""

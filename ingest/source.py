@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from flopledger.core.errors import InputError
+from flopledger.ingest.parsing.json_titles import document_in, title_lines
 
 if sys.version_info >= (3, 14):
     from compression import zstd as zstd
@@ -25,6 +26,7 @@ else:
 HEAD_BYTES = 2**18
 MAX_LINE_CHARS = 2**24
 MAX_DOCUMENT_BYTES = 2**30
+MAX_EXPANSION, FREE_EXPANSION_BYTES = 500, 2**28
 _CHUNK_BYTES = 2**20
 _BLOCK_BYTES = 2**24
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
@@ -94,6 +96,8 @@ class Source:
             head = file.read(HEAD_BYTES)
         if head.startswith((b"ustar\0", b"ustar  \0"), 257):
             raise InputError("a tar archive; unpack it, and name its folder")
+        if self._kind[1] and len(head) == HEAD_BYTES:
+            _ = self.digest  # before any slower pass, since it checks the decompressed size
         return head
 
     @cached_property
@@ -111,8 +115,19 @@ class Source:
         return _without_codes(data.decode(self.encoding, "flopledger-latin-1"))
 
     @cached_property
+    def _opening(self) -> tuple[str, int]:
+        """The head as text, and the number of its lines that only introduce a JSON document."""
+        text = self._decode(self.head).replace("\r\n", "\n").replace("\r", "\n")
+        return text, title_lines(text, is_whole=len(self.head) < HEAD_BYTES)
+
+    @cached_property
     def head_text(self) -> str:
-        return self._decode(self.head).replace("\r\n", "\n").replace("\r", "\n")
+        text, titles = self._opening
+        return document_in(text, titles) if titles else text
+
+    @property
+    def _titles(self) -> int:
+        return 0 if self.head.startswith(b"{") else self._opening[1]
 
     @cached_property
     def is_text(self) -> bool:
@@ -126,6 +141,11 @@ class Source:
         with self._open() as file:
             while chunk := file.read(_CHUNK_BYTES):
                 content.update(chunk)
+                if FREE_EXPANSION_BYTES < file.tell() > MAX_EXPANSION * self.path.stat().st_size:
+                    raise InputError(
+                        f"it unpacks to over {MAX_EXPANSION} times its size, as no real log does; "
+                        "if it is one, unpack it first"
+                    )
         return content.digest()
 
     def read_bytes(self) -> bytes:
@@ -138,10 +158,14 @@ class Source:
         return b"".join(chunks)
 
     def read_text(self) -> str:
-        return self._decode(self.read_bytes())
+        text = self._decode(self.read_bytes())
+        return document_in(text, self._titles) if self._titles else text
 
     def blocks(self, size_bytes: int = _BLOCK_BYTES) -> Iterator[bytes]:
         """For readers that parse in bulk: whole lines, as UTF-8 unless the file is damaged."""
+        if self._titles:
+            yield self.read_text().encode()
+            return
         with self._open() as file:
             if self.encoding != "utf-8" or (b"\r" in self.head and b"\n" not in self.head):
                 text = io.TextIOWrapper(file, self.encoding, "flopledger-latin-1")
@@ -150,7 +174,7 @@ class Source:
                 return
             while block := file.read(size_bytes):
                 block += file.readline(_CHUNK_BYTES)
-                if any(byte in block for byte in b"\x1b\0\xef\xa0"):
+                if not block.isascii() or b"\x1b" in block or b"\0" in block:
                     block = plain_line(self._decode(block)).encode()
                 yield block or b" "
 

@@ -18,6 +18,8 @@ from flopledger.core.gpus import custom_gpus
 from flopledger.core.models import PRESETS, find_preset, from_hugging_face
 from flopledger.core.options import (
     ATTENTION_RULES,
+    DATE_ORDERS,
+    DECIMAL_MARKS,
     LORA_TARGETS,
     PRECISIONS,
     RECOMPUTE_RULES,
@@ -180,6 +182,16 @@ _JOB_FLAGS = (
         help="The zone of times that state none. [default: UTC]",
     ),
     click.option("--columns", metavar="A,B,C", help="The columns of a table that has no header."),
+    click.option(
+        "--date-order",
+        type=click.Choice(DATE_ORDERS),
+        help="Whether 01/05/2026 puts the day or the month first.",
+    ),
+    click.option(
+        "--decimal-mark",
+        type=click.Choice(DECIMAL_MARKS),
+        help="That of a table whose numbers, such as 1,234, do not show it.",
+    ),
 )
 
 

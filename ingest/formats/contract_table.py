@@ -28,6 +28,7 @@ _SPELLINGS = {
 }
 _POOL = ("provider", "cluster", "gpu_model")
 _BARE_DATE = re.compile(r"(?!\d+$)[^:]+")
+_SERIAL_DAY = re.compile(r"[1-9]\d{0,7}([.,]\d*)?")
 _CURRENCY_SIGN = re.compile(r"[$€£¥]")
 _MAX_PRICE = 10**7
 _MAX_GPUS_PER_NODE = 1024
@@ -84,11 +85,13 @@ def _contract(fields: Mapping[str, str], times: TimeReader) -> Fact:
         row["sla"] = share / 100 if share > 1 or fields["sla"].endswith("%") else share
     for name in ("start", "end"):
         text = fields.get(name, "")
+        if _SERIAL_DAY.fullmatch(text):
+            raise InputError(f"{text!r} is no date; a spreadsheet may have made it a number")
         is_date = bool(_BARE_DATE.fullmatch(text))
         row[name] = times.epoch_us(f"{text} 00:00:00" if is_date else text) if text else None
         if is_date and name == "end":
             # Counted on the calendar, since a day need not have 24 hours.
-            day = _calendar_day(text) + timedelta(days=1)
+            day = _calendar_day(text, times.date_order) + timedelta(days=1)
             row["end_of_day"] = times.epoch_us(f"{day:%Y-%m-%d} 00:00:00")
     if row["gpus"] and row["start"] is None:
         raise InputError("a row with gpus is a contract, and needs a start")
@@ -97,9 +100,9 @@ def _contract(fields: Mapping[str, str], times: TimeReader) -> Fact:
     return row
 
 
-def _calendar_day(text: str) -> datetime:
+def _calendar_day(text: str, date_order: str | None) -> datetime:
     return datetime(1970, 1, 1) + timedelta(  # noqa: DTZ001
-        microseconds=TimeReader().epoch_us(f"{text} 00:00:00")
+        microseconds=TimeReader(None, date_order).epoch_us(f"{text} 00:00:00")
     )
 
 

@@ -36,7 +36,9 @@ _FIELDS = {
     "DVNAM": "model",
 }
 _HEADER = re.compile(r"(?m)#\s*(?:Entity(?:Id)?|GPU/Sw|GPU)((?:[ \t]+[A-Z][A-Z\d#]+)+)[ \t]*$")
-_ROW = re.compile(r"(?P<stamp>.*?)[\s,|]*\bGPU(?P<part>[-_]C?I)? (?P<id>\d+)\s+(?P<cells>.*)")
+_ROW = re.compile(
+    r"(?P<stamp>.{0,200}?)[\s,|]{0,100}\bGPU(?P<part>[-_]C?I)? (?P<id>\d+)\s+(?P<cells>.*)"
+)
 
 
 def recognises(source: Source) -> bool:

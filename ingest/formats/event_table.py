@@ -49,12 +49,18 @@ def recognises(source: Source) -> bool:
 
 def read(reading: Reading) -> Frames:
     rows = []
+    hostlists, hosts = {""}, set[str]()
     for line, fields in _records(reading):
         try:
-            rows.append(parse_event(fields, reading.times))
-            reading.records += 1
+            rows.append(row := parse_event(fields, reading.times))
         except InputError as error:
             reading.skip(line, error)
+            continue
+        reading.records += 1
+        if row["hosts"] not in hostlists:
+            hostlists.add(row["hosts"])
+            hosts.update(expand_hosts(row["hosts"]))
+            reading.limit_expansion(len(hosts), line)
     reading.require_records("events")
     return frames(rows)
 

@@ -75,6 +75,7 @@ def read(reading: Reading) -> Frames:
             reading.records += 1
         except InputError as error:
             reading.skip(line, error)
+        reading.limit_expansion(len(rows), line)
     reading.require_records("machines")
     return {PLACE_FACTS: PLACE_FACTS.from_rows(rows).unique(maintain_order=True)}
 

@@ -29,7 +29,7 @@ _FRAGMENT = re.compile(
 _ARGUMENT_WIDTH = 48
 _STEP = re.compile(rf"(?:\[({STAMP})\] +)?iteration +{_N}/ *{_N} \|")
 # Some forks put an average after a value: `120.5/118.2`, `120.5 (avg 118.2)`.
-_FIELD = re.compile(r"\s*([^|:]{1,80}): *([^|\s/]+)[^|]{0,80}\|")
+_FIELD = re.compile(r"([^|:\s][^|:]{0,79}): *([^|\s/]+)[^|]{0,80}\|")
 _ELAPSED_UNITS = {"elapsed time per iteration (ms)": 1e3, "elapsed time per iteration (s)": 1}
 _BRIDGE_FIGURE = re.compile(r"GPU utilization: ([\d.]+) ?(?:MODEL_)?TFLOP/s/GPU")
 _TIMER = re.compile(

@@ -1,9 +1,7 @@
 """A Hugging Face `config.json`, for the jobs beside it whose logs do not give their model."""
 
-import json
-
 from flopledger.core.frames import Frames
-from flopledger.ingest.parsing.side_files import settings_frames
+from flopledger.ingest.parsing.side_files import model_config, settings_frames
 from flopledger.ingest.parsing.values import is_json_with, json_object
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
@@ -16,7 +14,7 @@ def recognises(source: Source) -> bool:
 
 def read(reading: Reading) -> Frames:
     config = json_object(reading.source.read_text())
-    return settings_frames(reading, {"model_config": json.dumps(config, sort_keys=True)})
+    return settings_frames(reading, {"model_config": model_config(config, is_named=True)})
 
 
 FORMAT = Format("model_config", recognises, read, is_side_file=True)

@@ -46,7 +46,7 @@ _TAG = re.compile(
     r"^(?:\d{4}-\S+Z )?(?:\[[\w,]+\]<std(?:out|err)>:| *\d+: |[A-Za-z][\w.-]*: (?=[ #]))?"
 )
 _DEBUG = re.compile(
-    r"(?:\[\d{4}-[\d :.-]+\] )?\S+:\d+:\d+ \[\d+\] (?:[\d.]+ )?(?:\S+:\d+ )?NCCL [A-Z]+\b.*"
+    r"(?:\[\d{4}-[\d :.-]+\] )?\S{1,300}:\d+:\d+ \[\d+\] (?:[\d.]+ )?(?:\S+:\d+ )?NCCL [A-Z]+\b.*"
 )
 _ROW_START = re.compile(r" *(\d{1,13}) +(\d{1,13}) +([a-z]\w*)(?: |$)")
 _NUMBER = r"(?:\d+(?:\.\d*)?(?:e[-+]?\d+)?|inf|-?nan)"
@@ -121,7 +121,7 @@ class _Table:
         return not self.runs or self.runs[-1].has_header or bool(self.runs[-1].errors)
 
     def _without_debug(self, text: str) -> str:
-        if not (debug := _DEBUG.search(text)):
+        if "NCCL " not in text or not (debug := _DEBUG.search(text)):
             return text
         # The host's name follows the row's last figure with no space between.
         word = debug[0].partition(":")[0]

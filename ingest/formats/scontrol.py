@@ -31,6 +31,7 @@ def read(reading: Reading) -> Frames:
                 reading.records += 1
         except InputError as error:
             reading.skip(entry.line, error)
+        reading.limit_expansion(max(len(found.nodes), len(found.places)), entry.line)
     return slurm_nodes.with_jobs(jobs, found.nodes, found.places, reading)
 
 

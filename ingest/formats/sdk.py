@@ -12,6 +12,7 @@ from flopledger.core.errors import InputError
 from flopledger.core.facts import RECORDER_ENTRIES, RECORDER_GROUPS
 from flopledger.core.frames import INT, TIME, Frames
 from flopledger.core.models import MEGATRON_MODEL_ARGUMENTS, is_set
+from flopledger.core.redaction import without_secrets
 from flopledger.core.sdk import (
     LOSS,
     PHASES,
@@ -123,7 +124,7 @@ def _status(record: Mapping[str, Any]) -> Fact:
     }
     if stall := record.get("stall"):
         row["stalled"] = _time_us(stall["since_us"], "the stall's start")
-        row["stack"] = "\n".join(map(str, stall["stack"]))
+        row["stack"] = without_secrets("\n".join(map(str, stall["stack"])))
         if stall.get("timeout_s"):
             row["timeout_s"] = amount(stall["timeout_s"], "timeout_s")
         if stall.get("collectives"):

@@ -1,6 +1,5 @@
 """A TensorBoard event file. Its tags tell which trainer wrote it."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -13,6 +12,7 @@ from flopledger.core.frames import Frames
 from flopledger.ingest.formats import megatron
 from flopledger.ingest.parsing.event_records import Point, is_header, points
 from flopledger.ingest.parsing.logs import fact, figure, setting
+from flopledger.ingest.parsing.side_files import model_config
 from flopledger.ingest.parsing.times import checked_us
 from flopledger.ingest.parsing.values import amount, count, json_object
 from flopledger.ingest.reading import Fact, Format, Reading
@@ -170,17 +170,8 @@ def _settings(name: str, text: str) -> Iterator[Fact]:
         yield setting(name, text)
     elif name == "model_config":
         with suppress(InputError, RecursionError):
-            config = json.dumps(_shape_only(json_object(text)), sort_keys=True)
+            config = model_config(json_object(text))
             yield fact(Kind.SETTING, "model_config", value=config)
-
-
-def _shape_only(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the paths and addresses that a config can hold, which name people."""
-    return {
-        key: _shape_only(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not key.endswith("path") and (isinstance(value, dict) or "/" not in str(value))
-    }
 
 
 FORMAT = Format("tensorboard", recognises, read)

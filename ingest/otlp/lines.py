@@ -47,6 +47,7 @@ def _add_xids(
 ) -> None:
     rows: list[Fact] = []
     for text, _, time_us, observed_us in records:
+        times.read_us = observed_us
         try:
             rows += kernel_log.xid_rows(
                 text, host=feed.host or None, time_us=time_us, times=times, read_us=observed_us
@@ -75,7 +76,8 @@ def _add_trainer_lines(
             tally.reject("no_position", f"{feed.path}: set include_file_record_number")
             continue
         crc = zlib.crc32(record.text.rstrip("\r\n").encode())
-        where = {"line": line, "observed": record.observed_us or record.time_us or received_us}
+        times.read_us = record.observed_us or record.time_us or received_us
+        where = {"line": line, "observed": times.read_us}
         if "NCCL" in record.text:
             of_nccl.append(NcclLine(line, crc, plain_line(record.text), where["observed"]))
         # A progress bar's updates are one record to a collector, and many lines in a file.

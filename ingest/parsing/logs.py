@@ -12,10 +12,12 @@ import polars as pl
 from flopledger.core.errors import InputError
 from flopledger.core.facts import LOG_FACTS, Kind
 from flopledger.core.frames import Frames
+from flopledger.core.redaction import without_secrets
 from flopledger.ingest.reading import Fact, Format, LineParser, Reading
 from flopledger.ingest.source import Source
 
 _BLOCK_LINES = 1000
+_SHORTEST_SECRET_CHARS = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +76,11 @@ def fact(kind: Kind, name: str = "", **columns: Any) -> Fact:
 
 
 def setting(name: str, value: object) -> Fact:
-    return fact(Kind.SETTING, name, value=str(value)[:500])
+    return fact(Kind.SETTING, name, value=_without_secrets(str(value)[:2000])[:500])
+
+
+def _without_secrets(value: str) -> str:
+    return without_secrets(value) if len(value) > _SHORTEST_SECRET_CHARS else value
 
 
 def figure(printed: object, scale: float = 1) -> float | None:

@@ -11,6 +11,12 @@ from flopledger.ingest.source import Source
 
 DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 30
+_MAX_NAME_CHARS = 500
+_SAMPLED_CHARS = 2**14
+# Three digits after one comma could be decimals or a group of thousands.
+_EITHER_COMMA = re.compile(r"([$€£¥] ?)?([1-9]\d{0,2}),(\d{3})( ?[^\d,.]{1,4})?")
+_DECIMAL_COMMA = re.compile(r'(?m)(?:^|[\t|"])(?:0,\d+|\d+,\d{4,}|\d+,\d\d)(?:$|[\t|"])')
+_PROMPT_OR_FENCE = re.compile(r"```|.{0,200}[$#]")
 _QUOTED = re.compile(r'"[^"]*"')
 
 
@@ -26,7 +32,7 @@ class Layout:
 
 def column_name(cell: str) -> str:
     """`Power.Draw [W]` becomes `power_draw`."""
-    without_unit = re.sub(r"\s*[\[(].*[\])]\s*$", "", cell)
+    without_unit = re.sub(r"\s*[\[(].*[\])]\s*$", "", cell[:_MAX_NAME_CHARS])
     return re.sub(r"[^a-z0-9]+", "_", without_unit.lower()).strip("_")
 
 
@@ -54,18 +60,38 @@ def rows(reading: Reading, layout: Layout) -> Iterator[tuple[int, list[str]]]:
     width = len(layout.names)
     needed = max((i + 1 for i, name in enumerate(layout.names) if name), default=0)
     previous_line = layout.header_line
+    mark = reading.decimal_mark or _decimal_mark(reading.source, layout)
     try:
         for raw in reader:
             line, previous_line = previous_line + 1, layout.header_line + reader.line_num
             cells = [cell.strip() for cell in raw]
             if not any(cells) or cells[0].startswith("#") or _repeats_header(cells, layout):
                 continue
+            if len(cells) == 1 < needed and _PROMPT_OR_FENCE.fullmatch(cells[0]):
+                continue
+            if mark:
+                cells = [_unambiguous(cell, mark) if "," in cell else cell for cell in cells]
             if len(cells) < needed or any(cells[width:]):
                 reading.skip(line, f"{len(cells)} fields where the header has {needed}")
             else:
                 yield line, cells[:width] + [""] * (width - len(cells))
     except csv.Error as error:
         raise InputError(f"an unclosed quote or bad CSV: {error}", previous_line + 1) from None
+
+
+def _decimal_mark(source: Source, layout: Layout) -> str | None:
+    """Spreadsheets part cells with semicolons where the comma is taken."""
+    rows_above = source.head_text[:_SAMPLED_CHARS]
+    if layout.delimiter == ",":
+        rows_above = "\n".join(_QUOTED.findall(rows_above))
+    return "comma" if layout.delimiter == ";" or _DECIMAL_COMMA.search(rows_above) else None
+
+
+def _unambiguous(cell: str, mark: str) -> str:
+    if not (match := _EITHER_COMMA.fullmatch(cell)):
+        return cell
+    sign, whole, rest, unit = match.groups("")
+    return f"{sign}{whole}{'.' * (mark == 'comma')}{rest}{unit}"
 
 
 def _repeats_header(cells: list[str], layout: Layout) -> bool:

@@ -9,6 +9,9 @@ from flopledger.core.errors import InputError
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 LATEST_US = 4_102_444_800_000_000  # the year 2100
+# Lines of several writers can be this far out of order.
+_DISORDER_US = 120_000_000
+_NEARBY_US = 1_800_000_000
 _NUMBER = re.compile(r"\d+(\.\d*)?([eE]\+?\d{1,2})?")
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)[Tt _-]+(\d\d?):(\d\d.*)")
 _YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}),? +(\d.*)")
@@ -33,27 +36,51 @@ def checked_us(time_us: int) -> int:
 class TimeReader:
     """Reads local times in the zone of `--tz`, or else as UTC, and remembers having assumed so."""
 
-    def __init__(self, zone_name: str | None = None) -> None:
+    def __init__(self, zone_name: str | None = None, date_order: str | None = None) -> None:
         try:
             self._zone = ZoneInfo(zone_name) if zone_name else None
         except (ZoneInfoNotFoundError, ValueError, OSError):
             raise InputError(f"{zone_name!r} is not a time zone such as Europe/Zurich") from None
+        self.date_order = date_order
         self.zone_assumed = False
+        self.is_in_order = True
+        """Each time follows the one before, which says which pass of a repeated hour it is in."""
+        self.read_us: int | None = None
+        """When a collector read the line, which says so more surely."""
+        self.met_repeated_hour = False
+        self._last_us = 0
 
     def epoch_us(self, text: str) -> int:
         text = text.strip()
         if _NUMBER.fullmatch(text):
             return checked_us(_from_epoch(float(text[:40])))
         try:
-            moment = _parse(text)
+            moment = _parse(text, self.date_order)
         except ValueError:
             raise InputError(
                 f"{text[:60]!r} is not a time; write RFC 3339 or epoch seconds"
             ) from None
-        if moment.tzinfo is None:
-            self.zone_assumed |= self._zone is None
-            moment = moment.replace(tzinfo=self._zone or UTC)
-        return checked_us((moment - _EPOCH) // _MICROSECOND)
+        if moment.tzinfo is not None:
+            return checked_us((moment - _EPOCH) // _MICROSECOND)
+        self.zone_assumed |= self._zone is None
+        time_us = checked_us((moment.replace(tzinfo=self._zone or UTC) - _EPOCH) // _MICROSECOND)
+        if self.is_in_order and (shift_us := self.repeats_after_us(time_us)):
+            self.met_repeated_hour = True
+            time_us += shift_us * self._is_second_pass(time_us, time_us + shift_us)
+        self._last_us = time_us
+        return time_us
+
+    def repeats_after_us(self, time_us: int) -> int:
+        """How much later clocks show the same time again, as daylight saving ends. Mostly 0."""
+        if not self._zone:
+            return 0
+        local = (_EPOCH + time_us * _MICROSECOND).astimezone(self._zone)
+        return max((local.replace(fold=1) - _EPOCH) // _MICROSECOND - time_us, 0)
+
+    def _is_second_pass(self, first_us: int, second_us: int) -> bool:
+        if self.read_us and self.read_us < second_us + _NEARBY_US:
+            return second_us < self.read_us + _DISORDER_US
+        return first_us + _DISORDER_US < self._last_us < second_us + _NEARBY_US
 
 
 def _from_epoch(number: float) -> int:
@@ -64,7 +91,7 @@ def _from_epoch(number: float) -> int:
     return round(min(number, 1e30) / 1e3)
 
 
-def _parse(text: str) -> datetime:
+def _parse(text: str, date_order: str | None) -> datetime:
     if match := _YEAR_FIRST.fullmatch(text):
         return _assemble(match[1], int(match[2]), match[3], f"{match[4]}:{match[5]}")
     if match := _DATE_COMMAND.fullmatch(text):
@@ -75,9 +102,13 @@ def _parse(text: str) -> datetime:
     if match := _DAY_FIRST.fullmatch(text):
         return _assemble(match[3], _MONTHS.index(match[2].lower()) + 1, match[1], match[4])
     if match := _YEAR_LAST.fullmatch(text):
-        if match[2] != ".":
-            raise InputError(f"the date in {text!r} could be day or month first; write year first")
-        return _assemble(match[4], int(match[3]), match[1], match[5])
+        if match[2] != "." and not date_order:
+            raise InputError(
+                f"the date in {text[:60]!r} could be day or month first; pass --date-order dmy "
+                "or mdy"
+            )
+        month, day = match.group(1, 3) if date_order == "mdy" else match.group(3, 1)
+        return _assemble(match[4], int(month), day, match[5])
     return datetime.fromisoformat(text)
 
 

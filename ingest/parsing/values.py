@@ -26,7 +26,10 @@ def real(value: object, name: str) -> float:
         if isinstance(value, str):
             value = value.strip()
             if _AMBIGUOUS_COMMA.fullmatch(value):
-                raise InputError(f"the comma in {name} {value!r} could mark thousands or decimals")
+                raise InputError(
+                    f"the comma in {name} {value!r} could mark thousands or decimals; for a "
+                    "table, pass --decimal-mark"
+                )
             if grouped := _GROUPED.fullmatch(value):
                 return float(value.replace(grouped[1], ""))
             return float(value.replace(",", "."))

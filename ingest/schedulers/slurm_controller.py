@@ -10,6 +10,7 @@ from flopledger.ingest.schedulers import slurm_values as values
 from flopledger.ingest.schedulers.slurm_jobs import Record
 
 OPENING = re.compile(r"(?i)\s*(JobId|NodeName|SwitchName|BlockName|PartitionName)=\S")
+_INDENTED_PAIR = re.compile(r"\s+[A-Z][\w:/]*=")
 _KEY = re.compile(r"(?:^|(?<=\s))([A-Za-z][\w:/]*)=")
 # A user's text can hold a `word=` of its own. These are what Slurm prints after it, or at its end.
 _FREE_TEXT = {
@@ -56,16 +57,17 @@ class Entry:
 
 def entries(lines: Iterable[tuple[int, str]]) -> Iterator[Entry]:
     """scontrol indents the later lines of a record, but pasting can lose that."""
-    entry = None
+    entry, is_after_gap = None, False
     for number, text in lines:
         if opening := OPENING.match(text):
             if entry:
                 yield entry
             entry = Entry(number, opening[1].lower())
-        elif entry and not text.strip():
+        elif entry and is_after_gap and text.strip() and not _INDENTED_PAIR.match(text):
             yield entry
             entry = None
-        if entry and not text.lstrip().startswith("#"):
+        is_after_gap = not text.strip()
+        if entry and not is_after_gap and not text.lstrip().startswith("#"):
             entry.lines.append(text)
     if entry:
         yield entry

@@ -26,6 +26,7 @@ SACCT_FIELDS = (
 # `gres` counts the whole job's GPUs where AllocTRES does not, and `cause` is why it ended.
 _FIELDS = (*SACCT_FIELDS, "gres", "gpu_indices", "cause")
 _TIMES = ("submit", "start", "end")
+_HALF_HOUR_US = 1800 * US_PER_S
 _GPUS = {"gpus": INT, "gpu_model": TEXT}
 STEP_OUT_OF_MEMORY = "a step ended OUT_OF_MEMORY"
 # What SLURM_TIME_FORMAT=relative prints within a year of now.
@@ -62,6 +63,7 @@ def parse(cells: pl.DataFrame, clock: TimeReader) -> Parsed:
     """`cells` has allocations only. Each distinct value is read once."""
     cells = _complete(cells)
     warnings: list[str] = []
+    clock.is_in_order = False
     stacked = times_us(pl.concat(_dated(cells, warnings).get_columns()), clock)
     times = {name: stacked.slice(at * len(cells), len(cells)) for at, name in enumerate(_TIMES)}
     tres = converted(cells["alloctres"], values.tres_gpus, _GPUS)
@@ -115,7 +117,7 @@ def parse(cells: pl.DataFrame, clock: TimeReader) -> Parsed:
             hostlists.replace_strict(bad_lists, default=None, return_dtype=TEXT),
         ),
     )
-    return Parsed(_settled(rows), hosts, warnings)
+    return Parsed(_settled(_past_repeated_hours(rows, clock)), hosts, warnings)
 
 
 def _cut(field: str) -> str:
@@ -138,6 +140,32 @@ def _dated(cells: pl.DataFrame, warnings: list[str]) -> pl.DataFrame:
             times = times.select(pl.when(~pl.col(n).str.contains(pattern)).then(n) for n in _TIMES)
             warnings.append(warning)
     return times
+
+
+def _past_repeated_hours(rows: pl.DataFrame, clock: TimeReader) -> pl.DataFrame:
+    """A local time in the hour that repeats was read as the first. Elapsed or the order of a job's
+    times can show that it is the second."""
+    if clock.zone_assumed:
+        return rows
+    halves = pl.concat([rows["start"], rows["end"]]).drop_nulls() // _HALF_HOUR_US
+    shifts_us = {half: clock.repeats_after_us(half * _HALF_HOUR_US) for half in halves.unique()}
+    if not (shifts_us := {half: shift_us for half, shift_us in shifts_us.items() if shift_us}):
+        return rows
+    start, end = pl.col("start"), pl.col("end")
+    later_start, later_end = (
+        time + (time // _HALF_HOUR_US).replace_strict(shifts_us, default=0, return_dtype=INT)
+        for time in (start, end)
+    )
+
+    def misfit_us(start: pl.Expr, end: pl.Expr) -> pl.Expr:
+        return pl.coalesce(end - start - pl.col("stated_s") * US_PER_S, (start - end).clip(0)).abs()
+
+    is_late_start = (start < pl.col("submit")) & (later_start >= pl.col("submit"))
+    is_late_start |= misfit_us(later_start, end) < misfit_us(start, end)
+    is_late_end = misfit_us(start, later_end) < misfit_us(start, end)
+    return rows.with_columns(
+        start=pl.when(is_late_start).then(later_start).otherwise(start)
+    ).with_columns(end=pl.when(is_late_end).then(later_end).otherwise(end))
 
 
 def _settled(rows: pl.DataFrame) -> pl.DataFrame:

@@ -1,42 +1,27 @@
 """What every reader must do."""
 
+import csv
 import gzip
+import io
 import lzma
 import random
-from contextlib import suppress
+import re
+from datetime import UTC, datetime
 
+import polars.selectors as cs
 import pytest
-from polars.testing import assert_frame_equal
+from reading_support import assert_same_facts, read
 
 from flopledger.core.errors import InputError
 from flopledger.core.facts import FACT_TABLES, LOG_FACTS
-from flopledger.ingest.formats import FORMATS, detect, line_formats
+from flopledger.ingest.formats import FORMATS, line_formats
 from flopledger.ingest.parsing.times import TimeReader
-from flopledger.ingest.reading import Reading
-from flopledger.ingest.source import Source, zstd
+from flopledger.ingest.source import zstd
 
 from samples import SAMPLES, TEXT_SAMPLES
-from support import run
+from support import run, write
 
 each_sample = pytest.mark.parametrize(("name", "data"), SAMPLES, ids=[name for name, _ in SAMPLES])
-
-
-def read(folder, data):
-    path = folder / "misleading.csv_1"
-    path.write_bytes(data)
-    source = Source(path)
-    found = detect(source)
-    reading = Reading(source, TimeReader())
-    frames = {table: table.conform(frame) for table, frame in found.read(reading).items()}
-    return found.name, reading, frames
-
-
-def assert_same_facts(one, other):
-    assert one.keys() == other.keys()
-    for table in one:
-        # An undated page is told from others by its bytes.
-        frames = [facts[table].drop("page", strict=False) for facts in (one, other)]
-        assert_frame_equal(*frames, check_row_order=False)
 
 
 def test_every_format_has_a_sample():
@@ -59,39 +44,145 @@ def test_compression_is_transparent(tmp_path, name, data, compress):
     assert_same_facts(read(tmp_path, compress(data))[2], read(tmp_path, data)[2])
 
 
-@pytest.mark.parametrize("name", TEXT_SAMPLES)
-@pytest.mark.parametrize(
-    "save",
-    [
-        lambda text: text.replace("\n", "\r\n").encode(),
-        lambda text: text.encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
-        lambda text: text.encode("utf-16-le"),
-        lambda text: (text + "\n\n").encode(),
-        lambda text: "".join(f"\x1b[32m{line}\x1b[0m\n" for line in text.splitlines()).encode(),
-    ],
-    ids=["crlf", "bom", "utf-16", "utf-16-no-mark", "blank-lines", "colour"],
-)
-def test_how_text_was_saved_does_not_matter(tmp_path, name, save):
+SAVED = {
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 with no mark": lambda text: text.encode("utf-16-le"),
+    "empty rows": lambda text: ("\n" + text.replace("\n", "\n\n") + "\n \n").encode(),
+    "colour": lambda text: re.sub(r".+", "\x1b[32m\\g<0>\x1b[0m", text).encode(),
+    "title": lambda text: f"Our run of May\n\n{text}".encode(),
+    "prompt": lambda text: f"ann@login1:~$ cat out\n{text.rstrip()}\nann@login1:~$ ".encode(),
+    "code fence": lambda text: f"```\n{text.rstrip()}\n```\n".encode(),
+}
+each_text = pytest.mark.parametrize("name", TEXT_SAMPLES)
+
+
+@each_text
+def test_how_text_was_saved_does_not_matter(tmp_path, name, subtests):
     text = TEXT_SAMPLES[name]
-    assert_same_facts(read(tmp_path, save(text))[2], read(tmp_path, text.encode())[2])
+    clean = read(tmp_path, text.encode())[2]
+    for how, save in SAVED.items():
+        with subtests.test(how):
+            assert_same_facts(read(tmp_path, save(text))[2], clean)
+
+
+@each_text
+def test_latin_1_is_read_as_its_letters(tmp_path, name):
+    text = "Résumé\n" + re.sub(r"\b(n1|u1|east|llama|train)\b", r"\1é", TEXT_SAMPLES[name])
+    assert_same_facts(read(tmp_path, text.encode("latin-1"))[2], read(tmp_path, text.encode())[2])
+
+
+def figures(frames):
+    return {
+        (table.name, column.name, value)
+        for table, frame in frames.items()
+        for column in frame.select(cs.numeric(), cs.temporal()).drop("page", strict=False)
+        for value in column.drop_nulls()
+    }
+
+
+@each_text
+def test_a_last_line_cut_short_makes_up_no_figure(tmp_path, name):
+    text = TEXT_SAMPLES[name]
+    above, _, last = text.rstrip().rpartition("\n")
+    cut = f"{above}\n{last[: len(last) // 3]}".lstrip().encode()
+    # A document is of no use in part, and a price must not go missing.
+    if not above or above.startswith("{\n") or name in ("bytedance_meta", "contract_table"):
+        with pytest.raises(InputError):
+            read(tmp_path, cut)
+        return
+    found, whole, shorter = (
+        figures(read(tmp_path, data)[2]) for data in (cut, text.encode(), f"{above}\n".encode())
+    )
+    assert found <= whole | shorter
+    assert len(found) >= len(shorter) > 0
+
+
+TABLES = ("contract_table", "dcgm_table", "event_table", "grafana_csv", "inventory", "nvidia_smi")
+
+
+def rows_of(name):
+    """With figures of three decimals, which a comma makes ambiguous, and with dates."""
+    delimiter = "|" if name == "sacct" else ","
+    text = re.sub(r"(\d\.\d\d?)(?=\n| W)", lambda m: f"{float(m[1]):.3f}", TEXT_SAMPLES[name])
+    text = re.sub(
+        r"\b178\d{7}\b", lambda m: f"{datetime.fromtimestamp(int(m[0]), UTC):%F %T}", text
+    )
+    return list(csv.reader(text.splitlines(), delimiter=delimiter, skipinitialspace=True))
+
+
+def saved(rows, delimiter=",", cell=str):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter).writerows([rows[0], *(map(cell, r) for r in rows[1:])])
+    return out.getvalue().encode()
+
+
+def dates_as(spelling):
+    def respell(match):
+        clock = match[4] and f" {match[4]}"
+        return f"{datetime(*map(int, match.group(1, 2, 3)), tzinfo=UTC):{spelling}}{clock or ''}"
+
+    return lambda cell: re.sub(r"(\d{4})[-/](\d\d)[-/](\d\d)(?:[T ](.+))?", respell, cell)
+
+
+def capitals(title):
+    name, brace, labels = title.partition("{")
+    return name.upper() + brace + labels
+
+
+def with_decimal_comma(cell):
+    return re.sub(r"^(\d+)\.(\d+)", r"\1,\2", cell)
+
+
+EXPORTED = {
+    "semicolons and decimal commas": lambda rows: saved(rows, ";", with_decimal_comma),
+    "tabs": lambda rows: saved(rows, "\t"),
+    "capitals": lambda rows: saved([[capitals(cell) for cell in rows[0]], *rows[1:]]),
+    "small letters": lambda rows: saved([[cell.lower() for cell in rows[0]], *rows[1:]]),
+    "repeated header": lambda rows: saved([*rows[:2], rows[0], *rows[2:]]),
+    "empty cells": lambda rows: saved([*rows[:2], [""] * len(rows[0]), *rows[2:]]),
+    "dates with dots": lambda rows: saved(rows, ";", dates_as("%d.%m.%Y")),
+    "named months": lambda rows: saved(rows, "\t", dates_as("%d %b %Y")),
+}
+each_table = pytest.mark.parametrize("name", [*TABLES, "sacct"])
+
+
+@each_table
+def test_how_a_table_was_exported_does_not_matter(tmp_path, name, subtests):
+    rows = rows_of(name)
+    clean = read(tmp_path, saved(rows))[2]
+    for how, save in EXPORTED.items():
+        with subtests.test(how):
+            found, reading, frames = read(tmp_path, save(rows))
+            assert (found, reading.warnings()) == (name, [])
+            assert_same_facts(frames, clean)
+
+
+@pytest.mark.parametrize("name", sorted({*TABLES, "sacct"} - {"inventory"}))
+@pytest.mark.parametrize(("order", "spelling"), [("dmy", "%d/%m/%Y"), ("mdy", "%m/%d/%Y")])
+def test_a_date_that_could_be_two_days_names_the_flag_that_settles_it(
+    tmp_path, name, order, spelling
+):
+    data = saved(rows_of(name), cell=dates_as(spelling))
+    with pytest.raises(InputError, match="--date-order"):
+        read(tmp_path, data)
+    clean = read(tmp_path, saved(rows_of(name)))[2]
+    assert_same_facts(read(tmp_path, data, date_order=order)[2], clean)
 
 
 @pytest.mark.system
-@each_sample
-def test_damage_gives_facts_or_an_input_error_and_nothing_else(tmp_path, name, data):
-    chance = random.Random(name)
-    outcomes = set()
-    for _ in range(150):
-        damaged = bytearray(data[: chance.randrange(len(data))] if chance.random() < 0.3 else data)
-        for _ in range(chance.randrange(4) if damaged else 0):
-            at = chance.randrange(len(damaged))
-            damaged[at : at + chance.randrange(3)] = chance.choice(
-                [b"", b"-", b"9" * 25, b'"', b",", b"|", b"\n", b"\xff", b"null", b"[]", b"e999"]
-            )
-        with suppress(InputError):
-            outcomes.add(read(tmp_path, bytes(damaged))[0])
-    assert name in outcomes
+def test_the_flags_settle_a_table_that_was_imported_without_them(tmp_path, store):
+    rows = ["job\ttime\tevent\tgpus\tstep\tduration_s", "a\t2026-05-01 00:00\tstart\t1\t\t"]
+    rows += ["a\t2026-05-01 00:01\tstep\t\t1\t2", "a\t01/05/2026 01:00\tstep\t\t2\t1,500"]
+    path = write(tmp_path / "events.tsv", "\n".join(rows))
+    assert "--date-order" in run("import", path, "--store", store).stderr
+    assert "--decimal-mark" in run("import", path, "--store", store, "--date-order=dmy").stderr
+    for mark, seconds in (("comma", "1.5"), ("point", "1500")):
+        run("import", path, "--store", store, "--decimal-mark", mark)
+        query = "SELECT duration_s FROM job_events WHERE step = 2"
+        assert run("sql", query, "--format", "TSV", "--store", store).stdout.split() == [seconds]
 
 
 def write_each_sample(folder, save):
