@@ -1,11 +1,16 @@
 """Requests as a node's collector encodes them, made quickly enough for thousands of nodes."""
 
 import csv
+import time
 import uuid
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib import resources
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import orjson
 from isal import igzip
 from numpy.typing import NDArray
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
@@ -14,6 +19,8 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 
 GPUS_A_NODE = 8
+RECORDS_A_FILE = 40
+"""In one request."""
 _COUNTERS = resources.files("flopledger.ingest.collector").joinpath("dcgm-counters.csv")
 # By name, whether it is a counter. The count of Xids has no series until there is one.
 FIELDS = {
@@ -75,7 +82,7 @@ class Node:
         return bytes(body)
 
 
-def tailed(host: str, files: Mapping[str, Sequence[str]], observed_ns: int) -> bytes:
+def _tailed(host: str, files: Mapping[str, Sequence[str]], observed_ns: int) -> bytes:
     """Lines of the Inspector's files, by path, with the attributes that node.yaml gives them."""
     request = ExportLogsServiceRequest()
     sent = request.resource_logs.add()
@@ -89,3 +96,59 @@ def tailed(host: str, files: Mapping[str, Sequence[str]], observed_ns: int) -> b
             record.body.string_value = line
             records.append(record)
     return request.SerializeToString()
+
+
+def _inspector_line(nodes: int, node: int, gpu: int, seq: int, duration_us: int) -> str:
+    """Tensor parallelism within the node and data parallelism across them, in turn."""
+    is_tensor = seq % 2 == 0
+    header = {
+        "id": f"0x{(node + 100 if is_tensor else gpu) * 0x9E3779B97F4A7C15 % 2**56:014x}",
+        "rank": gpu if is_tensor else node,
+        "n_ranks": GPUS_A_NODE if is_tensor else nodes,
+        "nnodes": 1 if is_tensor else nodes,
+    }
+    metadata = {
+        "inspector_output_format_version": "v4.0",
+        "git_rev": "",
+        "rec_mechanism": "nccl_profiler_interface",
+        "dump_timestamp_us": 1_790_000_000_000_000 + seq * 50_000 + duration_us,
+        "hostname": f"gpu-node-{node:05}",
+        "pid": 4000 + gpu,
+    }
+    size_bytes = 2**26 if is_tensor else 2**28
+    operation = {
+        "coll": "AllReduce" if is_tensor else "ReduceScatter",
+        "coll_sn": seq // 2,
+        "coll_msg_size_bytes": size_bytes,
+        "coll_exec_time_us": duration_us,
+        "coll_timing_source": "kernel_gpu",
+        "coll_algobw_gbs": round(size_bytes / duration_us / 1e3, 6),
+        "coll_busbw_gbs": round(size_bytes / duration_us / 1e3 * 1.75, 6),
+    }
+    return orjson.dumps({"header": header, "metadata": metadata, "coll_perf": operation}).decode()
+
+
+class Traces(NamedTuple):
+    bodies: list[bytes]
+    records: int
+    total_us: int
+
+
+def traces(nodes: int, requests: int, turn: int, folder: Path | None = None) -> Traces:
+    """So many requests from each node, after those of earlier turns. `folder` gets the files."""
+    random, bodies, total_us = np.random.default_rng(turn), [], 0
+    for request in range(turn * requests, (turn + 1) * requests):
+        seqs = range(request * RECORDS_A_FILE, (request + 1) * RECORDS_A_FILE)
+        for node in range(nodes):
+            host, files = f"gpu-node-{node:05}", {}
+            for gpu in range(GPUS_A_NODE):
+                durations_us = random.integers(2000, 9000, RECORDS_A_FILE).tolist()
+                total_us += sum(durations_us)
+                name = f"{host}-pid{4000 + gpu}.log"
+                lines = list(map(partial(_inspector_line, nodes, node, gpu), seqs, durations_us))
+                files[f"/var/log/flopledger/4242/{name}"] = lines
+                if folder:
+                    with (folder / name).open("a") as file:
+                        file.write("\n".join(lines) + "\n")
+            bodies.append(packed(_tailed(host, files, time.time_ns())))
+    return Traces(bodies, len(bodies) * GPUS_A_NODE * RECORDS_A_FILE, total_us)

@@ -12,11 +12,9 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 import numpy as np
-import orjson
 import polars as pl
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 
@@ -24,13 +22,13 @@ from flopledger.core.gpu_fields import meaning
 
 import receivers
 from harness import Cost, Runs, alternate, check, parser, row
-from otlp_bodies import FIELDS, GPUS_A_NODE, Node, packed, tailed
+from otlp_bodies import FIELDS, GPUS_A_NODE, Node, packed, traces
 
 NODES, SCRAPES, SCRAPE_S = 2048, 4, 10
 POINTS_A_SCRAPE = len(FIELDS) * GPUS_A_NODE
 # The collector's defaults: batches of about 8,192 points, from ten consumers for each gateway.
 BATCH_POINTS, GATEWAY_CONNECTIONS = 8192, 40
-TRACED_NODES, TRACE_REQUESTS, RECORDS_A_FILE = 512, 2, 40
+TRACED_NODES, TRACE_REQUESTS = 256, 4
 # The plain loop is slow, and its rate does not depend on how much it is given.
 DECODED_SHARE = 1 / 16
 # The level and the noise of the fields that move, and their decimals. The rest stand at zero.
@@ -182,71 +180,23 @@ def dcgm(folder: Path, nodes: int, scrapes: int, repeats: int) -> None:
         check(math.isclose(power_w, fleet.power_w), "the stored power is not what was sent")
 
 
-def inspector_line(node: int, gpu: int, seq: int, duration_us: int) -> str:
-    """Tensor parallelism within the node and data parallelism across them, in turn."""
-    is_tensor = seq % 2 == 0
-    header = {
-        "id": f"0x{(node + 100 if is_tensor else gpu) * 0x9E3779B97F4A7C15 % 2**56:014x}",
-        "rank": gpu if is_tensor else node,
-        "n_ranks": GPUS_A_NODE if is_tensor else TRACED_NODES,
-        "nnodes": 1 if is_tensor else TRACED_NODES,
-    }
-    metadata = {
-        "inspector_output_format_version": "v4.0",
-        "git_rev": "",
-        "rec_mechanism": "nccl_profiler_interface",
-        "dump_timestamp_us": 1_790_000_000_000_000 + seq * 50_000 + duration_us,
-        "hostname": f"gpu-node-{node:05}",
-        "pid": 4000 + gpu,
-    }
-    size_bytes = 2**26 if is_tensor else 2**28
-    operation = {
-        "coll": "AllReduce" if is_tensor else "ReduceScatter",
-        "coll_sn": seq // 2,
-        "coll_msg_size_bytes": size_bytes,
-        "coll_exec_time_us": duration_us,
-        "coll_timing_source": "kernel_gpu",
-        "coll_algobw_gbs": round(size_bytes / duration_us / 1e3, 6),
-        "coll_busbw_gbs": round(size_bytes / duration_us / 1e3 * 1.75, 6),
-    }
-    return orjson.dumps({"header": header, "metadata": metadata, "coll_perf": operation}).decode()
-
-
-def traces(folder: Path, requests: int, first_seq: int) -> tuple[list[bytes], int]:
-    """Writes a file for each process. Gives the same lines as bodies, and the sum of durations."""
-    random, bodies, total_us = np.random.default_rng(first_seq), [], 0
-    for request in range(requests):
-        seqs = first_seq + request * RECORDS_A_FILE + np.arange(RECORDS_A_FILE)
-        for node in range(TRACED_NODES):
-            host, files = f"gpu-node-{node:05}", {}
-            for gpu in range(GPUS_A_NODE):
-                durations_us = random.integers(2000, 9000, RECORDS_A_FILE).tolist()
-                total_us += sum(durations_us)
-                path = folder / f"{host}-pid{4000 + gpu}.log"
-                lines = list(map(partial(inspector_line, node, gpu), seqs.tolist(), durations_us))
-                with path.open("a" if request else "w") as file:
-                    file.write("\n".join(lines) + "\n")
-                files[str(path)] = lines
-            bodies.append(packed(tailed(host, files, time.time_ns())))
-    return bodies, total_us
-
-
 def inspector(folder: Path, requests: int, repeats: int) -> None:
     files = folder / "traces"
     files.mkdir()
-    records = TRACED_NODES * GPUS_A_NODE * RECORDS_A_FILE * requests
-    made = [traces(files, requests, n * requests * RECORDS_A_FILE) for n in range(repeats)]
-    turns = (bodies for bodies, _ in made)
+    made = [traces(TRACED_NODES, requests, n, None if n else files) for n in range(repeats)]
+    records, turns, paths = made[0].records, (one.bodies for one in made), sorted(files.iterdir())
+    # Polars is told the schema, since inferring it from each short file would be most of its time.
+    schema = pl.read_ndjson(paths[0]).schema
 
     def read() -> None:
-        check(len(pl.read_ndjson(sorted(files.iterdir()))) == records, "Polars lost records")
+        check(len(pl.read_ndjson(paths, schema=schema)) == records, "Polars lost records")
 
     with receivers.ours(folder / "inspector") as server:
         ours, polars = alternate(
-            repeats, lambda: server.send("logs", next(turns), TRACED_NODES), lambda: timed(read)
+            repeats, lambda: server.send("logs", next(turns), 2 * TRACED_NODES), lambda: timed(read)
         )
         stored = server.sql("SELECT count(), sum(duration_us) FROM collectives FINAL")
-    expected = [records * repeats, sum(total_us for _, total_us in made)]
+    expected = [records * repeats, sum(one.total_us for one in made)]
     check(list(map(int, stored)) == expected, f"the store has {stored}, not {expected}")
     ratio = polars.wall_s / ours.wall_s
     row(

@@ -1,5 +1,6 @@
 """Start the service's parts, wait for a signal, and stop them in reverse."""
 
+import gc
 import logging
 import resource
 import signal
@@ -70,7 +71,10 @@ def _make_room_for_senders() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # A request takes the interpreter several times, and by default waits 5 ms each time that an
     # analysis has it.
-    sys.setswitchinterval(0.0005)
+    sys.setswitchinterval(0.001)
+    # A group of requests makes many short-lived objects, and few cycles.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def _start(

@@ -1,6 +1,8 @@
 """The Inspector's lines from many files and requests, through one call of its parser."""
 
 import logging
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +12,15 @@ from flopledger.core.errors import InputError
 from flopledger.core.facts import COLLECTIVES
 from flopledger.core.frames import ID
 from flopledger.ingest.formats import inspector
+from flopledger.ingest.otlp import wire
 from flopledger.ingest.otlp.batch import Batch, Tally
 from flopledger.ingest.otlp.feeds import INSPECTOR, Feed
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.parsing.values import amount
 
 _log = logging.getLogger(__name__)
+# Small enough for the parser's objects to stay in the processor's cache.
+_CHUNK_BYTES = 2**21
 _WRITER = pl.col("piece", "host", "pid")
 
 
@@ -24,53 +29,55 @@ class Piece(NamedTuple):
 
     tally: Tally
     feed: Feed
-    texts: list[str]
+    block: bytes
+    records: int
 
 
 def add_collectives(batch: Batch, pieces: list[Piece]) -> None:
     sound = []
     for piece in pieces:
         try:
-            TimeReader(piece.feed.zone)
-            _sampling(piece.feed)
+            _sampling(piece.feed.zone, piece.feed.sampling_s)
             sound.append(piece)
         except InputError as error:
-            piece.tally.reject("bad_attribute", f"{piece.feed.path}: {error}", len(piece.texts))
-    if sound:
-        _add(batch, sound)
+            piece.tally.reject("bad_attribute", f"{piece.feed.path}: {error}", piece.records)
+    chunks = wire.chunks([len(piece.block) for piece in sound], _CHUNK_BYTES)
+    if frames := [frame for own in chunks for frame in _read(sound, own)]:
+        _add(batch, sound, pl.concat(frames))
 
 
-def _sampling(feed: Feed) -> dict[str, float]:
-    window_s, period_s = (
-        amount(s, "a sampling length", 1e6) for s in feed.sampling_s or ("0", "0")
-    )
+@lru_cache(64)
+def _sampling(zone: str | None, sampling_s: tuple[str, str] | None) -> Mapping[str, float]:
+    TimeReader(zone)  # refuses a zone that does not exist
+    window_s, period_s = (amount(s, "a sampling length", 1e6) for s in sampling_s or ("0", "0"))
     return {"sample_window_s": window_s, "sample_period_s": period_s}
 
 
-def _add(batch: Batch, pieces: list[Piece]) -> None:
-    blocks = ["\n".join([text.rstrip("\n") for text in one.texts]).encode() for one in pieces]
+def _read(pieces: list[Piece], own: range) -> list[pl.DataFrame]:
     try:
-        collectives, readings = inspector.read_pieces(blocks)
+        collectives, readings = inspector.read_pieces([pieces[at].block for at in own])
     except Exception as error:
         # A fault in the parser on one file must not cost the other files their lines.
-        if len(pieces) > 1:
-            _add(batch, pieces[: len(pieces) // 2])
-            _add(batch, pieces[len(pieces) // 2 :])
-            return
-        ((tally, feed, texts),) = pieces
+        if len(own) > 1:
+            return [*_read(pieces, own[: len(own) // 2]), *_read(pieces, own[len(own) // 2 :])]
+        tally, feed, _, records = pieces[own[0]]
         _log.exception("the lines of %r could not be read", feed.path)
-        tally.reject("unreadable", f"{feed.path}: {error!r}", len(texts))
-        return
+        tally.reject("unreadable", f"{feed.path}: {error!r}", records)
+        return []
     for at, reading in readings.items():
-        tally, feed, texts = pieces[at]
+        tally, feed, _, records = pieces[own[at]]
         if reading.skipped:
             example = f"{feed.path}: {reading.warnings()[0]}"
-            tally.reject("bad_inspector_record", example, min(reading.skipped, len(texts)))
+            tally.reject("bad_inspector_record", example, min(reading.skipped, records))
         else:
             for warning in reading.warnings():
                 tally.note("inspector_loss", f"{feed.path}: {warning}")
     if collectives.is_empty():
-        return
+        return []
+    return [collectives.with_columns(collectives["piece"] + own.start)]
+
+
+def _add(batch: Batch, pieces: list[Piece], collectives: pl.DataFrame) -> None:
     # With no path to tell them apart, each process is still a stream of its own.
     is_first = pl.any_horizontal(_WRITER.ne_missing(_WRITER.shift()))
     runs = collectives.select(_WRITER).with_row_index("start").filter(is_first)
@@ -78,8 +85,9 @@ def _add(batch: Batch, pieces: list[Piece]) -> None:
     for _, at, host, pid in runs.iter_rows():
         feed = pieces[at].feed
         path = feed.path or f"{host}-pid{pid}.log"
+        sampling = _sampling(feed.zone, feed.sampling_s)
         streams.append(
-            batch.stream(INSPECTOR, feed.host or host, path, feed.job, writer="", **_sampling(feed))
+            batch.stream(INSPECTOR, feed.host or host, path, feed.job, writer="", **sampling)
         )
     lengths = np.diff(runs["start"].to_numpy().astype(np.int64), append=len(collectives))
     stream = pl.Series("stream", np.repeat(np.array(streams, np.uint64), lengths), ID)

@@ -108,12 +108,13 @@ class Committer:
         devices = {}
         if GPU_DEVICES in frames:
             # Every scrape describes its GPUs again.
-            described = frames[GPU_DEVICES].unique(keep="last", maintain_order=True)
-            rows = described.rows()
-            devices = {row[:2]: row for row in rows}
-            frames[GPU_DEVICES] = described.filter(
-                pl.Series([self._written_devices.get(row[:2]) != devices[row[:2]] for row in rows])
-            )
+            rows = frames[GPU_DEVICES].rows()
+            latest = {row[:2]: row for row in rows}
+            devices = {
+                key: row for key, row in latest.items() if self._written_devices.get(key) != row
+            }
+            is_new = pl.Series([row[:2] in devices for row in rows], dtype=pl.Boolean)
+            frames[GPU_DEVICES] = frames[GPU_DEVICES].filter(is_new)
         now_us = time.time_ns() // 1000
         new_streams = [{"imported": now_us} | row for row in streams.values()]
         self._store.write_facts(frames, STREAMS.from_rows(new_streams), heard)

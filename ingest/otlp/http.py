@@ -10,7 +10,7 @@ import orjson
 from google.protobuf import json_format
 from google.protobuf.message import Message
 from google.rpc.status_pb2 import Status
-from isal import isal_zlib
+from isal import igzip_lib
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -128,8 +128,10 @@ async def _body(request: Request, hold: Callable[[int], None]) -> bytes:
 async def _unpacked(body: bytes, encoding: str, hold: Callable[[int], None]) -> bytes:
     if encoding not in ("gzip", "deflate", "zlib", "zstd"):
         raise RefusalError(415, "bad_encoding", f"{encoding[:40]!r} is not gzip, deflate or zstd")
-    # These bodies are seldom packed to less than a twentieth.
-    plain = _decompress(body, encoding, _SMALL_BYTES) if len(body) < _SMALL_BYTES / 20 else None
+    plain = None
+    # gzip ends with its plain size. That is only a hint, but it lets one call do all the work.
+    if (size_bytes := int.from_bytes(body[-4:], "little")) <= _SMALL_BYTES and encoding == "gzip":
+        plain = _decompress(body, encoding, size_bytes)
     if plain is None:
         plain = await run_in_threadpool(_decompress, body, encoding, MAX_BODY_BYTES)
     if plain is None:
@@ -143,18 +145,19 @@ def _decompress(body: bytes, encoding: str, most_bytes: int) -> bytes | None:
     members = []
     try:
         while body:
+            wrapping = igzip_lib.DECOMP_GZIP if body[:2] == b"\x1f\x8b" else igzip_lib.DECOMP_ZLIB
             stream = (
                 zstd.ZstdDecompressor()
                 if encoding == "zstd"
-                else isal_zlib.decompressobj(31 if body.startswith(b"\x1f\x8b") else 15)
+                else igzip_lib.IgzipDecompressor(wrapping)
             )
             members.append(stream.decompress(body, most_bytes + 1))
             if (most_bytes := most_bytes - len(members[-1])) < 0:
                 return None
             if not stream.eof:
-                raise isal_zlib.error("it is cut short")
+                raise igzip_lib.IsalError("it is cut short")
             body = stream.unused_data
-    except (isal_zlib.error, zstd.ZstdError) as error:
+    except (igzip_lib.IsalError, zstd.ZstdError) as error:
         raise RefusalError(
             400, "undecodable", f"the body is not valid {encoding}: {error}"
         ) from None

@@ -1,6 +1,5 @@
 """Requests that come close together are read together, which spreads the fixed cost of a read."""
 
-import queue
 import threading
 import time
 from collections import defaultdict
@@ -16,11 +15,13 @@ Read = Callable[[Group, Sequence[bytes]], None]
 
 # A group closes once no request has come for the first of these, or it is as old or as large as
 # the others. So a lone sender hardly waits, and a fleet costs one commit a second.
-_QUIET_S = 0.04
+_QUIET_S = 0.03
 _LONGEST_WAIT_S = 1.0
-_GROUP_BYTES = 16 * 2**20
-# A log's backlog can take many seconds to read, and must not hold up the rest.
+_GROUP_BYTES = 32 * 2**20
+# Readers take turns, since they would only fight over the interpreter. But a log's backlog can
+# take many seconds to read, and must not hold up the rest.
 _READERS = 3
+_LONGEST_TURN_S = 2.0
 
 
 class _Request(NamedTuple):
@@ -32,9 +33,11 @@ class _Request(NamedTuple):
 class Intake:
     def __init__(self, commit: Callable[[Batch], Future[None]]) -> None:
         self._commit = commit
-        self._waiting: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
+        self._waiting: list[_Request] = []
+        self._waiting_bytes = 0
         self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix="reader")
-        self._lock = threading.Lock()
+        self._turn = threading.Lock()
+        self._news = threading.Condition()
         self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="intake")
         self._thread.start()
@@ -43,36 +46,48 @@ class Intake:
         """Done once its facts are on disk. It fails with StoreError, or with what `read` raised."""
         done: Future[Tally] = Future()
         done.set_running_or_notify_cancel()  # a sender that has left cannot call it off
-        with self._lock:
+        with self._news:
             if self._is_closed:
                 done.set_exception(StoreError("the service is stopping"))
-            else:
-                self._waiting.put(_Request(read, body, done))
+                return done
+            self._waiting.append(_Request(read, body, done))
+            self._waiting_bytes += len(body)
+            # Waking a thread costs more than all the rest of this.
+            if len(self._waiting) == 1 or self._waiting_bytes >= _GROUP_BYTES:
+                self._news.notify()
         return done
 
     def close(self) -> None:
         """Read what is waiting and hand it on, then stop."""
-        with self._lock:
+        with self._news:
             self._is_closed = True
-            self._waiting.put(None)
+            self._news.notify()
         self._thread.join()
         self._readers.shutdown()
 
     def _run(self) -> None:
-        while first := self._waiting.get():
-            requests, size_bytes = [first], len(first.body)
-            closes_s = time.monotonic() + _LONGEST_WAIT_S
-            while size_bytes < _GROUP_BYTES and time.monotonic() < closes_s:
-                try:
-                    request = self._waiting.get(timeout=_QUIET_S)
-                except queue.Empty:
+        while requests := self._gathered():
+            self._readers.submit(self._read_in_turn, requests)
+
+    def _gathered(self) -> list[_Request]:
+        with self._news:
+            self._news.wait_for(lambda: self._waiting or self._is_closed)
+            seen, closes_s = 0, time.monotonic() + _LONGEST_WAIT_S
+            while seen < len(self._waiting) and time.monotonic() < closes_s:
+                seen = len(self._waiting)
+                if self._is_closed or self._waiting_bytes >= _GROUP_BYTES:
                     break
-                if request is None:
-                    self._waiting.put(None)
-                    break
-                requests.append(request)
-                size_bytes += len(request.body)
-            self._readers.submit(self._read, requests)
+                self._news.wait(_QUIET_S)
+            requests, self._waiting, self._waiting_bytes = self._waiting, [], 0
+        return requests
+
+    def _read_in_turn(self, requests: list[_Request]) -> None:
+        has_turn = self._turn.acquire(timeout=_LONGEST_TURN_S)
+        try:
+            self._read(requests)
+        finally:
+            if has_turn:
+                self._turn.release()
 
     def _read(self, requests: list[_Request]) -> None:
         by_signal: dict[Read, list[_Request]] = defaultdict(list)

@@ -48,9 +48,7 @@ def add_logs(
         request.add_lines_and_objects()
     add_events(batch, [(one.tally, event) for one in requests for event in one.events], zone)
     add_sdk_records(batch, [(one.tally, text) for one in requests for text in one.from_sdk])
-    add_collectives(
-        batch, [Piece(one.tally, *piece) for one in requests for piece in one.traces.items()]
-    )
+    add_collectives(batch, [piece for one in requests for piece in one.pieces])
 
 
 class _Request:
@@ -60,7 +58,8 @@ class _Request:
         self.tally = tally
         self.events: list[dict[str, Any]] = []
         self.from_sdk: list[str] = []
-        self.traces: dict[Feed, list[str]] = defaultdict(list)
+        self.pieces: list[Piece] = []
+        self._traces: dict[Feed, list[str]] = defaultdict(list)
         self._batch, self._trainers, self._zone = batch, trainers, zone
         self._lines: dict[Feed, list[Line]] = defaultdict(list)
         self._watched: list[tuple[wire.LogRecord, dict[str, Any]]] = []
@@ -75,12 +74,15 @@ class _Request:
                 for start, end in zip(starts, [*starts[1:], len(records)], strict=False):
                     attributes = resource | dict(map(_attribute, stated[start]))
                     self._sort_alike(records[start:end], attributes)
+        while self._traces:
+            feed, texts = self._traces.popitem()
+            self.pieces.append(Piece(self.tally, feed, "\n".join(texts).encode(), len(texts)))
 
     def _sort_alike(self, records: list[wire.LogRecord], attributes: dict[str, Any]) -> None:
         """Records in a row that have the same attributes, as nearly all of the Inspector's do."""
         if attributes.get(_FORMAT) == INSPECTOR and _OF_OTHER_RECORDS.isdisjoint(attributes):
             feed = feed_of(attributes, "", self._trainers, self._zone)
-            self.traces[feed] += [one.body.string_value or _text(one.body) for one in records]
+            self._traces[feed] += [one.body.string_value or _text(one.body) for one in records]
             read_ns = [one.observed_ns for one in records]
             self._batch.hear(feed.host, _time_us(max(read_ns)) or _latest_us(read_ns))
         else:
@@ -102,7 +104,7 @@ class _Request:
             if f"{PREFIX}heartbeat" not in attributes:
                 feed = feed_of(attributes, line.text, self._trainers, self._zone)
                 if feed.format == INSPECTOR:
-                    self.traces[feed].append(line.text)
+                    self._traces[feed].append(line.text)
                 else:
                     self._lines[feed].append(line)
             elif job := str(attributes.get(f"{PREFIX}job") or ""):

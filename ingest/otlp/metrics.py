@@ -95,9 +95,11 @@ def _add_samples(group: Group, points: Points, time_us: Ints, sound: Ints) -> No
     hosts = rows.devices["host"].fill_null("").to_list()
     streams = {host: batch.stream(FORMAT_NAME, host) for host in dict.fromkeys(hosts)}
     described = rows.devices.with_columns(pl.Series("stream", [streams[h] for h in hosts], ID))
-    samples = rows.samples.join(described["part", "gpu", "stream", "host"], on=("part", "gpu"))
-    for host, newest_us in samples.group_by("host").agg(pl.col("time").max()).iter_rows():
-        batch.hear(host, newest_us)
+    samples = rows.samples.with_columns(described["stream"][rows.described_in])
+    newest_us = np.zeros(len(hosts), np.int64)
+    np.maximum.at(newest_us, rows.described_in, samples["time"].to_numpy())
+    for host, at_us in zip(hosts, newest_us.tolist(), strict=True):
+        batch.hear(host, at_us)
     batch.add_frame(GPU_DEVICES, described)
     batch.add_frame(GPU_SAMPLES, samples)
     if len(rows.places):

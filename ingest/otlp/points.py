@@ -19,6 +19,8 @@ _NO_VALUE = DataPointFlags.DATA_POINT_FLAGS_NO_RECORDED_VALUE_MASK
 _START, _TIME, _DOUBLE, _INTEGER = 0x11, 0x19, 0x21, 0x31
 _IS_FIXED = np.isin(np.arange(256), (_START, _TIME, _DOUBLE, _INTEGER))
 _FIXED_BYTES = 9
+# Small enough to stay in the processor's cache, and for the next chunk to reuse its memory.
+_CHUNK_BYTES = 2**21
 
 
 class Series(NamedTuple):
@@ -42,7 +44,7 @@ class Points(NamedTuple):
     requests: Ints
     """Which request each series is from."""
     resources: Ints
-    """And which resource, counted through all the requests."""
+    """Tells apart the resources of a request."""
     name: Ints
     of_series: Ints
     time_ns: NDArray[np.uint64]
@@ -52,14 +54,28 @@ class Points(NamedTuple):
 
 def split_points(bodies: Sequence[bytes], is_wanted: Callable[[str], bool]) -> Points | None:
     """Those of gauges and sums, if there are any. Raises protobuf's DecodeError."""
+    numbers: dict[str, int] = {}
+    series: list[Series] = []
+    columns = []
+    for own in wire.chunks(list(map(len, bodies)), _CHUNK_BYTES):
+        if points := _split({at: bodies[at] for at in own}, is_wanted, numbers):
+            columns.append(points._replace(of_series=points.of_series + len(series))[2:])
+            series += points.series
+    if not series:
+        return None
+    return Points(list(numbers), series, *map(np.concatenate, zip(*columns, strict=True)))
+
+
+def _split(
+    bodies: dict[int, bytes], is_wanted: Callable[[str], bool], numbers: dict[str, int]
+) -> Points | None:
     encoded: list[bytes] = []
     resources: list[bytes] = []
     requests: list[int] = []
     resource_ends: list[int] = []
-    numbers: dict[str, int] = {}
     metric_names: list[int] = []
     metric_ends: list[int] = []
-    for request, body in enumerate(bodies):
+    for request, body in bodies.items():
         for sent in wire.Metrics.FromString(body).resources[:]:
             for scope in sent.scopes[:]:
                 for metric in scope.metrics[:]:

@@ -4,7 +4,7 @@ Protobuf then splits a request without making an object of each attribute, and b
 such as a GPU's labels, are decoded once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Protocol, TypeVar
 
@@ -68,6 +68,16 @@ def _classes(*names: str) -> list[Any]:
 
 
 Metrics, Logs = _classes("Metrics", "Logs")
+
+
+def chunks(sizes_bytes: Sequence[int], least_bytes: int) -> Iterator[range]:
+    """Runs of places that come to that size, and then the rest."""
+    start = total_bytes = 0
+    for end, size_bytes in enumerate(sizes_bytes, 1):
+        total_bytes += size_bytes
+        if total_bytes >= least_bytes or end == len(sizes_bytes):
+            yield range(start, end)
+            start, total_bytes = end, 0
 
 
 def remembered(decode: Callable[[bytes], T]) -> Callable[[bytes], T]:

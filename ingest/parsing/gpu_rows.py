@@ -29,10 +29,11 @@ class Readings(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """`devices` and `samples` have a column `part` besides their tables'."""
-
     devices: pl.DataFrame
+    """A row for each `gpu` of each `part`."""
     samples: pl.DataFrame
+    described_in: Ints
+    """Each sample's row of `devices`."""
     places: pl.DataFrame
     impossible: Ints
     """Which readings were."""
@@ -73,11 +74,11 @@ def wide_rows(
     is_blank[row[np.isnan(readings.value) & is_of(ACTIVITY_COLUMNS)]] = True
     samples = pl.DataFrame(
         [
-            *series["part", "gpu", "slice"][readings.device[first]],
+            *series["gpu", "slice"][readings.device[first]],
             pl.Series("time", readings.time_us[first]),
             pl.Series("page", readings.page[first].view(np.uint64), ID),
             # Null, not false, so that the other parts of a sample can fill it in.
-            pl.Series("activity_blank", is_blank).set(pl.Series(~is_blank), None),
+            pl.Series("activity_blank", np.where(is_blank, 1, np.nan), nan_to_null=True).cast(FLAG),
             *_values(readings, fields, row, len(first)),
         ]
     )
@@ -88,10 +89,11 @@ def wide_rows(
             pl.Series("row", row[one]), *samples["time", "page"][row[one]]
         )
         samples, places = samples.with_columns(_holdings(seen)), pod_places(seen)
-    described = series.group_by("part", "gpu").agg(
-        pl.col("uuid", "host", "index", "pci", "model").max()
-    )
-    return Rows(described, samples, places, kept[is_impossible])
+    gpu = _numbered(zip(parts, (one.gpu for one in devices), strict=True))
+    described = series["part", "gpu", "uuid", "host", "index", "pci", "model"]
+    if gpu.max() + 1 < len(gpu):
+        described = described.group_by("part", "gpu", maintain_order=True).max()
+    return Rows(described, samples, gpu[readings.device[first]], places, kept[is_impossible])
 
 
 def _numbered(keys: Iterable[Hashable]) -> Ints:
@@ -101,7 +103,8 @@ def _numbered(keys: Iterable[Hashable]) -> Ints:
 
 def _distinct(keys: Ints) -> tuple[Ints, Ints]:
     """Each key's place among the distinct ones in order, and where to find one of each."""
-    distinct = pl.Series(keys).unique().sort().to_numpy()
+    ordered = np.sort(keys)
+    distinct = np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
     place = distinct.searchsorted(keys)
     found = np.empty(len(distinct), np.int64)
     found[place] = np.arange(len(keys))

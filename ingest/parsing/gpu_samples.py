@@ -68,7 +68,7 @@ class GpuSamples:
         self._warn_of(readings[rows.impossible])
         return {
             GPU_DEVICES: GPU_DEVICES.conform(rows.devices),
-            GPU_SAMPLES: rows.samples.drop("part"),
+            GPU_SAMPLES: rows.samples,
             **({PLACE_FACTS: rows.places} if len(rows.places) else {}),
         }
 
