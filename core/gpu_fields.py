@@ -63,7 +63,7 @@ GPU_FIELDS = (
     ),
     _field(
         "energy_j",
-        1e13,
+        9e12,
         "dev_gpu_energy_joules_total",
         dev_total_energy_consumption=1e-3,
         energy_mj=1e-3,
@@ -109,7 +109,7 @@ GPU_FIELDS = (
     ),
     _field(
         "nvlink_bytes_per_s",
-        1e13,
+        9e12,
         "dev_nvlink_throughput_bytes_per_second",
         dev_nvlink_bandwidth_total=1e6,
         dev_nvlink_throughput_total=1e6,

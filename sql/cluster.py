@@ -104,7 +104,9 @@ def _sharding_key(definition: str) -> str:
     if not (order := re.search(r"\bORDER BY (\S+)", _masked(definition))):
         raise _unknown(definition)
     key = definition[slice(*order.span(1))]
-    first = _split(key[1:-1])[0].strip() if key.startswith("(") else key
+    columns = [one.strip() for one in _split(key[1:-1])] if key.startswith("(") else [key]
+    # A stretch of time would send every write of the moment to one shard.
+    first = next((one for one in columns if not one.startswith("toStartOf")), columns[0])
     return "rand()" if first == "tuple()" else f"cityHash64(ifNull(toString({first}), ''))"
 
 

@@ -28,7 +28,7 @@ from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.core.places import Places
 from flopledger.core.results import GPUS
 from flopledger.core.sdk import SDK_RANKS, SDK_STEPS
-from flopledger.sql import schema
+from flopledger.sql import inserting, schema
 from flopledger.sql.connection import clickhouse_errors, connect
 from flopledger.sql.summaries import changes_of, spans_of
 
@@ -127,14 +127,13 @@ class Store:
     def insert(self, table_name: str, frame: pl.DataFrame) -> None:
         if frame.is_empty():
             return
-        block = frame.write_ipc_stream(None).getvalue()
         with clickhouse_errors(f"cannot write to the store's table {table_name}"):
-            self._client.raw_insert(table_name, frame.columns, block, fmt="ArrowStream")
+            inserting.insert(self._client, table_name, frame)
 
     def insert_sparse(self, table_name: str, frame: pl.DataFrame) -> None:
         """Wide rows with many empty columns, which are not sent. It is not one step."""
         for rows in frame.iter_slices(_WIDE_ROWS_IN_AN_INSERT):
-            self.insert(table_name, pl.DataFrame([column for column in rows if column.count()]))
+            self.insert(table_name, rows)
 
     def command(self, sql: str) -> None:
         with clickhouse_errors("cannot change the store"):

@@ -38,22 +38,22 @@ CREATE TABLE IF NOT EXISTS spans (
     received SimpleAggregateFunction(max, DateTime('UTC')) DEFAULT now()
 ) ENGINE = AggregatingMergeTree
 ORDER BY (stream, source, gpu)
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS auto_statistics_types = '', fsync_after_insert = 1, fsync_part_directory = 1;
 
 -- Written after the facts that it speaks of. Analysis workers follow it to learn what to redo.
 CREATE TABLE IF NOT EXISTS changes (
-    write UInt64,
+    write UInt64 CODEC(ZSTD),
     source LowCardinality(String),
-    stream UInt64,
-    job String,
-    start Nullable(DateTime64(6, 'UTC')),
-    end Nullable(DateTime64(6, 'UTC')),
+    stream UInt64 CODEC(ZSTD),
+    job String CODEC(ZSTD),
+    start Nullable(DateTime64(6, 'UTC')) CODEC(GCD, Delta, ZSTD),
+    end Nullable(DateTime64(6, 'UTC')) CODEC(GCD, Delta, ZSTD),
     received DateTime64(6, 'UTC') DEFAULT now64(6)
 ) ENGINE = MergeTree
 PARTITION BY toDate(received)
 ORDER BY received
 TTL toDateTime(received) + INTERVAL 14 DAY
-SETTINGS ttl_only_drop_parts = 1, fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS auto_statistics_types = '', ttl_only_drop_parts = 1, fsync_after_insert = 1, fsync_part_directory = 1;
 
 CREATE TABLE IF NOT EXISTS rejections (
     cause LowCardinality(String),
@@ -187,50 +187,83 @@ SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
 -- One scrape can arrive in parts, which merge. A page saved to a file has no time: its `time` is
 -- the epoch and `page`, otherwise 0, tells it from other pages. `slice` is a MIG instance.
 -- `holders` are the pods or Slurm jobs that the exporter named, separated by commas.
+-- A reading is kept as a whole number, `util_e9`, and read through its alias, `util`. GCD finds the
+-- sensor's own step, so it takes under half the room of a double. T64 suits the noisy fields, and
+-- Delta the counters and those that seldom change.
 CREATE TABLE IF NOT EXISTS gpu_samples (
     stream UInt64 CODEC(ZSTD),
     gpu LowCardinality(String),
-    time DateTime64(6, 'UTC') CODEC(DoubleDelta, ZSTD),
+    time DateTime64(6, 'UTC') CODEC(GCD, DoubleDelta, ZSTD),
     page UInt64 CODEC(ZSTD),
     slice LowCardinality(String),
     slice_size Nullable(Int64) CODEC(ZSTD),
     holders Nullable(String) CODEC(ZSTD),
     activity_blank Nullable(Bool) CODEC(ZSTD),
-    util Nullable(Float64) CODEC(ZSTD),
-    memory_util Nullable(Float64) CODEC(ZSTD),
-    tensor_active Nullable(Float64) CODEC(ZSTD),
-    sm_active Nullable(Float64) CODEC(ZSTD),
-    engine_active Nullable(Float64) CODEC(ZSTD),
-    dram_active Nullable(Float64) CODEC(ZSTD),
-    power_w Nullable(Float64) CODEC(ZSTD),
-    energy_j Nullable(Float64) CODEC(ZSTD),
-    sm_clock_mhz Nullable(Float64) CODEC(ZSTD),
-    memory_clock_mhz Nullable(Float64) CODEC(ZSTD),
-    gpu_temp_c Nullable(Float64) CODEC(ZSTD),
-    memory_temp_c Nullable(Float64) CODEC(ZSTD),
-    memory_used_mib Nullable(Float64) CODEC(ZSTD),
-    memory_free_mib Nullable(Float64) CODEC(ZSTD),
-    nvlink_bytes_per_s Nullable(Float64) CODEC(ZSTD),
-    xid Nullable(Float64) CODEC(ZSTD),
-    recent_xid Nullable(Float64) CODEC(ZSTD),
-    clock_events Nullable(Float64) CODEC(ZSTD),
-    power_violation_s Nullable(Float64) CODEC(ZSTD),
-    thermal_violation_s Nullable(Float64) CODEC(ZSTD),
-    pcie_replays Nullable(Float64) CODEC(ZSTD),
-    ecc_double_bit_errors Nullable(Float64) CODEC(ZSTD),
-    remapped_rows_correctable Nullable(Float64) CODEC(ZSTD),
-    remapped_rows_uncorrectable Nullable(Float64) CODEC(ZSTD),
-    row_remap_failed Nullable(Float64) CODEC(ZSTD),
-    row_remap_pending Nullable(Float64) CODEC(ZSTD),
-    ecc_single_bit_errors Nullable(Float64) CODEC(ZSTD),
-    nvlink_crc_errors Nullable(Float64) CODEC(ZSTD),
-    nvlink_replays Nullable(Float64) CODEC(ZSTD),
-    nvlink_recoveries Nullable(Float64) CODEC(ZSTD),
-    received DateTime('UTC') DEFAULT now() CODEC(ZSTD)
+    util_e9 Nullable(Int64) CODEC(GCD, T64, ZSTD),
+    memory_util_e9 Nullable(Int64) CODEC(GCD, T64, ZSTD),
+    tensor_active_e9 Nullable(Int64) CODEC(GCD, T64, ZSTD),
+    sm_active_e9 Nullable(Int64) CODEC(GCD, T64, ZSTD),
+    engine_active_e9 Nullable(Int64) CODEC(GCD, T64, ZSTD),
+    dram_active_e9 Nullable(Int64) CODEC(GCD, T64, ZSTD),
+    power_w_e9 Nullable(Int64) CODEC(GCD, T64, ZSTD),
+    energy_j_e6 Nullable(Int64) CODEC(GCD, Delta, ZSTD),
+    sm_clock_mhz_e9 Nullable(Int64) CODEC(GCD, T64, ZSTD),
+    memory_clock_mhz_e9 Nullable(Int64) CODEC(GCD, Delta, ZSTD),
+    gpu_temp_c_e9 Nullable(Int64) CODEC(GCD, T64, ZSTD),
+    memory_temp_c_e9 Nullable(Int64) CODEC(GCD, T64, ZSTD),
+    memory_used_mib_e9 Nullable(Int64) CODEC(GCD, Delta, ZSTD),
+    memory_free_mib_e9 Nullable(Int64) CODEC(GCD, Delta, ZSTD),
+    nvlink_bytes_per_s_e6 Nullable(Int64) CODEC(GCD, T64, ZSTD),
+    xid_e9 Nullable(Int64) CODEC(GCD, Delta, ZSTD),
+    recent_xid_e9 Nullable(Int64) CODEC(GCD, Delta, ZSTD),
+    clock_events_e9 Nullable(Int64) CODEC(GCD, Delta, ZSTD),
+    power_violation_s_e9 Nullable(Int64) CODEC(GCD, Delta, ZSTD),
+    thermal_violation_s_e9 Nullable(Int64) CODEC(GCD, Delta, ZSTD),
+    pcie_replays_e9 Nullable(Int64) CODEC(GCD, Delta, ZSTD),
+    ecc_double_bit_errors_e9 Nullable(Int64) CODEC(GCD, Delta, ZSTD),
+    remapped_rows_correctable_e9 Nullable(Int64) CODEC(GCD, Delta, ZSTD),
+    remapped_rows_uncorrectable_e9 Nullable(Int64) CODEC(GCD, Delta, ZSTD),
+    row_remap_failed_e9 Nullable(Int64) CODEC(GCD, Delta, ZSTD),
+    row_remap_pending_e9 Nullable(Int64) CODEC(GCD, Delta, ZSTD),
+    ecc_single_bit_errors_e9 Nullable(Int64) CODEC(GCD, Delta, ZSTD),
+    nvlink_crc_errors_e9 Nullable(Int64) CODEC(GCD, Delta, ZSTD),
+    nvlink_replays_e9 Nullable(Int64) CODEC(GCD, Delta, ZSTD),
+    nvlink_recoveries_e9 Nullable(Int64) CODEC(GCD, Delta, ZSTD),
+    util Nullable(Float64) ALIAS util_e9 / 1e9,
+    memory_util Nullable(Float64) ALIAS memory_util_e9 / 1e9,
+    tensor_active Nullable(Float64) ALIAS tensor_active_e9 / 1e9,
+    sm_active Nullable(Float64) ALIAS sm_active_e9 / 1e9,
+    engine_active Nullable(Float64) ALIAS engine_active_e9 / 1e9,
+    dram_active Nullable(Float64) ALIAS dram_active_e9 / 1e9,
+    power_w Nullable(Float64) ALIAS power_w_e9 / 1e9,
+    energy_j Nullable(Float64) ALIAS energy_j_e6 / 1e6,
+    sm_clock_mhz Nullable(Float64) ALIAS sm_clock_mhz_e9 / 1e9,
+    memory_clock_mhz Nullable(Float64) ALIAS memory_clock_mhz_e9 / 1e9,
+    gpu_temp_c Nullable(Float64) ALIAS gpu_temp_c_e9 / 1e9,
+    memory_temp_c Nullable(Float64) ALIAS memory_temp_c_e9 / 1e9,
+    memory_used_mib Nullable(Float64) ALIAS memory_used_mib_e9 / 1e9,
+    memory_free_mib Nullable(Float64) ALIAS memory_free_mib_e9 / 1e9,
+    nvlink_bytes_per_s Nullable(Float64) ALIAS nvlink_bytes_per_s_e6 / 1e6,
+    xid Nullable(Float64) ALIAS xid_e9 / 1e9,
+    recent_xid Nullable(Float64) ALIAS recent_xid_e9 / 1e9,
+    clock_events Nullable(Float64) ALIAS clock_events_e9 / 1e9,
+    power_violation_s Nullable(Float64) ALIAS power_violation_s_e9 / 1e9,
+    thermal_violation_s Nullable(Float64) ALIAS thermal_violation_s_e9 / 1e9,
+    pcie_replays Nullable(Float64) ALIAS pcie_replays_e9 / 1e9,
+    ecc_double_bit_errors Nullable(Float64) ALIAS ecc_double_bit_errors_e9 / 1e9,
+    remapped_rows_correctable Nullable(Float64) ALIAS remapped_rows_correctable_e9 / 1e9,
+    remapped_rows_uncorrectable Nullable(Float64) ALIAS remapped_rows_uncorrectable_e9 / 1e9,
+    row_remap_failed Nullable(Float64) ALIAS row_remap_failed_e9 / 1e9,
+    row_remap_pending Nullable(Float64) ALIAS row_remap_pending_e9 / 1e9,
+    ecc_single_bit_errors Nullable(Float64) ALIAS ecc_single_bit_errors_e9 / 1e9,
+    nvlink_crc_errors Nullable(Float64) ALIAS nvlink_crc_errors_e9 / 1e9,
+    nvlink_replays Nullable(Float64) ALIAS nvlink_replays_e9 / 1e9,
+    nvlink_recoveries Nullable(Float64) ALIAS nvlink_recoveries_e9 / 1e9,
+    received DateTime('UTC') DEFAULT now() CODEC(Delta, ZSTD)
 ) ENGINE = CoalescingMergeTree
 PARTITION BY toDate(time)
-ORDER BY (gpu, time, page, slice)
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+ORDER BY (toStartOfHour(time), gpu, time, page, slice)
+SETTINGS auto_statistics_types = '', fsync_after_insert = 1, fsync_part_directory = 1;
 
 -- The driver's kernel lines. The kind `uuid` is the line that names the GPU at a PCI address. `node`
 -- is the short host name, or else the file. `prefix` is what stood before the message. `yearless`
@@ -282,7 +315,7 @@ CREATE TABLE IF NOT EXISTS collectives (
 ) ENGINE = ReplacingMergeTree(stream)
 PARTITION BY toDate(time)
 ORDER BY (toStartOfTenMinutes(time), comm, op, seq, comm_rank)
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS auto_statistics_types = '', fsync_after_insert = 1, fsync_part_directory = 1;
 
 -- A Flight Recorder dump is a snapshot whose group names mean nothing outside its job, so the
 -- dump itself leads the key.

@@ -57,7 +57,9 @@ def test_the_tables_and_views_match_their_declarations(filled):
     with connect(str(filled), create=False) as client:
         for table in (STREAMS, *FACT_TABLES, *RESULT_TABLES, GPUS):
             block = client.raw_query(
-                f"SELECT * EXCEPT received FROM {table.name}", fmt="ArrowStream"
+                f"SELECT * EXCEPT ('^received$|_e[0-9]$') FROM {table.name}",
+                settings={"asterisk_include_alias_columns": 1},
+                fmt="ArrowStream",
             )
             assert dict(pl.read_ipc_stream(block).schema) == table.columns, table.name
 
