@@ -105,13 +105,16 @@ def ours(folder: Path, *flags: str, roles: str = "receiver,sql") -> Iterator[Ser
 
 
 def peer_program() -> str | None:
-    return os.environ.get(PEER_VARIABLE) or shutil.which("victoria-metrics")
+    return shutil.which(os.environ.get(PEER_VARIABLE) or "victoria-metrics")
 
 
 def peer_name(program: str) -> str:
-    said = subprocess.run([program, "-version"], capture_output=True, text=True, check=True)
-    version = re.search(r"v?\d+\.\d+\.\d+", said.stdout + said.stderr)
-    return f"VictoriaMetrics {version[0] if version else 'of an unstated version'}"
+    said = subprocess.run([program, "-version"], capture_output=True, check=True)
+    # One from `go install` prints no version, but Go has recorded its module's in the file.
+    version = re.search(rb"(v?\d+\.\d+\.\d+)", said.stdout + said.stderr) or re.search(
+        rb"\nmod\t\S+/VictoriaMetrics\t(\S+)", Path(program).read_bytes()
+    )
+    return f"VictoriaMetrics {version[1].decode() if version else 'of an unstated version'}"
 
 
 @contextmanager
