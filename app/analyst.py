@@ -26,6 +26,7 @@ from flopledger.app.fleet_health import FleetHealth
 from flopledger.app.news import News
 from flopledger.app.redoing import THOROUGH, Due, Pace, Pass, Redoing
 from flopledger.app.restating import Restatement, restate
+from flopledger.app.reviewing import Reviewer
 from flopledger.app.shelf import Shelf
 from flopledger.app.summariser import Summariser
 from flopledger.app.telemetry_reader import TelemetryReader
@@ -150,6 +151,9 @@ class Analyst:
         if followed_us != int(state.get(self._state_name, 0)) and not self._last.put_off:
             publishing.write_state(self._store, self._state_name, followed_us)
         return self._last
+
+    def review_with(self, reviewer: Reviewer) -> None:
+        self._health.review_with(reviewer)
 
     def _listen(self, changes: pl.DataFrame, followed_us: int, now_us: int) -> None:
         if self._evidence is None and any(self._store.read_streams()["is_live"]):

@@ -1,6 +1,5 @@
 """Keep the fleet's health up to date, reading only what the changes touch."""
 
-import time
 from collections.abc import Iterator, Mapping
 
 import polars as pl
@@ -10,6 +9,7 @@ from flopledger.analytics.health.book import FaultBook
 from flopledger.analytics.health.fleet import Fleet
 from flopledger.analytics.health.host_names import gpu_places
 from flopledger.analytics.health.signals import CONTEXT_US, window_signals
+from flopledger.app.reviewing import Reviewer
 from flopledger.core.facts import (
     CHECK_RUNS,
     GPU_DEVICES,
@@ -27,9 +27,6 @@ from flopledger.sql import fleet_health
 from flopledger.sql.store import Store
 
 _GPU_WINDOWS_IN_A_QUERY = 500_000
-LONG_HISTORY_ATTEMPTS = 2000
-"""With more, lemons and reliability wait for `_LONG_HISTORY_S`, or for a file to be imported."""
-_LONG_HISTORY_S = 900
 _SIGNAL_KEYS = ("gpu", "name", "time", "value")
 
 
@@ -89,8 +86,7 @@ class FleetHealth:
         self._files: set[int] = set()
         self._ties_mark: int | None = None
         self._history_mark: int | None = None
-        self._history_due_s = 0.0
-        self._history_files: set[int] = set()
+        self._reviewer: Reviewer | None = None
         self._published: dict[Table, pl.DataFrame] = {}
         self._unpublished: dict[Table, pl.DataFrame] = {}
 
@@ -130,6 +126,10 @@ class FleetHealth:
             self._fleet.set_facts(fleet_health.read_node_events(store))
         self._gpus, self._files = gpus, files
 
+    def review_with(self, reviewer: Reviewer) -> None:
+        """Without one, each pass that changes a job reviews the whole history."""
+        self._reviewer = reviewer
+
     def results_with(
         self, results: Frames, streams: Mapping[int, Stream], places: Places
     ) -> Frames:
@@ -148,14 +148,16 @@ class FleetHealth:
         if (mark := fleet_health.results_mark(store)) != self._ties_mark:
             self._fleet.set_ties(fleet_health.read_ties(store))
             self._ties_mark = mark
-        files = {key for key, stream in streams.items() if not stream.is_live}
-        is_hurried = time.monotonic() < self._history_due_s and files == self._history_files
-        if mark != self._history_mark and not is_hurried:
+        reviewer = self._reviewer if self._reviewer and self._reviewer.takes_over(store) else None
+        if reviewer and (review := reviewer.finished()):
+            self._fleet.set_review(review)
+        elif not reviewer and mark != self._history_mark:
             self._fleet.set_history(fleet_health.read_job_parts(store))
             self._history_mark = mark
-        changed = self._fleet.changed_results(self.book, streams, places, is_hurried=is_hurried)
-        if not is_hurried and self._fleet.attempts > LONG_HISTORY_ATTEMPTS:
-            self._history_due_s, self._history_files = time.monotonic() + _LONG_HISTORY_S, files
+        changed = self._fleet.changed_results(self.book, streams, places, is_hurried=bool(reviewer))
+        files = {key for key, stream in streams.items() if not stream.is_live}
+        if reviewer and reviewer.is_due(files):
+            reviewer.begin(self._fleet.reviewer(streams, places), files)
         # What a failed write leaves here goes with the next.
         self._unpublished |= changed
         for table in (table for table in FLEET_TABLES if table in self._unpublished):

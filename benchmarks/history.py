@@ -37,7 +37,7 @@ from receivers import Server, ours
 
 JOBS, FEW_JOBS, PASSES = 100_000, 100, 9
 SCRAPED_NODES, SCRAPE_S, ROLLED_UP_GPUS = 256, 10, 256
-TARGET_S = 1
+TARGET_S, IDLE_CPU_S = 1, 0.15
 ROLES = "receiver,analysis,sql,alerts"
 PERIODS = (
     *(("startup", 0.03), ("productive", 0.31), ("checkpoint", 0.01), ("productive", 0.32)),
@@ -48,6 +48,7 @@ PERIODS = (
 class Passes(NamedTuple):
     start_s: float
     first_s: float
+    reviewed_s: float
     runs: Runs
     peak_mb: float
 
@@ -68,7 +69,8 @@ def build(folder: Path, jobs: int) -> Truth:
     truth = write_year(files / "sacct.txt", now_s, jobs=jobs, is_bare=False)
     began = datetime.fromtimestamp(now_s - YEAR_S, UTC)
     (files / "contracts.csv").write_text(
-        f"provider,cluster,gpu_model,start,gpus,price\neast,alpha,H100,{began:%F},16384,2\n"
+        "provider,cluster,gpu_model,start,gpus,gpus_per_node,price\n"
+        f"east,alpha,H100,{began:%F},16384,8,2\n"
     )
     with (files / "outages.csv").open("w") as file:
         print("job,time,event,cluster,hosts,reason", file=file)
@@ -79,6 +81,10 @@ def build(folder: Path, jobs: int) -> Truth:
     run(FLOPLEDGER, "import", files, "--tz", "UTC", "--store", folder)
     with open_store(str(folder)) as store:
         _cut_ledgers(store)
+        store.command(
+            "ALTER TABLE result_jobs UPDATE mfu = 0.4, mfu_source = 'steps', "
+            "energy_kwh = gpu_hours * 0.6 WHERE 1 SETTINGS mutations_sync = 1"
+        )
         store.command(
             f"INSERT INTO gpu_rollups SELECT toString(number % {ROLLED_UP_GPUS}), toStartOfHour("
             f"now()) - intDiv(number, {ROLLED_UP_GPUS}) * 3600, 360, 90, 0.4, 600, 1900, 70 "
@@ -131,6 +137,8 @@ def passes(folder: Path, jobs: int) -> Passes:
         start_s, remote = time.perf_counter() - began_s, _remote(server)
         remote.await_analysis()
         first_s, costs = time.perf_counter() - began_s, []
+        await_review(server)
+        reviewed_s = time.perf_counter() - began_s - 1
         for number in range(PASSES):
             server.send("logs", [one_job(f"new-{number}")], 1)
             began_s, used_s = time.perf_counter(), server.cpu_s()
@@ -138,7 +146,17 @@ def passes(folder: Path, jobs: int) -> Passes:
             costs.append(Cost(time.perf_counter() - began_s, server.cpu_s() - used_s, 0))
         (found,) = server.sql("SELECT count() FROM jobs")
         check(int(found) == jobs + PASSES, f"the store has {found} jobs")
-        return Passes(start_s, first_s, Runs(costs), server.peak_mb())
+        return Passes(start_s, first_s, reviewed_s, Runs(costs), server.peak_mb())
+
+
+def await_review(server: Server) -> None:
+    """A long history is reviewed beside the passes, at the start and then each quarter hour."""
+    for _ in range(300):
+        used_s = server.cpu_s()
+        time.sleep(1)
+        if server.cpu_s() - used_s < IDLE_CPU_S:
+            return
+    check(False, "the service never came to rest")
 
 
 def _remote(server: Server) -> RemoteFacts:
@@ -189,6 +207,7 @@ def pages() -> dict[str, Callable[[Views], Iterable[object]]]:
         "Nodes": nodes.all_nodes,
         "One node": lambda views: nodes.one_node(views, "gpu1001", year),
         "Cost: spend": lambda views: cost.spend(views, "team", year),
+        "Cost: spend, 30 days": lambda views: cost.spend(views, "team", month),
         "Cost: capacity": lambda views: cost.capacity(views, year),
         "Cost: reliability": lambda views: cost.reliability(views, year),
     }
@@ -200,6 +219,7 @@ def time_pages(folder: Path, truth: Truth, repeats: int) -> None:
         (hours,) = server.sql("SELECT sum(gpu_hours) FROM fleet_daily WHERE user IS NOT NULL")
         check(math.isclose(hours * 3600, truth.gpu_seconds), "the days do not sum to the jobs")
         _remote(server).await_analysis()
+        await_review(server)
         with ingest(server):
             for name, page in pages().items():
                 runs = Runs([_timed(page, store, server) for _ in range(repeats)])
@@ -239,7 +259,8 @@ def main() -> None:
         )
         row(
             f"`serve` starts on {truth.jobs:,} jobs",
-            f"ready in {many.start_s:.1f} s, first pass over in {many.first_s:.1f} s",
+            f"ready in {many.start_s:.1f} s, first pass over in {many.first_s:.1f} s, "
+            f"history reviewed beside the passes in {many.reviewed_s:.0f} s",
             peak_mb=many.peak_mb,
             baseline=f"{few.start_s:.1f} s, {few.first_s:.1f} s, {few.peak_mb:,.0f} MB",
         )

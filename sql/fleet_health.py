@@ -18,6 +18,7 @@ from flopledger.core.health import (
     WINDOW_US,
 )
 from flopledger.core.results import FINDINGS, LEDGER
+from flopledger.sql.publishing import current_among
 from flopledger.sql.store import Store
 
 _COMMITTED = "stream IN (SELECT stream FROM streams)"
@@ -169,10 +170,13 @@ def _current(store: Store, part: Table, among: str, condition: str, **keys: str)
     """As its view would give, but without reading the pointers of all other jobs."""
     return store.select(
         Table(f"result_{part.name}", part.columns),
-        f"WHERE {among} AND {condition} "
-        f"AND (job_id, run) IN (SELECT job_id, run FROM result_pointers FINAL WHERE {among})",
+        f"WHERE {among} AND {condition} AND {current_among(among)}",
         **keys,
     )
+
+
+def has_more_jobs_than(store: Store, count: int) -> bool:
+    return bool(len(store.frame(f"SELECT 1 FROM result_pointers FINAL LIMIT 1 OFFSET {count}")))
 
 
 def results_mark(store: Store) -> int:

@@ -40,6 +40,12 @@ def read_pointers_of(store: Store, job_ids: Collection[str]) -> dict[str, Pointe
     return pointers
 
 
+def current_among(condition: str = "1") -> str:
+    """SQL: a row of results is of its job's current run. `condition` narrows the jobs."""
+    key = "cityHash64(job_id, run)"
+    return f"{key} IN (SELECT {key} FROM result_pointers FINAL WHERE {condition})"
+
+
 def latest_run(store: Store) -> int:
     return int(store.frame("SELECT max(run) FROM result_pointers").item())
 
@@ -80,7 +86,7 @@ def mark_shelved(store: Store, job_ids: Collection[str]) -> None:
 
 def drop_replaced_results(store: Store) -> None:
     is_old = f"run < {time.time_ns() - _KEEP_UNPOINTED_NS}"
-    condition = f"{is_old} AND (job_id, run) NOT IN (SELECT job_id, run FROM result_pointers FINAL)"
+    condition = f"{is_old} AND NOT ({current_among()})"
     for table in RESULT_TABLES:
         # The first look spares reading every pointer for a table that is empty or new.
         look = f"SELECT 1 FROM result_{table.name} WHERE {{}} LIMIT 1"

@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -42,6 +43,14 @@ class _Toll(NamedTuple):
     lost_gpu_hours: float | None = None
 
 
+class Review(NamedTuple):
+    """All that is worked out from the whole history of the jobs."""
+
+    reliability: pl.DataFrame
+    lemons: list[Row]
+    hosts: pl.Series
+
+
 class Fleet:
     def __init__(self) -> None:
         self._history = whole_history([])
@@ -51,6 +60,7 @@ class Fleet:
         self._hosts: set[str] = set()
         self._book_version = -1
         self._critical: list[tuple[str, int]] = []
+        self._review: Review | None = None
         self._findings: dict[Table, list[Row]] = {}
         self._map: dict[str, int] = {}
         """What the map said of each host that a result names."""
@@ -62,12 +72,18 @@ class Fleet:
         if not history.equals(self._history):
             self._history = history
             self._stale.add(RELIABILITY)
-            self._learn_hosts(history["hosts"].explode().drop_nulls())
+            self._learn_hosts(_hosts_of(history))
 
-    @property
-    def attempts(self) -> int:
-        """How many rows the reliability and the lemons are worked out from."""
-        return len(self._history)
+    def reviewer(
+        self, streams: Mapping[int, Stream], places: Places
+    ) -> Callable[[pl.DataFrame], Review]:
+        """It takes a whole history, and may run in another thread while the fleet changes."""
+        return partial(_review, dict(self._facts), self._critical, dict(streams), places)
+
+    def set_review(self, review: Review) -> None:
+        """In place of `set_history`, for one who then asks for results in a hurry."""
+        self._review = review
+        self._learn_hosts(review.hosts)
 
     def set_ties(self, findings: pl.DataFrame) -> None:
         ties = JOB_PARTS[FINDINGS].conform(findings).drop_nulls(["job_id", "fault_id"])
@@ -99,7 +115,7 @@ class Fleet:
         *,
         is_hurried: bool = False,
     ) -> dict[Table, pl.DataFrame]:
-        """Each table that may have changed, whole. A hurry leaves the reliability for later."""
+        """Each table that may have changed, whole. In a hurry, no history is reviewed."""
         self._learn_hosts(pl.Series(list(book.gpu_hosts - self._hosts), dtype=pl.String))
         if book.version != self._book_version:
             self._stale.add(FAULTS)
@@ -113,7 +129,10 @@ class Fleet:
             self._findings[CHECKS] = _rows(check_findings(trials, places))
             results[CHECKS] = CHECKS.from_rows(checks.check_rows(trials))
         if RELIABILITY in self._stale and not is_hurried:
-            results[RELIABILITY] = self._reliability(streams, places)
+            self._review = self.reviewer(streams, places)(self._history)
+        if self._review:
+            results[RELIABILITY], self._findings[RELIABILITY], _ = self._review
+            self._review = None
         if results:
             rows = [row for own in self._findings.values() for row in own]
             results[FLEET_FINDINGS] = FLEET_FINDINGS.from_rows(rows)
@@ -122,17 +141,6 @@ class Fleet:
         self._stale &= {RELIABILITY} if is_hurried else set()
         self._book_version = book.version
         return results
-
-    def _reliability(self, streams: Mapping[int, Stream], places: Places) -> pl.DataFrame:
-        events, outages = without_snapshots(
-            self._facts[NODE_EVENTS], self._facts[NODE_OUTAGES], streams
-        )
-        if self._history.is_empty() and events.is_empty():
-            self._findings[RELIABILITY] = []
-            return RELIABILITY.empty()
-        held = holdings(self._history, outages)
-        self._findings[RELIABILITY] = _rows(find_lemons(held, places))
-        return reliability(self._history, held, events, outages, self._critical)
 
     def _faults(
         self, book: FaultBook, streams: Mapping[int, Stream], places: Places
@@ -172,6 +180,25 @@ class Fleet:
         for host, end_us in ended.select("host", "end_us").iter_rows():
             returns_us[host].append(end_us)
         return returns_us
+
+
+def _review(
+    facts: Frames,
+    critical: list[tuple[str, int]],
+    streams: Mapping[int, Stream],
+    places: Places,
+    history: pl.DataFrame,
+) -> Review:
+    events, outages = without_snapshots(facts[NODE_EVENTS], facts[NODE_OUTAGES], streams)
+    if history.is_empty() and events.is_empty():
+        return Review(RELIABILITY.empty(), [], _hosts_of(history))
+    held = holdings(history, outages)
+    rates = reliability(history, held, events, outages, critical)
+    return Review(rates, _rows(find_lemons(held, places)), _hosts_of(history))
+
+
+def _hosts_of(history: pl.DataFrame) -> pl.Series:
+    return history["hosts"].explode().drop_nulls().unique()
 
 
 def _fault_rows(

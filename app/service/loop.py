@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from flopledger.app.analyst import Analyst
 from flopledger.app.redoing import Pace
+from flopledger.app.reviewing import Reviewer
 from flopledger.app.summariser import LANES, Summariser
 from flopledger.core.errors import StoreError
 from flopledger.sql import publishing, upkeep
@@ -34,6 +35,8 @@ class AnalysisLoop:
         store = connect()
         self._summariser = Summariser(store, (connect(), connect()))
         self._analyst = Analyst(store, *worker, summariser=self._summariser)
+        self._reviewer = Reviewer(connect())
+        self._analyst.review_with(self._reviewer)
         self._interval_s = interval_s
         self._turn = threading.Condition()
         self._asked = self._served = self._succeeded = 0
@@ -87,6 +90,7 @@ class AnalysisLoop:
         self._has_stopped.set()
         self._threads[-1].join()
         self._summariser.close()
+        self._reviewer.close()
 
     def _run(self) -> None:
         while True:

@@ -21,11 +21,18 @@ from flopledger.dashboards.markup import (
     unknown,
 )
 from flopledger.dashboards.palette import BLUE, ENTRY_COLOURS, GREY, RED, SKY
-from flopledger.dashboards.sections.fleet import SUMS, mixed_currencies, paid_to_productive
+from flopledger.dashboards.sections.fleet import (
+    DAYS,
+    SUMS,
+    as_of,
+    mixed_currencies,
+    paid_to_productive,
+)
 from flopledger.dashboards.sections.job import NO_EVIDENCE, NO_PRICE, whose_loss
 from flopledger.dashboards.spreadsheet import csv_of
 from flopledger.dashboards.views import Views, Window
 from flopledger.dashboards.wording import amount, duration, percent
+from flopledger.sql.capacity import find_capacity
 
 GROUPINGS = {
     "provider": ("provider", "gpu_model"),
@@ -102,12 +109,14 @@ def spend(views: Views, by: str, window: Window) -> Iterator[Block]:
         {k: r[k] for k in keys} | {new: r[old] for old, new in _EXPORTED.items()} for r in rows
     ]
     yield Download("Download CSV", "cost.csv", csv_of(exported))
-    ledger = f"ledger_hourly WHERE {window.holds('hour')}" if window else "ledger WHERE 1"
+    ledger = f"ledger_days WHERE {window.has_day()}" if window else "ledger WHERE 1"
     lost = f"FROM {ledger} AND entry NOT IN ('productive', 'unknown')"
     sums = "sum(gpu_seconds) / 3600 AS hours, sum(cost) AS money"
     parties = views.rows(f"SELECT charged_to, {sums} {lost} GROUP BY charged_to")
+    # The whole ledger has one row for each already, and grouping it would hold all of them.
+    seconds, grouped = ("sum(gpu_seconds)", "GROUP BY ALL") if window else ("gpu_seconds", "")
     events = views.rows(
-        f"SELECT job_id, attempt, entry, charged_to, {sums} {lost} GROUP BY ALL "
+        f"SELECT job_id, attempt, entry, charged_to, {seconds} / 3600 AS hours {lost} {grouped} "
         "ORDER BY hours DESC LIMIT 8"
     )
     largest = [
@@ -123,21 +132,21 @@ def spend(views: Views, by: str, window: Window) -> Iterator[Block]:
 
 
 def capacity(views: Views, window: Window) -> Iterator[Block]:
-    if (total := views.one(f"SELECT {SUMS} FROM fleet_daily WHERE {window.has_day()}"))["hours"]:
+    if (total := views.one(f"SELECT {SUMS} FROM {DAYS} WHERE {window.has_day()}"))["hours"]:
         yield from paid_to_productive(views, window, total)
-    sums = ", ".join(f"sum({p}_gpu_hours) AS {p}" for p in ("paid", "on_demand", *_PAID_COLOURS))
+    days = find_capacity(views.store)
+    parts = ("paid", "on_demand", *_PAID_COLOURS)
+    sums = ", ".join(f"sumIf({part}_gpu_hours, n = 1) AS {part}" for part in parts)
     pools = views.rows(
-        f"SELECT * FROM (SELECT pool, {sums}, sum(paid_cost) AS money, "
-        "sum(free_cost) AS free_money "
-        f"FROM capacity_daily WHERE {window.has_day()} GROUP BY pool) AS c LEFT JOIN ("
-        # The hours between, in which nothing was held, have no row and count too.
-        "SELECT pool, toNullable(arrayReduce('quantileExact(0.95)', arrayResize(groupArray(held), "
-        "assumeNotNull(dateDiff('hour', min(hour), max(hour))) + 1))) AS p95 "
-        "FROM (SELECT assumeNotNull(j.pool) AS pool, hour, sum(gpu_seconds) / 3600 AS held "
-        "FROM ledger_hourly JOIN (SELECT job_id, pool FROM jobs "
-        "WHERE pool IS NOT NULL) AS j USING job_id "
-        f"WHERE hour IS NOT NULL AND {window.holds('hour')} GROUP BY pool, hour) "
-        "GROUP BY pool) AS d USING pool LEFT JOIN ("
+        "WITH toDateTime(day, 'UTC') + (n - 1) * 3600 AS hour, allocated_by_hour[n] AS held, "
+        f"held > 0 AND {window.holds('hour')} AS is_held "
+        f"SELECT * FROM (SELECT pool, {sums}, sumIf(paid_cost, n = 1) AS money, "
+        "sumIf(free_cost, n = 1) AS free_money, "
+        # The hours between, in which nothing was held, count too.
+        "if(max(is_held), arrayReduce('quantileExact(0.95)', arrayResize(groupArrayIf(held, "
+        "is_held), dateDiff('hour', minIf(hour, is_held), maxIf(hour, is_held)) + 1)), NULL) "
+        f"AS p95 FROM {days.source} AS days ARRAY JOIN range(1, 25) AS n "
+        f"WHERE {window.has_day()} GROUP BY pool) AS c LEFT JOIN ("
         f"SELECT pool, sumIf(gpus, ifNull(toFloat64(start), 0) < (least({window.seconds[1]}, "
         "toFloat64(now())) AS at) "
         "AND ifNull(toFloat64(end), inf) >= at) AS owned FROM contracts "
@@ -153,7 +162,7 @@ def capacity(views: Views, window: Window) -> Iterator[Block]:
         figure_column("GPUs held, p95 hour", "p95", "{:,.0f}".format, "No dated job ran in it."),
         figure_column("GPUs under contract", "owned", "{:,}".format),
     ]
-    yield heading("Paid hours") + legend(_PAID_COLOURS) * bool(pools)
+    yield heading("Paid hours", as_of(days)) + legend(_PAID_COLOURS) * bool(pools)
     yield table(
         columns,
         pools,

@@ -24,6 +24,7 @@ from flopledger.dashboards.sections.findings import PRICED, findings_table
 from flopledger.dashboards.sections.job import NO_EVIDENCE, NO_PRICE
 from flopledger.dashboards.views import Views, Window
 from flopledger.dashboards.wording import amount, counted, percent
+from flopledger.sql.capacity import Capacity, find_capacity
 
 LOSSES = [entry.value for entry in Entry if entry not in (Entry.PRODUCTIVE, Entry.UNKNOWN)]
 SUMS = ", ".join(
@@ -39,11 +40,34 @@ SUMS = ", ".join(
     ]
 )
 _MAX_FINDINGS = 8
+# The columns of fleet_daily that SUMS reads. With no labels, they take a third of the time.
+DAYS = f"""(
+SELECT day, {", ".join(f"sumIf(h, entry = '{entry}') AS {entry}_gpu_hours" for entry in Entry)},
+    sum(h) AS gpu_hours, sumIf(h, entry NOT IN ('productive', 'unknown') AS is_lost)
+    AS lost_gpu_hours, sum(m) AS cost, sum(m * is_lost) AS lost_cost,
+    sum(m * (entry = 'unknown')) AS unknown_cost, sum(priced_h) AS priced_gpu_hours,
+    sumIf(priced_h, entry = 'productive') AS priced_productive_gpu_hours,
+    sumIf(mfu_h, entry = 'productive') AS mfu_gpu_hours,
+    sumIf(by_mfu_h, entry = 'productive') / nullIf(mfu_gpu_hours, 0) AS mfu, sum(e) AS energy_kwh
+FROM (
+    SELECT day, entry, sum(gpu_seconds) / 3600 AS h, sum(d.cost) AS m,
+        sumIf(gpu_seconds, d.cost IS NOT NULL) / 3600 AS priced_h,
+        sumIf(gpu_seconds, step_mfu IS NOT NULL) / 3600 AS mfu_h,
+        sum(gpu_seconds * step_mfu) / 3600 AS by_mfu_h, sum(gpu_seconds * mean_kw) / 3600 AS e
+    FROM (SELECT cityHash64(job_id) AS job, day, entry, gpu_seconds, cost FROM ledger_days) AS d
+    ANY LEFT JOIN (
+        SELECT cityHash64(job_id) AS job, if(mfu_source = 'steps', mfu, NULL) AS step_mfu,
+            energy_kwh / nullIf(gpu_hours, 0) AS mean_kw
+        FROM jobs WHERE step_mfu IS NOT NULL OR mean_kw IS NOT NULL
+    ) AS j USING job
+    GROUP BY day, entry
+) GROUP BY day
+)"""
 
 
 def fleet(views: Views, window: Window) -> Iterator[Block]:
     rows = views.rows(
-        f"SELECT day, grouping(day) AS is_total, {SUMS} FROM fleet_daily WHERE {window.has_day()} "
+        f"SELECT day, grouping(day) AS is_total, {SUMS} FROM {DAYS} WHERE {window.has_day()} "
         "GROUP BY GROUPING SETS ((day), ()) ORDER BY is_total DESC, day"
     )
     total, days = rows[0], [row | {"time": row["day"]} for row in rows[1:] if row["day"]]
@@ -147,9 +171,10 @@ def _trend(
 
 def paid_to_productive(views: Views, window: Window, total: Row) -> Iterator[Block]:
     """Jobs outside any contract are paid for as they are allocated."""
+    capacity = find_capacity(views.store)
     parts = ", ".join(f"sum({p}_gpu_hours) AS {p}" for p in ("free", "down", "unobserved"))
     unheld = views.one(
-        f"SELECT count() AS days, {parts} FROM capacity_daily WHERE {window.has_day()}"
+        f"SELECT count() AS days, {parts} FROM {capacity.source} WHERE {window.has_day()}"
     )
     in_service = total["hours"] + unheld["free"]
     observed = in_service + unheld["down"]
@@ -163,8 +188,12 @@ def paid_to_productive(views: Views, window: Window, total: Row) -> Iterator[Blo
         ("productive", productive, GREEN, DEFINITIONS[Entry.PRODUCTIVE]),
     ]
     hint = "Import contracts to see the hours that no job held."
-    yield heading("From paid to productive", None if unheld["days"] else hint)
+    yield heading("From paid to productive", as_of(capacity) if unheld["days"] else hint)
     yield funnel(stages if unheld["days"] else stages[3:])
+
+
+def as_of(capacity: Capacity) -> str | None:
+    return f"Paid hours are as of {capacity.taken:%H:%M} UTC." if capacity.taken else None
 
 
 def _losses(days: Sequence[Row]) -> Iterator[Block]:

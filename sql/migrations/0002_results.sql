@@ -1,6 +1,7 @@
 -- An analysis writes a job's rows under a new `run`, then moves the job's pointer to it in one
 -- insert. Readers therefore see all of one run or all of another. A pointer to a run with no
 -- rows retracts the job. `fingerprint` sums up what the job was made of, and is 0 once retracted.
+-- The views match a hash of the two, which takes a third of the time of matching the pair.
 -- A shelved job is finished, and the analysis reads its facts again only when something bears on it.
 CREATE TABLE IF NOT EXISTS result_pointers (
     job_id String,

@@ -66,7 +66,7 @@ CREATE OR REPLACE VIEW jobs (
     notes Array(String) COMMENT 'Assumptions made, and the reasons for unknown figures'
 ) COMMENT 'One training run, with all its attempts'
 AS SELECT * EXCEPT run FROM result_jobs
-WHERE (job_id, run) IN (SELECT job_id, run FROM result_pointers FINAL);
+WHERE cityHash64(job_id, run) IN (SELECT cityHash64(job_id, run) FROM result_pointers FINAL);
 
 CREATE OR REPLACE VIEW attempts (
     job_id String COMMENT 'The job, as in `jobs`',
@@ -90,7 +90,7 @@ CREATE OR REPLACE VIEW attempts (
     steps_redone Nullable(Int64) COMMENT 'Its steps that a later resume threw away'
 ) COMMENT 'One allocation, or one restart of the trainer inside it'
 AS SELECT * EXCEPT run FROM result_attempts
-WHERE (job_id, run) IN (SELECT job_id, run FROM result_pointers FINAL);
+WHERE cityHash64(job_id, run) IN (SELECT cityHash64(job_id, run) FROM result_pointers FINAL);
 
 CREATE OR REPLACE VIEW ledger (
     job_id String COMMENT 'The job, as in `jobs`',
@@ -101,7 +101,7 @@ CREATE OR REPLACE VIEW ledger (
     cost Nullable(Float64) COMMENT 'The same at the price of a GPU-hour'
 ) COMMENT 'Every allocated GPU-second, under exactly one entry'
 AS SELECT * EXCEPT run FROM result_ledger
-WHERE (job_id, run) IN (SELECT job_id, run FROM result_pointers FINAL);
+WHERE cityHash64(job_id, run) IN (SELECT cityHash64(job_id, run) FROM result_pointers FINAL);
 
 CREATE OR REPLACE VIEW steps (
     job_id String COMMENT 'The job, as in `jobs`',
@@ -116,7 +116,7 @@ CREATE OR REPLACE VIEW steps (
     pace Nullable(String) COMMENT 'normal, warm_up or hung'
 ) COMMENT 'One logged step, which stands for the unlogged steps before it'
 AS SELECT * EXCEPT run FROM result_steps
-WHERE (job_id, run) IN (SELECT job_id, run FROM result_pointers FINAL);
+WHERE cityHash64(job_id, run) IN (SELECT cityHash64(job_id, run) FROM result_pointers FINAL);
 
 CREATE OR REPLACE VIEW findings (
     job_id Nullable(String) COMMENT 'The job, as in `jobs`; null for a finding about nodes alone',
@@ -140,7 +140,7 @@ CREATE OR REPLACE VIEW findings (
     finding_id String COMMENT 'What `flopledger report --finding` takes'
 ) COMMENT 'A cause of loss, with its evidence and price'
 AS SELECT * EXCEPT run FROM result_findings
-WHERE (job_id, run) IN (SELECT job_id, run FROM result_pointers FINAL)
+WHERE cityHash64(job_id, run) IN (SELECT cityHash64(job_id, run) FROM result_pointers FINAL)
 UNION ALL
 SELECT
     NULL, kind, emptyArrayInt64(), hosts, gpus, start, end, confidence, cost_gpu_hours,
@@ -410,7 +410,18 @@ AS WITH (
         WHERE stream IN (SELECT stream FROM streams)
         UNION ALL SELECT max(end) FROM attempts
     )
-) AS as_of
+) AS as_of, (
+-- No outage that is still open began before this, which spares reading the jobs that did.
+    SELECT minOrNull(time) FROM (
+        SELECT
+            time, event,
+            countIf(event = 'node_up') OVER (PARTITION BY cluster, hosts, reason ORDER BY time DESC)
+                + countIf(event = 'node_up' AND reason = '') OVER (PARTITION BY cluster, hosts ORDER BY time DESC) AS returns
+        FROM job_events
+        WHERE job = '' AND event IN ('node_down', 'node_up') AND stream IN (SELECT stream FROM streams)
+    )
+    WHERE event = 'node_down' AND returns = 0
+) AS open_since
 SELECT
     host, nullIf(named_cluster, '') AS cluster, reason, min(time) AS start, next_up AS end,
     dateDiff('microsecond', start, coalesce(end, arrayReduce('minOrNull', arrayFilter(
@@ -462,7 +473,7 @@ GLOBAL LEFT JOIN (
         if(match(arrayJoin(a.hosts) AS own, '^[0-9]+\\.'), own, lower(splitByChar('.', own)[1])) AS held_host,
         groupArray(assumeNotNull(a.start)) AS job_starts, groupArray(lowerUTF8(ifNull(j.cluster, ''))) AS job_clusters
     FROM attempts AS a GLOBAL JOIN (SELECT job_id, cluster FROM jobs) AS j ON a.job_id = j.job_id
-    WHERE a.attempt = 1 AND a.queue_s IS NOT NULL AND a.start IS NOT NULL
+    WHERE a.attempt = 1 AND a.queue_s IS NOT NULL AND a.start > open_since
     GROUP BY held_host
 ) AS scheduled ON if(events.next_up IS NULL, events.host, '') = scheduled.held_host
 WHERE event = 'node_down'

@@ -25,7 +25,7 @@ CREATE OR REPLACE VIEW ledger_periods (
     cost Nullable(Float64) COMMENT 'The same at the price of a GPU-hour'
 ) COMMENT 'The ledger with its dates. Its sums are those of `ledger`'
 AS SELECT * EXCEPT run FROM result_ledger_periods
-WHERE (job_id, run) IN (SELECT job_id, run FROM result_pointers FINAL);
+WHERE cityHash64(job_id, run) IN (SELECT cityHash64(job_id, run) FROM result_pointers FINAL);
 
 CREATE OR REPLACE VIEW ledger_hourly (
     hour Nullable(DateTime('UTC')) COMMENT 'Start of the UTC hour; null for attempts with no dates, so that the sums are those of `ledger`',

@@ -72,7 +72,7 @@ CREATE OR REPLACE VIEW rank_work (
     is_blamed Bool COMMENT 'A finding blames it'
 ) COMMENT 'Each rank over time, in at most 64 buckets and about 131,072 rows a launch'
 AS SELECT * EXCEPT run FROM result_rank_work
-WHERE (job_id, run) IN (SELECT job_id, run FROM result_pointers FINAL);
+WHERE cityHash64(job_id, run) IN (SELECT cityHash64(job_id, run) FROM result_pointers FINAL);
 
 CREATE OR REPLACE VIEW ranks (
     job_id String COMMENT 'The job, as in `jobs`',

@@ -38,6 +38,27 @@ AS SELECT DISTINCT
 FROM contract_rows
 WHERE stream IN (SELECT argMax(stream, imported) FROM streams WHERE format = 'contract_table' GROUP BY path);
 
+CREATE OR REPLACE VIEW ledger_days (
+    day Nullable(Date) COMMENT 'The UTC day; null for attempts with no dates, so that the sums are those of `ledger`',
+    job_id String COMMENT 'The job, as in `jobs`',
+    attempt Int64 COMMENT 'The attempt, counted from 1',
+    entry LowCardinality(String) COMMENT 'The entry, as in `ledger`',
+    charged_to LowCardinality(Nullable(String)) COMMENT 'provider, platform, user or unknown; null for productive time',
+    gpu_seconds Float64 COMMENT 'GPU-seconds of the period on this day',
+    cost Nullable(Float64) COMMENT 'The same at the price of a GPU-hour'
+) COMMENT 'The part of a row of `ledger_periods` that lies in one day'
+AS WITH
+    86400000000 AS day_us,
+    ifNull(toUnixTimestamp64Micro(p.start), 0) AS start_us,
+    if(p.start IS NULL, 1, greatest(ifNull(toUnixTimestamp64Micro(p.end), 0), start_us + 1)) AS end_us,
+    arrayJoin(range(intDiv(start_us, day_us), intDiv(end_us - 1, day_us) + 1)) AS n,
+    (least(end_us, (n + 1) * day_us) - greatest(start_us, n * day_us)) / (end_us - start_us) AS share
+SELECT
+    if(p.start IS NULL, NULL, toDate('1970-01-01') + n) AS day, job_id, attempt, entry, charged_to,
+    p.gpu_seconds * share AS gpu_seconds, p.cost * share AS cost
+FROM result_ledger_periods AS p
+WHERE cityHash64(job_id, run) IN (SELECT cityHash64(job_id, run) FROM result_pointers FINAL);
+
 CREATE OR REPLACE VIEW fleet_daily (
     day Nullable(Date) COMMENT 'The UTC day; null for attempts with no dates, so that the totals are those of `ledger`',
     cluster Nullable(String) COMMENT 'The cluster, as in `jobs`',
@@ -82,68 +103,77 @@ CREATE OR REPLACE VIEW fleet_daily (
 AS SELECT
     d.day AS day, j.cluster AS cluster, j.provider AS provider, j.team AS team, j.user AS user,
     j.gpu_model AS gpu_model,
-    toInt64(uniqExact(d.job_id)) AS jobs,
+    toInt64(count()) AS jobs,
     toInt64(sum(d.started)) AS attempts_started,
     toInt64(sum(d.interrupted)) AS interruptions,
     sum(d.hours) AS gpu_hours,
-    sumIf(d.hours, d.entry = 'productive') AS productive_gpu_hours,
-    sumIf(d.hours, d.entry = 'startup') AS startup_gpu_hours,
-    sumIf(d.hours, d.entry = 'restore') AS restore_gpu_hours,
-    sumIf(d.hours, d.entry = 'checkpoint') AS checkpoint_gpu_hours,
-    sumIf(d.hours, d.entry = 'eval') AS eval_gpu_hours,
-    sumIf(d.hours, d.entry = 'data_wait') AS data_wait_gpu_hours,
-    sumIf(d.hours, d.entry = 'straggler') AS straggler_gpu_hours,
-    sumIf(d.hours, d.entry = 'stall') AS stall_gpu_hours,
-    sumIf(d.hours, d.entry = 'lost_work') AS lost_work_gpu_hours,
-    sumIf(d.hours, d.entry = 'teardown') AS teardown_gpu_hours,
-    sumIf(d.hours, d.entry = 'idle') AS idle_gpu_hours,
-    sumIf(d.hours, d.entry = 'unknown') AS unknown_gpu_hours,
-    sumIf(d.hours, d.entry NOT IN ('productive', 'unknown') AS is_lost) AS lost_gpu_hours,
-    sumIf(d.hours, is_lost AND d.party = 'provider') AS provider_loss_gpu_hours,
-    sumIf(d.hours, is_lost AND d.party = 'platform') AS platform_loss_gpu_hours,
-    sumIf(d.hours, is_lost AND d.party = 'user') AS user_loss_gpu_hours,
-    sumIf(d.hours, is_lost AND d.party = 'unknown') AS uncharged_loss_gpu_hours,
+    sum(d.productive) AS productive_gpu_hours,
+    sum(d.startup) AS startup_gpu_hours,
+    sum(d.`restore`) AS restore_gpu_hours,
+    sum(d.checkpoint) AS checkpoint_gpu_hours,
+    sum(d.eval) AS eval_gpu_hours,
+    sum(d.data_wait) AS data_wait_gpu_hours,
+    sum(d.straggler) AS straggler_gpu_hours,
+    sum(d.stall) AS stall_gpu_hours,
+    sum(d.lost_work) AS lost_work_gpu_hours,
+    sum(d.teardown) AS teardown_gpu_hours,
+    sum(d.idle) AS idle_gpu_hours,
+    sum(d.unknown) AS unknown_gpu_hours,
+    sum(d.lost) AS lost_gpu_hours,
+    sum(d.by_provider) AS provider_loss_gpu_hours,
+    sum(d.by_platform) AS platform_loss_gpu_hours,
+    sum(d.by_user) AS user_loss_gpu_hours,
+    sum(d.by_unknown) AS uncharged_loss_gpu_hours,
     sum(d.money) AS cost,
-    sum(d.money * is_lost) AS lost_cost,
-    sum(d.money * (d.entry = 'unknown')) AS unknown_cost,
-    sumIf(d.hours, d.money IS NOT NULL) AS priced_gpu_hours,
-    sumIf(d.hours, d.money IS NOT NULL AND d.entry = 'productive') AS priced_productive_gpu_hours,
-    sumIf(d.hours, d.entry = 'productive' AND j.step_mfu IS NOT NULL) AS mfu_gpu_hours,
+    sum(d.lost_money) AS lost_cost,
+    sum(d.unknown_money) AS unknown_cost,
+    sum(d.priced) AS priced_gpu_hours,
+    sum(d.priced_productive) AS priced_productive_gpu_hours,
+    sumIf(d.productive, j.step_mfu IS NOT NULL) AS mfu_gpu_hours,
     sum(d.hours * j.mean_kw) AS energy_kwh,
     sumIf(d.hours, j.mean_kw IS NOT NULL) AS metered_gpu_hours,
     productive_gpu_hours / nullIf(productive_gpu_hours + lost_gpu_hours, 0) AS goodput,
     1 - unknown_gpu_hours / nullIf(gpu_hours, 0) AS coverage,
-    sumIf(d.hours * j.step_mfu, d.entry = 'productive') / nullIf(mfu_gpu_hours, 0) AS mfu,
+    sum(d.productive * j.step_mfu) / nullIf(mfu_gpu_hours, 0) AS mfu,
     (cost - unknown_cost) / nullIf(priced_productive_gpu_hours, 0) AS cost_per_useful_gpu_hour
+-- Each job's days are summed first, under integer keys, since periods are many and labels are wide.
 FROM (
     SELECT
-        job_id, if(start IS NULL, NULL, addDays(toDate('1970-01-01'), n)) AS day, entry,
-        ifNull(charged_to, 'unknown') AS party, gpu_seconds * share / 3600 AS hours, cost * share AS money,
-        0 AS started, 0 AS interrupted
+        job, if(n < 0, NULL, toDate('1970-01-01') + n) AS day,
+        sum(is_start) AS started, sum(is_end) AS interrupted, sum(h) AS hours,
+        sumIf(h, entry = 'productive') AS productive, sumIf(h, entry = 'startup') AS startup,
+        sumIf(h, entry = 'restore') AS `restore`, sumIf(h, entry = 'checkpoint') AS checkpoint,
+        sumIf(h, entry = 'eval') AS eval, sumIf(h, entry = 'data_wait') AS data_wait,
+        sumIf(h, entry = 'straggler') AS straggler, sumIf(h, entry = 'stall') AS stall,
+        sumIf(h, entry = 'lost_work') AS lost_work, sumIf(h, entry = 'teardown') AS teardown,
+        sumIf(h, entry = 'idle') AS idle, sumIf(h, entry = 'unknown') AS unknown,
+        sumIf(h, is_lost) AS lost,
+        sumIf(h, is_lost AND party = 'provider') AS by_provider, sumIf(h, is_lost AND party = 'platform') AS by_platform,
+        sumIf(h, is_lost AND party = 'user') AS by_user, sumIf(h, is_lost AND party = 'unknown') AS by_unknown,
+        sum(m) AS money, sum(m * is_lost) AS lost_money, sum(m * (entry = 'unknown')) AS unknown_money,
+        sumIf(h, m IS NOT NULL) AS priced, sumIf(h, m IS NOT NULL AND entry = 'productive') AS priced_productive
     FROM (
-        WITH
-            86400000000 AS day_us,
-            ifNull(toUnixTimestamp64Micro(start), 0) AS start_us,
-            greatest(ifNull(toUnixTimestamp64Micro(end), 0), start_us + 1) AS end_us
         SELECT
-            *, arrayJoin(range(intDiv(start_us, day_us), intDiv(end_us - 1, day_us) + 1)) AS n,
-            (least(end_us, (n + 1) * day_us) - greatest(start_us, n * day_us)) / (end_us - start_us) AS share
-        FROM ledger_periods
-    )
-    UNION ALL
+            cityHash64(job_id) AS job, ifNull(toInt64(day), -1) AS n, entry, ifNull(charged_to, 'unknown') AS party,
+            entry NOT IN ('productive', 'unknown') AS is_lost, gpu_seconds / 3600 AS h, cost AS m, 0 AS is_start, 0 AS is_end
+        FROM ledger_days
+        UNION ALL
 -- An end on the stroke of midnight belongs to the day before.
-    SELECT
-        job_id, toDate(if(is_start, start, greatest(start, end - INTERVAL 1 MICROSECOND)), 'UTC'), 'unknown',
-        'unknown', 0, NULL, is_start, NOT is_start
-    FROM attempts ARRAY JOIN [1, 0] AS is_start
-    WHERE gpus > 0 AND (is_start OR is_interruption)
+        SELECT
+            cityHash64(job_id),
+            ifNull(toInt64(toDate(if(is_start, start, greatest(start, end - INTERVAL 1 MICROSECOND)), 'UTC')), -1),
+            toLowCardinality('unknown'), toLowCardinality('unknown'), 0, 0, NULL, is_start, NOT is_start
+        FROM attempts ARRAY JOIN if(is_interruption, [1, 0], [1]) AS is_start
+        WHERE gpus > 0
+    )
+    GROUP BY job, n
 ) AS d
 GLOBAL LEFT JOIN (
     SELECT
-        job_id, cluster, provider, team, user, gpu_type AS gpu_model, if(mfu_source = 'steps', mfu, NULL) AS step_mfu,
-        energy_kwh / nullIf(gpu_hours, 0) AS mean_kw
+        cityHash64(job_id) AS job, cluster, provider, team, user, gpu_type AS gpu_model,
+        if(mfu_source = 'steps', mfu, NULL) AS step_mfu, energy_kwh / nullIf(gpu_hours, 0) AS mean_kw
     FROM jobs
-) AS j ON d.job_id = j.job_id
+) AS j ON d.job = j.job
 GROUP BY day, cluster, provider, team, user, gpu_model;
 
 -- A node is in the pool of the latest GPU job on it, or else in the only pool that agrees with its cluster,
@@ -219,7 +249,8 @@ CREATE OR REPLACE VIEW capacity_daily (
     paid_cost Float64 COMMENT 'The cost of paid_gpu_hours; on-demand hours with no price are left out',
     free_cost Float64 COMMENT 'The part of it spent on free hours',
     down_cost Float64 COMMENT 'The part of it spent on down hours',
-    unsized_down_node_hours Float64 COMMENT 'Downtime of nodes whose GPUs nobody has counted, which shows as free. Give gpus_per_node'
+    unsized_down_node_hours Float64 COMMENT 'Downtime of nodes whose GPUs nobody has counted, which shows as free. Give gpus_per_node',
+    allocated_by_hour Array(Float64) COMMENT 'allocated_gpu_hours in each of the 24 hours: the mean number of GPUs held'
 ) COMMENT 'One UTC day of one pool: paid = allocated + free + down + unobserved'
 AS WITH
     amounts AS (
@@ -312,11 +343,30 @@ SELECT
     sum(h.unseen) AS unobserved_gpu_hours, sum(h.beyond) AS on_demand_gpu_hours,
     sum(h.useful) AS productive_gpu_hours, sum(h.unexplained) AS unknown_gpu_hours,
     sum(h.owned_cost + h.beyond_cost) AS paid_cost, sum((h.rest - h.unseen) * h.price) AS free_cost,
-    sum(h.down * h.price) AS down_cost, sum(h.unsized) AS unsized_down_node_hours
+    sum(h.down * h.price) AS down_cost, sum(h.unsized) AS unsized_down_node_hours,
+    groupArrayInsertAt(0.0, 24)(h.used, toUInt32(h.n % 24)) AS allocated_by_hour
 FROM by_hour AS h
 GLOBAL JOIN (SELECT pool, min(provider) AS provider, min(cluster) AS cluster, min(gpu_model) AS gpu_model FROM contracts GROUP BY pool) AS c
     ON h.pool = c.pool
 GROUP BY day, pool;
+
+-- That view takes seconds once there are many jobs, so the service then keeps copies for the pages.
+CREATE TABLE IF NOT EXISTS capacity_snapshots (
+    taken DateTime64(6, 'UTC'),
+    day Date,
+    pool String,
+    paid_gpu_hours Float64,
+    allocated_gpu_hours Float64,
+    free_gpu_hours Float64,
+    down_gpu_hours Float64,
+    unobserved_gpu_hours Float64,
+    on_demand_gpu_hours Float64,
+    paid_cost Float64,
+    free_cost Float64,
+    allocated_by_hour Array(Float64)
+) ENGINE = MergeTree
+ORDER BY (taken, day)
+TTL toDateTime(taken) + INTERVAL 2 HOUR;
 
 CREATE OR REPLACE VIEW downtime_monthly (
     month Date COMMENT 'The first day of the UTC month',

@@ -33,7 +33,7 @@ CREATE OR REPLACE VIEW progress (
     last_collective Nullable(DateTime64(6, 'UTC')) COMMENT 'The last collective of the attempt'
 ) COMMENT 'One stretch of steady progress, and the silence after it'
 AS SELECT * EXCEPT run FROM result_progress
-WHERE (job_id, run) IN (SELECT job_id, run FROM result_pointers FINAL);
+WHERE cityHash64(job_id, run) IN (SELECT cityHash64(job_id, run) FROM result_pointers FINAL);
 
 CREATE OR REPLACE VIEW gpu_feeds (
     host String COMMENT 'The node, as in `nodes`',

@@ -23,4 +23,4 @@ CREATE OR REPLACE VIEW job_metrics (
     high Float64 COMMENT 'The mean of the GPU with the highest'
 ) COMMENT 'One metric of the GPUs of a job, in one of up to 150 stretches. It is kept after the samples expire'
 AS SELECT * EXCEPT run FROM result_job_metrics
-WHERE (job_id, run) IN (SELECT job_id, run FROM result_pointers FINAL);
+WHERE cityHash64(job_id, run) IN (SELECT cityHash64(job_id, run) FROM result_pointers FINAL);

@@ -7,6 +7,7 @@ from unittest.mock import ANY
 
 import pytest
 
+from flopledger.dashboards.sections.fleet import DAYS, SUMS
 from flopledger.sql.connection import connect
 from flopledger.sql.limits import Limits
 from flopledger.sql.read_only import Reader
@@ -133,6 +134,15 @@ def test_each_entry_of_the_days_sums_to_the_ledger(ask):
     sums = ", ".join(f"sum({entry}_gpu_hours)" for entry, _ in entries)
     assert len(entries) == 8
     assert ask(f"SELECT {sums} FROM fleet_daily") == [pytest.approx([h for _, h in entries])]
+
+
+def test_the_front_pages_days_are_those_of_the_view(ask):
+    quick, plain = (
+        ask(f"SELECT toString(day), {SUMS} FROM {days} GROUP BY day ORDER BY day")
+        for days in (DAYS, "fleet_daily")
+    )
+    assert len(plain) == 3
+    assert quick == [pytest.approx(row) for row in plain]
 
 
 EXAMPLE_HOURS = 8 * 1070 / HOUR

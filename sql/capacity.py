@@ -1,0 +1,43 @@
+"""Copies of `capacity_daily`, which is too slow for a page once there are many jobs."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from flopledger.sql.store import Store
+
+_PARTS = ("paid", "allocated", "free", "down", "unobserved", "on_demand")
+_COLUMNS = ", ".join(
+    ["day, pool", *(f"{p}_gpu_hours" for p in _PARTS), "paid_cost, free_cost, allocated_by_hour"]
+)
+
+
+class Capacity(NamedTuple):
+    source: str
+    """SQL: the view, or a copy of it."""
+    taken: datetime | None = None
+
+
+def _has_contracts(store: Store) -> bool:
+    return bool(len(store.frame("SELECT 1 FROM contracts WHERE gpus > 0 LIMIT 1")))
+
+
+def take_snapshot(store: Store) -> None:
+    if _has_contracts(store):
+        store.command(
+            f"INSERT INTO capacity_snapshots (taken, {_COLUMNS}) "
+            f"SELECT (SELECT now64(6)), {_COLUMNS} FROM capacity_daily"
+        )
+
+
+def find_capacity(store: Store) -> Capacity:
+    """A copy serves only while the service is keeping them."""
+    if not _has_contracts(store):
+        return Capacity("(SELECT * FROM capacity_snapshots WHERE 0)")
+    taken, taken_us = store.frame(
+        "SELECT maxOrNull(taken) AS latest, toUnixTimestamp64Micro(latest) "
+        "FROM capacity_snapshots WHERE taken > now() - INTERVAL 1 HOUR"
+    ).row(0)
+    if taken is None:
+        return Capacity("capacity_daily")
+    is_latest = f"taken = fromUnixTimestamp64Micro(toInt64({taken_us}))"
+    return Capacity(f"(SELECT * FROM capacity_snapshots WHERE {is_latest})", taken)
