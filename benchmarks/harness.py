@@ -1,6 +1,8 @@
 """What the speed benchmarks share: measuring, alternating with a baseline, and the table."""
 
 import argparse
+import compileall
+import importlib.util
 import json
 import os
 import statistics
@@ -8,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 FLOPLEDGER = str(Path(sys.executable).with_name("flopledger"))
@@ -56,8 +59,17 @@ class Runs:
         return f"{self.wall_s:.2f} s{spread}"
 
 
+@cache
+def _compile() -> None:
+    """As an ordinary install does, and the peers' did. An editable one leaves it to each start."""
+    package = importlib.util.find_spec("flopledger")
+    for folder in (package and package.submodule_search_locations) or ():
+        compileall.compile_dir(folder, quiet=2)
+
+
 def run(*command: object) -> tuple[Cost, str]:
     """What a program cost, and what it printed. One that fails ends the benchmark."""
+    _compile()
     reader, writer = os.pipe()
     launcher = [sys.executable, "-S", "-c", _LAUNCHER, str(writer), *map(str, command)]
     done = subprocess.run(launcher, pass_fds=[writer], stdout=subprocess.PIPE, text=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import polars as pl
@@ -22,6 +23,11 @@ class Table:
     columns: Mapping[str, pl.DataType]
 
     def empty(self) -> pl.DataFrame:
+        return self._empty.clone()
+
+    @cached_property
+    def _empty(self) -> pl.DataFrame:
+        """Making one costs a call for each column, and most tables are empty for most jobs."""
         return pl.DataFrame(schema=self.columns)
 
     def conform(self, frame: pl.DataFrame) -> pl.DataFrame:
@@ -35,6 +41,8 @@ class Table:
 
     def from_rows(self, rows: Sequence[Mapping[str, Any]]) -> pl.DataFrame:
         """Rows give their times as epoch microseconds."""
+        if not rows:
+            return self.empty()
         return self.conform(
             pl.DataFrame(
                 pl.Series(name, [row.get(name) for row in rows], INT if dtype == TIME else dtype)
