@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import polars as pl
 
@@ -21,8 +21,9 @@ from flopledger.ingest.discovery import find_files
 from flopledger.ingest.fact_writer import FactSink as FactSink
 from flopledger.ingest.fact_writer import FactWriter
 from flopledger.ingest.formats import Patterns, detect, job_stderr, log_pattern, nccl_log
-from flopledger.ingest.parsing.times import TimeReader
-from flopledger.ingest.reading import Format, Reading
+from flopledger.ingest.parsed import Parsed, parse
+from flopledger.ingest.read_ahead import ReadAhead
+from flopledger.ingest.reading import Format
 from flopledger.ingest.source import Source
 
 STDIN = Path("-")
@@ -61,8 +62,10 @@ def import_paths(
     if progress:
         progress.begin(len(files))
     stored = store.read_streams()
-    with FactWriter(store) as writer:
-        importer = _Importer(writer, stored, options, progress)
+    known = {*stored["path"], _absolute(STDIN)}  # most of those need no parsing
+    new = [path for path in map(_absolute, files) if path not in known]
+    with FactWriter(store) as writer, ReadAhead(new, options) as ahead:
+        importer = _Importer(writer, ahead, stored, options, progress)
         importer.patterns = patterns
         for file in files:
             importer.add(file, file.parent)
@@ -73,11 +76,16 @@ def import_paths(
 
 class _Importer:
     def __init__(
-        self, writer: FactWriter, stored: pl.DataFrame, options: Options, progress: Progress | None
+        self,
+        writer: FactWriter,
+        ahead: ReadAhead,
+        stored: pl.DataFrame,
+        options: Options,
+        progress: Progress | None,
     ) -> None:
         self.inputs: dict[tuple[str, str], Input] = {}
         self.patterns: Patterns = ()
-        self._writer = writer
+        self._writer, self._ahead = writer, ahead
         self._options = options
         self._progress = progress
         self._stored = {row["stream"]: row for row in stored.iter_rows(named=True)}
@@ -110,9 +118,10 @@ class _Importer:
         outcome.format, outcome.is_side_file = found.name, found.is_side_file
         if found is job_stderr.FORMAT and nccl_log.tells_of_a_job(source):
             outcome.is_side_file = False
+        digest, parsed = self._ahead.take(source.name) or (source.digest, None)
         # A file that has grown or been overwritten is a new stream. The analysis sees through
         # overlap, so nothing that was imported earlier has to be thrown away.
-        identity = hashlib.sha256(f"{folder}\0{source.name}\0".encode() + source.digest)
+        identity = hashlib.sha256(f"{folder}\0{source.name}\0".encode() + digest)
         stream = int.from_bytes(identity.digest()[:8])
         stored = self._stored.get(stream)
         earlier = Options.from_json(stored["options"]) if stored else Options()
@@ -123,7 +132,9 @@ class _Importer:
             stored = None
         row = stored
         if not row or options.for_reading != earlier.for_reading:
-            row = self._parse(source, found, stream, options)
+            parsed = parsed or self._parse(source, found, options)
+            self._writer.add_facts(stream, parsed.frames)
+            row = dict(parsed.tally)
             if stored:
                 self._writer.forget(stream)
         outcome.records, outcome.skipped = row["records"], row["skipped"]
@@ -137,24 +148,10 @@ class _Importer:
             stamp = {"options": _as_json(options), "imported": time.time_ns() // 1000}
             self._writer.add_stream({**row, **place, **stamp})
 
-    def _parse(
-        self, source: Source, found: Format, stream: int, options: Options
-    ) -> dict[str, Any]:
+    def _parse(self, source: Source, found: Format, options: Options) -> Parsed:
         if progress := self._progress:
             source.on_read = lambda lines: progress.reading(source.name, lines)
-        columns = options.columns.split(",") if options.columns else None
-        times = TimeReader(options.tz, options.date_order)
-        reading = Reading(source, times, columns, options.decimal_mark)
-        frames = found.read(reading)
-        if found.parse_line or found.name in nccl_log.HOSTING_FORMATS:
-            frames = nccl_log.within(reading, frames)
-        self._writer.add_facts(stream, frames)
-        return {
-            "records": reading.records,
-            "skipped": reading.skipped,
-            "warnings": reading.warnings(),
-            "zone_assumed": reading.times.zone_assumed,
-        }
+        return parse(source, found, options)
 
 
 @lru_cache(maxsize=8)

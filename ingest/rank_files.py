@@ -1,0 +1,60 @@
+"""Parse the files that a job writes for each rank. Run as a program, it does so for its parent."""
+
+import pickle
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from flopledger.core.errors import InputError
+from flopledger.core.facts import COLLECTIVES
+from flopledger.core.options import Options
+from flopledger.core.traces import TRACE_EVENTS
+from flopledger.ingest.formats import FORMATS, inspector, profiler_trace
+from flopledger.ingest.parsed import Parsed, parse
+from flopledger.ingest.source import Source
+
+_OWN = (inspector.FORMAT, profiler_trace.FORMAT)
+_TRIED = FORMATS[: max(map(FORMATS.index, _OWN)) + 1]
+_TABLES = {table.name: table for table in (COLLECTIVES, TRACE_EVENTS)}
+
+Packed = tuple[bytes, dict[str, pl.DataFrame], dict[str, Any]]
+"""A file's digest, frames and tally. A table is known by its identity, so it travels by name."""
+
+
+def read_all(paths: Sequence[str], options: Options) -> dict[str, Packed]:
+    """Files of other formats, and those with a fault, are left for the importer."""
+    done = {}
+    for path in paths:
+        source = Source(Path(path))
+        if not source.path.is_file():
+            continue  # /dev/stdin is another file in each process
+        try:
+            found = next((one for one in _TRIED if source.is_text and one.recognises(source)), None)
+            if found and found in _OWN:
+                digest, parsed = source.digest, parse(source, found, options)
+                frames = {table.name: frame for table, frame in parsed.frames.items()}
+                done[path] = digest, frames, dict(parsed.tally)
+        except InputError:
+            continue
+    return done
+
+
+def unpacked(packed: Packed) -> tuple[bytes, Parsed]:
+    digest, frames, tally = packed
+    return digest, Parsed({_TABLES[name]: frame for name, frame in frames.items()}, tally)
+
+
+def _serve() -> None:
+    """Each answer asks for more. It ends with its parent, whose pipe then closes."""
+    done: dict[str, Packed] = {}
+    while True:
+        pickle.dump(done, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+        done = read_all(*pickle.load(sys.stdin.buffer))
+
+
+if __name__ == "__main__":
+    _serve()
