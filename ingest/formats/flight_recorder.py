@@ -95,7 +95,7 @@ def frames(
 
 def _group(name: Any, config: Any) -> Fact:
     members = [int(number) for number in re.findall(r"\d{1,7}", str(config["ranks"]))]
-    return {"group": str(name), "description": str(config.get("desc", "")), "members": members}
+    return {"group": str(name), "description": str(config.get("desc") or ""), "members": members}
 
 
 def _group_of(entry: Any, rank: int) -> str:
@@ -129,9 +129,9 @@ def _entry(entry: Any, rank: int, members: dict[str, list[int]]) -> Fact:
         # Gloo has no events to poll, so retiring is its only sign of finishing. In NCCL an entry
         # that retired without completing has timed out.
         "finished": entry["state"] == "completed" or (retired and backend == "gloo"),
-        "time": checked_us(int(entry["time_created_ns"]) // 1000),
+        "time": _time_us(entry, "time_created_ns"),
         "duration_us": _microseconds(entry, "duration_ms"),
-        "end": checked_us(int(end_ns) // 1000) if end_ns else None,
+        "end": _time_us(entry, "time_discovered_completed_ns") if end_ns else None,
         "backend": backend,
         "retired": retired,
         "timeout_us": _microseconds(entry, "timeout_ms"),
@@ -139,6 +139,13 @@ def _entry(entry: Any, rank: int, members: dict[str, list[int]]) -> Fact:
         "shape": " ".join(f"{dtype}{list(size)}" for dtype, size in shapes)[:_MAX_TEXT_CHARS],
         "caller": _caller(entry.get("frames") or ()),
     }
+
+
+def _time_us(entry: Any, name: str) -> int:
+    try:
+        return checked_us(int(entry[name]) // 1000)
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"{name} is {str(entry[name])[:40]!r}, not a time") from None
 
 
 def _microseconds(entry: Any, name: str) -> int | None:

@@ -8,14 +8,17 @@ import msgspec
 import numpy as np
 import polars as pl
 
+from flopledger.core.errors import InputError
 from flopledger.core.facts import COLLECTIVES
 from flopledger.core.frames import Frames
 from flopledger.ingest.parsing.inspector_records import DECODER, Operations, Record
 from flopledger.ingest.parsing.times import TimeReader
+from flopledger.ingest.parsing.values import NOT_A_NUMBER
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
 
 SIGNATURE = re.compile(r'"(inspector_output_format_version|coll_perf|p2p_perf)"\s*:')
+_LIST = re.compile(rb"\s*\[\s*\{")
 _FAULTS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 # The objects of a block this small stay in the processor's cache.
 _BLOCK_BYTES = 2**21
@@ -30,6 +33,8 @@ def recognises(source: Source) -> bool:
 
 
 def read(reading: Reading) -> Frames:
+    if _LIST.match(reading.source.head):
+        raise InputError("one JSON list, not a record on each line; `jq -c '.[]'` converts it")
     collectives = read_blocks(reading, reading.source.blocks(_BLOCK_BYTES))
     reading.require_records("operations")
     return {COLLECTIVES: collectives}
@@ -82,6 +87,13 @@ def _warn(reading: Reading, impossible: int, dropped: int) -> None:
         )
 
 
+def _decoded(line: bytes) -> Record:
+    try:
+        return DECODER.decode(line)
+    except msgspec.DecodeError:
+        return DECODER.decode(NOT_A_NUMBER.sub(rb"\1null", line))
+
+
 class _Parser:
     def __init__(self) -> None:
         self._dropped: dict[tuple[str, int], int] = {}
@@ -113,7 +125,7 @@ class _Parser:
             if not text.strip():
                 continue
             try:
-                yield self._operations([DECODER.decode(text)])
+                yield self._operations([_decoded(text)])
             except _FAULTS as error:
                 is_json = isinstance(error, msgspec.ValidationError)
                 reading.skip(line, f"{'' if is_json else 'not JSON: '}{error}")

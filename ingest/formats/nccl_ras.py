@@ -9,7 +9,7 @@ from flopledger.core.errors import InputError
 from flopledger.core.facts import RAS_RANKS
 from flopledger.core.frames import Frames
 from flopledger.ingest.parsing import ras_text
-from flopledger.ingest.parsing.values import count, json_object
+from flopledger.ingest.parsing.values import count, json_object, real
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
 
@@ -79,9 +79,7 @@ def _ranks(snapshot: dict[str, Any], reading: Reading) -> list[dict[str, Any]]:
             "gpu_index": _gpu_index(rank),
             "state": _state(rank["status"]),
             "launches": _launches(rank),
-            "counts": " ".join(
-                f"{op}={n}" for op, n in sorted(rank.get("collective_counts", {}).items()) if n
-            ),
+            "counts": " ".join(f"{op}={n}" for op, n in sorted(_counts(rank).items()) if n),
         }
         for comm in snapshot["communicators"]
         for rank in (*comm["ranks"], *comm.get("missing_ranks", ()))
@@ -91,26 +89,31 @@ def _ranks(snapshot: dict[str, Any], reading: Reading) -> list[dict[str, Any]]:
 def _gpu_index(rank: dict[str, Any]) -> int | None:
     """`cuda_dev` counts only the visible GPUs, so it cannot stand in."""
     index = rank.get("nvml_dev", -1)
-    return None if index == -1 else count(index, "nvml_dev")
+    return None if real(index, "nvml_dev") == -1 else count(index, "nvml_dev")
+
+
+def _counts(rank: dict[str, Any]) -> dict[str, int]:
+    return {op: count(n, op) for op, n in rank.get("collective_counts", {}).items()}
 
 
 def _launches(rank: dict[str, Any]) -> int | None:
     if "collective_counts" not in rank:
         return None
-    return count(sum(count(n, op) for op, n in rank["collective_counts"].items()), "the count")
+    return count(sum(_counts(rank).values()), "the count")
 
 
 def _state(status: dict[str, Any]) -> str:
     if "init_state" not in status:
         missing = "unresponsive" if status["unresponsive"] else "absent"
         return "dead" if status.get("considered_dead") else missing
-    if {status["init_state"], status.get("async_error", 0)} - {0, _IN_PROGRESS}:
+    init_state = count(status["init_state"], "init_state")
+    if {init_state, count(status.get("async_error", 0), "async_error")} - {0, _IN_PROGRESS}:
         return "error"
     if status.get("abort_flag"):
         return "aborted"
     if status.get("finalize_called") or status.get("destroy_flag"):
         return "finishing"
-    return "starting" if status["init_state"] else "running"
+    return "starting" if init_state else "running"
 
 
 FORMAT = Format("nccl_ras", recognises, read)

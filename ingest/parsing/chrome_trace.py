@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from flopledger.core.errors import InputError
-from flopledger.ingest.parsing.values import json_object
+from flopledger.ingest.parsing.values import NOT_A_NUMBER, json_object
 from flopledger.ingest.source import MAX_DOCUMENT_BYTES, Source
 
 _OPENING = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
@@ -16,8 +16,6 @@ _SEARCHED_BYTES = 2**16
 # The events of a block this small stay in the processor's cache, which halves their cost.
 _BLOCK_BYTES = 2**19
 _AT_BYTE = re.compile(r"(?:JSON is malformed: )?(.*) \(byte (\d+)\)")
-# Kineto prints a figure that it cannot compute as C does.
-_NOT_A_NUMBER = re.compile(rb'("\s*:\s*)(-?(?i:infinity|inf|nan))(?=\s*[,}])')
 
 
 class Args(msgspec.Struct, gc=False):
@@ -151,4 +149,4 @@ def _last_cut(held: bytearray) -> int | None:
 def _repaired(listed: bytes) -> bytes:
     """At the same length, so that positions hold."""
     text = re.sub("[\udc80-\udcff]", "?", listed.decode(errors="surrogateescape"))
-    return _NOT_A_NUMBER.sub(lambda found: found[1] + b"0".ljust(len(found[2])), text.encode())
+    return NOT_A_NUMBER.sub(lambda found: found[1] + b"0".ljust(len(found[2])), text.encode())

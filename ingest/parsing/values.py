@@ -11,6 +11,8 @@ from flopledger.core.errors import InputError
 from flopledger.ingest.source import Source
 
 MAX_COUNT = 2**53
+# Kineto and the Inspector print a figure that they cannot compute as C does.
+NOT_A_NUMBER = re.compile(rb'("\s*:\s*)(-?(?i:infinity|inf|nan))(?=\s*[,}])')
 _AMBIGUOUS_COMMA = re.compile(r"[1-9]\d{0,2},\d{3}")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([, \u00a0\u202f'])\d{3}(\1\d{3})*(\.\d+)?")
 _BLANKS = frozenset(("", "-", "n/a", "na", "null", "none", "\\n", "#n/a"))

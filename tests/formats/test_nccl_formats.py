@@ -179,3 +179,23 @@ def test_missing_records_lower_coverage(tmp_path):
     assert (job["collectives"], job["collective_coverage"]) == (10, 0.8)
     assert 4.9 < job["ledger"]["unknown"] < 5
     assert has_note(job, "16 of the 20")
+
+
+@pytest.mark.parametrize("printed", ["inf", "-nan", "NaN"])
+def test_a_bandwidth_that_could_not_be_computed_does_not_lose_its_record(tmp_path, printed):
+    line = inspector_line(0, 1).replace('"coll_sn"', f'"coll_algobw_gbs": {printed}, "coll_sn"')
+    reading = Reading(Source(write(tmp_path / "a.log", inspector_line(0, 0) + line)), TimeReader())
+    assert inspector.read(reading)[COLLECTIVES]["duration_us"].to_list() == [900, 900]
+    assert not reading.warnings()
+
+
+def test_records_in_one_json_list_are_refused_with_the_remedy(tmp_path):
+    with pytest.raises(InputError, match=r"one JSON list.*jq"):
+        read(write(tmp_path / "a.log", f"[\n{inspector_line(0, 0)}]"))
+
+
+def test_a_dump_names_a_time_that_is_none(tmp_path):
+    entry = recorder_entry("0", 1, T0) | {"time_created_ns": None}
+    write_dump(tmp_path / "trace_0", {"0": range(2)}, [entry])
+    with pytest.raises(InputError, match="time_created_ns is 'None', not a time"):
+        read(tmp_path / "trace_0")

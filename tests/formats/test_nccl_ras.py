@@ -1,3 +1,7 @@
+import re
+
+import pytest
+
 from flopledger.core.facts import RAS_RANKS
 from flopledger.ingest.formats import detect
 from flopledger.ingest.parsing.times import TimeReader
@@ -23,6 +27,13 @@ def test_appended_snapshots_are_read_and_a_cut_one_is_counted(tmp_path):
     later = ras_snapshot().replace("10:00:00", "10:00:30")
     ranks, reading = read(write(tmp_path / "ras", f"{ras_snapshot()}\n{later}\n{later[:200]}"))
     assert (ranks["time"].n_unique(), reading.records, reading.skipped) == (2, 2, 1)
+
+
+@pytest.mark.parametrize("spelling", [r': "\1"', r": \1.0"])
+def test_numbers_mean_the_same_however_they_are_spelled(tmp_path, spelling):
+    plain, _ = read(write(tmp_path / "plain", ras_snapshot()))
+    other, _ = read(write(tmp_path / "other", re.sub(r": (\d+)", spelling, ras_snapshot())))
+    assert other.equals(plain)
 
 
 @needs_data
