@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from functools import reduce
+from itertools import groupby
 from typing import Any
 
 import polars as pl
@@ -102,7 +103,9 @@ def analyse(
 
 def options_of(job: Job, streams: Mapping[int, Stream], defaults: Options) -> Options:
     own = sorted((streams[stream] for stream in job.streams), key=lambda stream: stream.order)
-    return reduce(lambda earlier, stream: stream.options.over(earlier), own, defaults)
+    # Thousands of files in a row have the same.
+    distinct = (options for options, _ in groupby(stream.options for stream in own))
+    return reduce(lambda earlier, options: options.over(earlier), distinct, defaults)
 
 
 def result_of(

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from flopledger.core.errors import InputError
@@ -99,6 +100,7 @@ _NOT_THE_LISTED_BOARD = re.compile(
 )
 
 
+@lru_cache(maxsize=1024)
 def _words(name: str) -> str:
     text = " ".join(re.findall(r"[a-z0-9]+", name.lower()))
     for pattern, listed in _SPELLINGS:

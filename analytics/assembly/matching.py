@@ -31,6 +31,8 @@ class Directory:
 
     def named_in(self, path: str) -> list[Job]:
         """The innermost part of the path that holds a job's id decides."""
+        if not self._by_id:
+            return []
         return next((self._by_id[word] for word in words_in(path) if word in self._by_id), [])
 
     def on_host(self, host: str | None, start_us: int, end_us: int) -> list[Job]:

@@ -24,14 +24,15 @@ class Lanes(NamedTuple):
     """By record."""
 
 
-def lane_codes(collectives: pl.DataFrame) -> list[Ints]:
+def lane_codes(collectives: pl.DataFrame, proc: Ints | None = None) -> list[Ints]:
     """By record: its process, its communicator and its operation, each numbered in name order."""
-    names = ("process", "comm", "op")
-    return each(lambda name: coded(collectives[name]).codes, names, len(collectives))
+    known = [] if proc is None else [proc]
+    names = ("process", "comm", "op")[len(known) :]
+    return known + each(lambda name: coded(collectives[name]).codes, names, len(collectives))
 
 
-def lanes_of(collectives: pl.DataFrame) -> Lanes:
-    proc, comm, op = lane_codes(collectives)
+def lanes_of(collectives: pl.DataFrame, proc: Ints | None = None) -> Lanes:
+    proc, comm, op = lane_codes(collectives, proc)
     lanes = Buckets(proc, comm, op)
     time_us = collectives["time_us"].to_numpy()
     duration_us = collectives["duration_us"].fill_null(0).to_numpy()

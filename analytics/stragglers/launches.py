@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
+import numpy as np
 import polars as pl
 
 from flopledger.analytics.buckets import Buckets, coded
 from flopledger.analytics.stragglers.lanes import Lanes, lanes_of
+from flopledger.analytics.stragglers.robust import Ints
 
 _RESTART_US = 5_000_000
 _MIN_RESTART_COLLECTIVES = 8
@@ -61,32 +62,38 @@ class Launch:
 
 def split_launches(collectives: pl.DataFrame) -> list[Launch]:
     """Communicators belong together when they share a process, or ran at the same time."""
-    whole = Launch(collectives.with_columns(process=_process_name(collectives)))
-    island = linked_comms(whole.lanes.table)
-    spans = (
-        whole.lanes.table.group_by(island=pl.col("comm").replace_strict(island))
-        .agg(_EXTENT)
-        .sort("start_us", "island")
-    )
+    whole = _with_processes(collectives)
+    islands = _islands(whole.lanes.table)
+    spans = whole.lanes.table.group_by(island=pl.Series(islands)).agg(_EXTENT)
     is_later = pl.col("start_us") > pl.col("end_us").cum_max().shift(1)
-    launch_of = dict(spans.select("island", is_later.fill_null(True).cum_sum()).iter_rows())
-    if len(set(launch_of.values())) == 1:
+    launch_of = (
+        spans.sort("start_us", "island")
+        .select("island", launch=is_later.fill_null(True).cum_sum())
+        .sort("island")["launch"]
+    )
+    if launch_of.n_unique() == 1:
         return _split_restarts(whole)
-    launch = pl.col("comm").replace_strict({comm: launch_of[i] for comm, i in island.items()})
-    parts = whole.collectives.with_columns(launch=launch).partition_by(
+    parts = whole.collectives.with_columns(launch_of[islands[whole.lanes.of]]).partition_by(
         "launch", as_dict=True, include_key=False
     )
     return [run for key in sorted(parts) for run in _split_restarts(Launch(parts[key]))]
 
 
-def _process_name(collectives: pl.DataFrame) -> pl.Expr:
+def _with_processes(collectives: pl.DataFrame) -> Launch:
     """A process that drives several GPUs, as in JAX, is one for each where they can be told apart:
     where all of them are in each of its communicators."""
     name = pl.format("{} pid {}", "host", "pid")
     held = _held_ranks(collectives)
-    if len(held) > 1 or held == {1}:
-        return name
-    return pl.format("{} {}", name, pl.col("comm_rank").rank("dense").over("host", "pid", "comm"))
+    if len(held) == 1 and held != {1}:
+        gpu = pl.col("comm_rank").rank("dense").over("host", "pid", "comm")
+        return Launch(collectives.with_columns(process=pl.format("{} {}", name, gpu)))
+    # Each name is spelled once, and not spelled and looked up again for each record.
+    same = Buckets(coded(collectives["host"]).codes, collectives["pid"].to_numpy())
+    names, places = coded(collectives[same.firsts].select(name).to_series())
+    proc = places[same.of]
+    launch = Launch(collectives.with_columns(process=names.gather(proc)))
+    launch.lanes = lanes_of(launch.collectives, proc)
+    return launch
 
 
 def _held_ranks(collectives: pl.DataFrame, key: tuple[str, ...] = ("host", "pid")) -> set[int]:
@@ -122,21 +129,15 @@ def _split_restarts(launch: Launch) -> list[Launch]:
     return [launch] if len(runs) == 1 else [Launch(pl.concat(run)) for run in runs]
 
 
-def linked_comms(records: pl.DataFrame) -> dict[str, str]:
-    """For each communicator, one that stands for all those reachable through shared processes."""
-    parent: dict[Any, str] = {}
-
-    def root(comm: str) -> str:
-        while parent.setdefault(comm, comm) != comm:
-            parent[comm] = parent[parent[comm]]
-            comm = parent[comm]
-        return comm
-
-    for comms in records.group_by("process").agg(pl.col("comm").unique())["comm"].to_list():
-        roots = {root(comm) for comm in comms}
-        for other in roots:
-            parent[other] = min(roots)
-    return {comm: root(comm) for comm in parent}
+def _islands(lanes: pl.DataFrame) -> Ints:
+    """By lane: a number that it shares with those reachable through shared processes."""
+    proc, comm = Buckets(lanes["proc"].to_numpy()), lanes["comm_number"].to_numpy()
+    parent = np.arange(comm.max(initial=-1) + 1)
+    while not np.array_equal(root := parent[comm], least := proc.lowest(root)[proc.of]):
+        np.minimum.at(parent, root, least)
+        while not np.array_equal(parent, above := parent[parent]):
+            parent = above
+    return Buckets(root).of
 
 
 def record_coverage(collectives: pl.DataFrame) -> tuple[int, int, int]:
