@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-_In, _Out = TypeVar("_In"), TypeVar("_Out")
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 # Each thread holds its own temporary arrays, so more would raise the peak of memory.
 _THREADS = 2
 _MIN_ROWS = 100_000

@@ -26,6 +26,7 @@ from flopledger.dashboards.document import Document, report_document
 from flopledger.dashboards.terminal import render
 from flopledger.dashboards.wording import counted, printable
 from flopledger.ingest.importer import FactSink, Input, import_paths
+from flopledger.ingest.read_ahead import ReadAhead
 from flopledger.ingest.remote import RemoteFacts
 from flopledger.sql.connection import public_name, running_service
 from flopledger.sql.publishing import drop_replaced_results
@@ -42,12 +43,13 @@ def report_files(
     paths: Sequence[Path],
     options: Options,
     window: tuple[int, int] | None,
+    ahead: ReadAhead,
     *,
     as_json: bool,
     every_job: bool,
 ) -> None:
     with temporary_store() as store:
-        inputs = import_with_warnings(store, paths, options)
+        inputs = import_with_warnings(store, paths, options, ahead)
         results = analyse_all(store, is_new=True)
         gpus = store.read_gpus()
     _flag_stray_error_streams(inputs, results)
@@ -150,9 +152,11 @@ def bring_up_to_date(store: Store) -> None:
     drop_replaced_results(store)
 
 
-def import_with_warnings(store: FactSink, paths: Sequence[Path], options: Options) -> list[Input]:
+def import_with_warnings(
+    store: FactSink, paths: Sequence[Path], options: Options, ahead: ReadAhead | None = None
+) -> list[Input]:
     with closing(ImportProgress()) as progress:
-        inputs = import_paths(store, paths, options, progress, section("log_pattern"))
+        inputs = import_paths(store, paths, options, progress, section("log_pattern"), ahead)
     for one in inputs:
         for message in one.warnings:
             _warn("not read" if one.error else "warning", one.path, message)

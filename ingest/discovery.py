@@ -4,7 +4,15 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from flopledger.sql.connection import MARKER_FILE
+from flopledger.sql.folder import MARKER_FILE
+
+STDIN = Path("-")
+
+
+def absolute(path: Path) -> str:
+    if path == STDIN:
+        return "stdin"
+    return os.path.abspath(path).encode(errors="replace").decode()  # noqa: PTH100 (keeps links)
 
 
 def find_files(paths: Iterable[Path]) -> list[Path]:

@@ -1,13 +1,12 @@
 """Read files whole, then write their facts to the store."""
 
 import hashlib
-import os
 import shutil
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -17,16 +16,15 @@ import polars as pl
 
 from flopledger.core.errors import InputError
 from flopledger.core.options import Options
-from flopledger.ingest.discovery import find_files
+from flopledger.ingest.discovery import STDIN, absolute, find_files
 from flopledger.ingest.fact_writer import FactSink as FactSink
 from flopledger.ingest.fact_writer import FactWriter
 from flopledger.ingest.formats import Patterns, detect, job_stderr, log_pattern, nccl_log
 from flopledger.ingest.parsed import Parsed, parse
+from flopledger.ingest.rank_files import read_packed, unpacked
 from flopledger.ingest.read_ahead import ReadAhead
 from flopledger.ingest.reading import Format
 from flopledger.ingest.source import Source
-
-STDIN = Path("-")
 
 
 @dataclass
@@ -55,19 +53,22 @@ def import_paths(
     options: Options,
     progress: Progress | None = None,
     patterns: Patterns = (),
+    ahead: ReadAhead | None = None,
 ) -> list[Input]:
-    """A file that cannot be read leaves nothing in the store, and does not stop the others."""
+    """A file that cannot be read leaves nothing in the store, and does not stop the others.
+
+    `ahead` is for a store that is new, and has begun on the same paths with the same options.
+    """
     log_pattern.formats(patterns)  # a bad pattern stops the import before it begins
-    files = find_files(paths)
-    if progress:
-        progress.begin(len(files))
     stored = store.read_streams()
-    known = {*stored["path"], _absolute(STDIN)}  # most of those need no parsing
-    new = [path for path in map(_absolute, files) if path not in known]
-    with FactWriter(store) as writer, ReadAhead(new, options) as ahead:
+    with ExitStack() as stack:
+        ahead = ahead or stack.enter_context(ReadAhead(find_files(paths), options, stored["path"]))
+        if progress:
+            progress.begin(len(ahead.files))
+        writer = stack.enter_context(FactWriter(store))
         importer = _Importer(writer, ahead, stored, options, progress)
         importer.patterns = patterns
-        for file in files:
+        for file in ahead.files:
             importer.add(file, file.parent)
             if progress:
                 progress.file_done()
@@ -92,7 +93,7 @@ class _Importer:
 
     def add(self, file: Path, beside: Path) -> None:
         """`beside` is the folder whose jobs the file belongs with."""
-        path, folder = _absolute(file), _absolute(beside)
+        path, folder = absolute(file), absolute(beside)
         if (path, folder) in self.inputs:
             return
         outcome = self.inputs[path, folder] = Input(path)
@@ -118,7 +119,8 @@ class _Importer:
         outcome.format, outcome.is_side_file = found.name, found.is_side_file
         if found is job_stderr.FORMAT and nccl_log.tells_of_a_job(source):
             outcome.is_side_file = False
-        digest, parsed = self._ahead.take(source.name) or (source.digest, None)
+        packed = self._ahead.take(source.name, read_packed)
+        digest, parsed = unpacked(packed) if packed else (source.digest, None)
         # A file that has grown or been overwritten is a new stream. The analysis sees through
         # overlap, so nothing that was imported earlier has to be thrown away.
         identity = hashlib.sha256(f"{folder}\0{source.name}\0".encode() + digest)
@@ -158,12 +160,6 @@ class _Importer:
 def _as_json(options: Options) -> str:
     """Thousands of files share their options."""
     return options.to_json()
-
-
-def _absolute(path: Path) -> str:
-    if path == STDIN:
-        return "stdin"
-    return os.path.abspath(path).encode(errors="replace").decode()  # noqa: PTH100 (keeps links)
 
 
 @contextmanager

@@ -4,9 +4,6 @@ import pickle
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-import polars as pl
 
 from flopledger.core.errors import InputError
 from flopledger.core.facts import COLLECTIVES
@@ -20,11 +17,8 @@ _OWN = (inspector.FORMAT, profiler_trace.FORMAT)
 _TRIED = FORMATS[: max(map(FORMATS.index, _OWN)) + 1]
 _TABLES = {table.name: table for table in (COLLECTIVES, TRACE_EVENTS)}
 
-Packed = tuple[bytes, dict[str, pl.DataFrame], dict[str, Any]]
-"""A file's digest, frames and tally. A table is known by its identity, so it travels by name."""
 
-
-def read_all(paths: Sequence[str], options: Options) -> dict[str, Packed]:
+def read_packed(paths: Sequence[str], options: Options) -> dict[str, bytes]:
     """Files of other formats, and those with a fault, are left for the importer."""
     done = {}
     for path in paths:
@@ -35,25 +29,27 @@ def read_all(paths: Sequence[str], options: Options) -> dict[str, Packed]:
             found = next((one for one in _TRIED if source.is_text and one.recognises(source)), None)
             if found and found in _OWN:
                 digest, parsed = source.digest, parse(source, found, options)
+                # A table is known by its identity, so it travels by name.
                 frames = {table.name: frame for table, frame in parsed.frames.items()}
-                done[path] = digest, frames, dict(parsed.tally)
+                done[path] = pickle.dumps((digest, frames, parsed.tally))
         except InputError:
             continue
     return done
 
 
-def unpacked(packed: Packed) -> tuple[bytes, Parsed]:
-    digest, frames, tally = packed
+def unpacked(packed: bytes) -> tuple[bytes, Parsed]:
+    """A file's digest, and its facts."""
+    digest, frames, tally = pickle.loads(packed)
     return digest, Parsed({_TABLES[name]: frame for name, frame in frames.items()}, tally)
 
 
 def _serve() -> None:
     """Each answer asks for more. It ends with its parent, whose pipe then closes."""
-    done: dict[str, Packed] = {}
+    done: dict[str, bytes] = {}
     while True:
         pickle.dump(done, sys.stdout.buffer)
         sys.stdout.buffer.flush()
-        done = read_all(*pickle.load(sys.stdin.buffer))
+        done = read_packed(*pickle.load(sys.stdin.buffer))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Parse a large import on the spare cores. Decoding holds the interpreter, so it takes processes.
 
 This only saves time: whatever a helper does not deliver, the importer reads itself.
+Nothing slow is imported here, so that helpers can be at work while the command is still starting.
 """
 
 import os
@@ -8,15 +9,14 @@ import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 from flopledger.core.options import Options
-from flopledger.ingest import rank_files
-from flopledger.ingest.parsed import Parsed
+from flopledger.ingest.discovery import STDIN, absolute
 
 # A helper takes as long to start as this takes to read.
 HELPER_BYTES = 2**26
@@ -24,10 +24,10 @@ LOT_BYTES = 2**22
 _MAX_HELPERS = 7
 _GZIP_RATIO = 10
 # -P keeps the working folder, which may hold anything, off the import path.
-_COMMAND = (sys.executable, "-P", "-m", rank_files.__name__)
+_COMMAND = (sys.executable, "-P", "-m", "flopledger.ingest.rank_files")
 _ONE_THREAD = {"POLARS_MAX_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
-_Done = dict[str, rank_files.Packed]
+_Done = dict[str, bytes]
 
 
 def spare_cores() -> int:
@@ -47,12 +47,14 @@ def _weight_bytes(path: Path) -> int:
 class ReadAhead:
     """Files are handed out in lots, in the order in which they will be taken."""
 
-    def __init__(self, paths: Sequence[str], options: Options) -> None:
-        self._options = options
+    def __init__(self, files: Sequence[Path], options: Options, known: Iterable[str] = ()) -> None:
+        """Paths that are `known` to the store seldom need parsing, and are left out."""
+        self.files, self._options = files, options
+        left_out = {*known, absolute(STDIN)}
         self._lots: list[list[str]] = []
         total_bytes, lot_bytes = 0, LOT_BYTES
-        for path in dict.fromkeys(paths):
-            if weight_bytes := _weight_bytes(Path(path)):
+        for path in map(absolute, files):
+            if path not in left_out and (weight_bytes := _weight_bytes(Path(path))):
                 if lot_bytes >= LOT_BYTES:
                     self._lots.append([])
                     lot_bytes = 0
@@ -88,8 +90,8 @@ class ReadAhead:
             helper.kill()
             feeder.join()
 
-    def take(self, path: str) -> tuple[bytes, Parsed] | None:
-        """The file's digest and facts, if they were read ahead."""
+    def take(self, path: str, read: Callable[[list[str], Options], _Done]) -> bytes | None:
+        """None if it was not read ahead. While a helper is at it, later lots are `read` here."""
         if (at := self._lot_of.get(path)) is None or at < self._taking:
             return None
         with self._turn:
@@ -100,9 +102,8 @@ class ReadAhead:
                 return None
         while not awaited.done() and (claimed := self._claim()):
             lot, claim = claimed
-            claim.set_result(rank_files.read_all(lot, self._options))
-        packed = awaited.result().pop(path, None)
-        return rank_files.unpacked(packed) if packed else None
+            claim.set_result(read(lot, self._options))
+        return awaited.result().pop(path, None)
 
     def _has_room(self) -> bool:
         """What waits to be taken is held in memory."""

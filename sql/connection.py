@@ -18,6 +18,7 @@ from clickhouse_connect.driver.httputil import get_pool_manager
 
 from flopledger.core.errors import StoreError
 from flopledger.sql import engine, schema
+from flopledger.sql.folder import MARKER_FILE as MARKER_FILE
 from flopledger.sql.folder import Service as Service
 from flopledger.sql.folder import announce_service as announce_service
 from flopledger.sql.folder import hold
@@ -25,7 +26,6 @@ from flopledger.sql.folder import running_service as running_service
 
 DATABASE = "flopledger"
 CLUSTER_VARIABLE = "FLOPLEDGER_STORE_CLUSTER"
-MARKER_FILE = "flopledger-store.json"
 _ENGINE_FOLDER = "clickhouse"
 _SETTINGS = {"max_partitions_per_insert_block": 0}
 _SERVER_SETTINGS = {

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from flopledger.core.errors import StoreError
 
+MARKER_FILE = "flopledger-store.json"
 SERVICE_FILE = "service.json"
 _LOCK_FILE = "lock"
 

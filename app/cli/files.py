@@ -74,12 +74,19 @@ def report(
             exporting.write_html(html_file, paths, store, options, window, every_job=every_job)
         if not as_json:
             return
-    from flopledger.app import reporting
+    if not paths:
+        from flopledger.app.reporting import report_store
 
-    if paths:
-        reporting.report_files(paths, options, window, as_json=as_json, every_job=every_job)
-    else:
-        reporting.report_store(store, options, window, as_json=as_json, every_job=every_job)
+        report_store(store, options, window, as_json=as_json, every_job=every_job)
+        return
+    from flopledger.ingest.discovery import find_files
+    from flopledger.ingest.read_ahead import ReadAhead
+
+    # Large files are parsed on other cores during the second that the analysis takes to load.
+    with ReadAhead(find_files(paths), options) as ahead:
+        from flopledger.app.reporting import report_files
+
+        report_files(paths, options, window, ahead, as_json=as_json, every_job=every_job)
 
 
 @click.command("import")

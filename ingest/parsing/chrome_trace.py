@@ -81,7 +81,7 @@ class ChromeTrace:
         for block in blocks:
             if (cut := _last_cut(held)) is not None:
                 try:
-                    yield self._decode(b"%b]" % held[:cut])
+                    yield self._decode(b"".join((held[:cut], b"]")))
                     self._bytes_done += cut + 1
                     held = held[cut + 1 :]
                 except _CutShortError:

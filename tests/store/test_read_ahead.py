@@ -43,11 +43,11 @@ def imported_with_help(files, monkeypatch):
     """Also, the files that were read ahead. The importer waits for the helper's first claim."""
     take, ahead = ReadAhead.take, []
 
-    def take_late(self, path):
+    def take_late(self, path, read):
         ((_, feeder),) = self._helpers
         while feeder.is_alive() and not self._unclaimed:
             time.sleep(0.01)
-        if taken := take(self, path):
+        if taken := take(self, path, read):
             ahead.append(path)
         return taken
 
