@@ -53,5 +53,9 @@ DEFINITIONS: dict[str, str] = {
     "Noticed after": "From the last progress to the end of the attempt.",
     "Restart cost": "This attempt's stall and lost work, and the next one's start-up and restore.",
     "MTBF": "Mean time between failures of one node. Divide it by the nodes of a job.",
+    "By Slurm": "GPUs times Elapsed, straight from Slurm's records.",
+    "Other jobs": "GPU-hours of jobs that only logs, events or Kubernetes tell of.",
+    "Priced": "The share of the GPU-hours that has a price. The rest is in no cost.",
+    "Definitions": "The version of the definitions. Compare figures only within one version.",
     "Confidence": "A grade of the evidence, not a probability.",
 }

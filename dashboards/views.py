@@ -5,6 +5,8 @@ from datetime import UTC, date, datetime
 from functools import cached_property
 from typing import Any
 
+import polars as pl
+
 from flopledger.core.errors import InputError
 from flopledger.dashboards.blocks import Row
 from flopledger.dashboards.wording import UNKNOWN, number
@@ -17,10 +19,19 @@ _SIGNS = {"USD": "$", "EUR": "€", "GBP": "£"}
 class Views:
     def __init__(self, store: Store) -> None:
         self.store = store
+        self._answers: dict[str, pl.DataFrame] = {}
 
     def rows(self, sql: str, **parameters: Any) -> list[Row]:
-        """Parameters are written `%(name)s`, and quoted by the driver."""
-        return self.store.frame(sql, parameters).to_dicts()
+        """Parameters are written `%(name)s`, and quoted by the driver.
+
+        The parts of a page share what they ask alike, until `forget`.
+        """
+        if (question := repr((sql, parameters))) not in self._answers:
+            self._answers[question] = self.store.frame(sql, parameters)
+        return self._answers[question].to_dicts()
+
+    def forget(self) -> None:
+        self._answers.clear()
 
     def one(self, sql: str, **parameters: Any) -> Row:
         """The first row, or an empty one."""

@@ -1,7 +1,7 @@
 """Draw blocks with Streamlit. No user's text goes through its Markdown."""
 
 from collections.abc import Callable, Iterable
-from itertools import groupby
+from itertools import count, groupby
 
 import streamlit as st
 from markupsafe import Markup
@@ -9,6 +9,7 @@ from markupsafe import Markup
 from flopledger.core.errors import FlopledgerError, StoreError
 from flopledger.dashboards.blocks import Block, Chart, Columns, Command, Download
 from flopledger.dashboards.markup import card, joined, tag
+from flopledger.dashboards.views import Views
 
 REFRESH_S = 10
 
@@ -40,9 +41,16 @@ def _draw_one(block: Block) -> None:
                     draw(own)
 
 
-def draw_live(blocks: Callable[[], Iterable[Block]], *, is_live: bool) -> None:
+def draw_live(views: Views, blocks: Callable[[], Iterable[Block]], *, is_live: bool) -> None:
     """Redrawn by itself, which leaves the controls around it as they are."""
-    st.fragment(lambda: guarded(lambda: draw(blocks())), run_every=REFRESH_S if is_live else None)()
+    drawings = count()
+
+    def part() -> None:
+        if next(drawings):
+            views.forget()
+        guarded(lambda: draw(blocks()))
+
+    st.fragment(part, run_every=REFRESH_S if is_live else None)()
 
 
 def guarded(work: Callable[[], None]) -> None:

@@ -17,6 +17,7 @@ from flopledger.dashboards.sections import (
     job,
     job_list,
     nodes,
+    reconciliation,
     sources,
     stragglers,
 )
@@ -25,7 +26,12 @@ from flopledger.dashboards.views import Views
 _MAX_OPTIONS = 1000
 _MAX_COMPARED = 6
 _MAX_PAGE = 10**6
-_COST_TOPICS = ("Spend", "Capacity", "Reliability", "Like for like")
+_COST_TOPICS = {
+    "Capacity": cost.capacity,
+    "Reliability": cost.reliability,
+    "Like for like": cost.like_for_like,
+    "Reconciliation": reconciliation.reconciliation,
+}
 
 
 def _row() -> st.delta_generator.DeltaGenerator:
@@ -49,7 +55,7 @@ def fleet_page(site: Site, views: Views) -> None:
         yield sources.freshness(site.freshness(views.store))
         yield from fleet.fleet(views, window)
 
-    draw_live(blocks, is_live=views.is_live)
+    draw_live(views, blocks, is_live=views.is_live)
 
 
 def jobs_page(site: Site, views: Views) -> None:
@@ -65,7 +71,7 @@ def jobs_page(site: Site, views: Views) -> None:
     page = st.query_params.get("page", "")
     number = min(max(int(page[:9]), 1), _MAX_PAGE) if page.isdecimal() else 1
     chosen = job_list.Selection(search or None, state, team, st.query_params.get("sort"), number)
-    draw_live(lambda: job_list.job_list(views, chosen, window), is_live=views.is_live)
+    draw_live(views, lambda: job_list.job_list(views, chosen, window), is_live=views.is_live)
 
 
 def job_page(site: Site, views: Views) -> None:
@@ -75,9 +81,11 @@ def job_page(site: Site, views: Views) -> None:
         return
     found = job.read_job(views, job_id)
     is_live = found["state"] == "RUNNING"
-    draw_live(lambda: job.verdict(views, job.read_job(views, job_id)), is_live=is_live)
+    draw_live(views, lambda: job.verdict(views, job.read_job(views, job_id)), is_live=is_live)
     window = controls.time_range(found["start"], found["end"])
-    draw_live(lambda: job.details(views, job.read_job(views, job_id), window), is_live=is_live)
+    draw_live(
+        views, lambda: job.details(views, job.read_job(views, job_id), window), is_live=is_live
+    )
 
 
 def stragglers_page(site: Site, views: Views) -> None:
@@ -87,13 +95,15 @@ def stragglers_page(site: Site, views: Views) -> None:
             controls.pick(
                 "Traced job", "job", _values(views, "job_id", "ranks > 0"), "Choose one", 360
             )
-        draw_live(lambda: stragglers.overview(views), is_live=views.is_live)
+        draw_live(views, lambda: stragglers.overview(views), is_live=views.is_live)
         return
     is_live = job.read_job(views, job_id)["state"] == "RUNNING"
-    draw_live(lambda: stragglers.suspects(views, job.read_job(views, job_id)), is_live=is_live)
+    draw_live(
+        views, lambda: stragglers.suspects(views, job.read_job(views, job_id)), is_live=is_live
+    )
     if launches := [str(launch) for launch in stragglers.launches_of(views, job_id)]:
         _rank_map(views, job_id, launches, is_live=is_live)
-    draw_live(lambda: stragglers.other_suspects(views, job_id), is_live=is_live)
+    draw_live(views, lambda: stragglers.other_suspects(views, job_id), is_live=is_live)
 
 
 def _rank_map(views: Views, job_id: str, launches: list[str], *, is_live: bool) -> None:
@@ -104,6 +114,7 @@ def _rank_map(views: Views, job_id: str, launches: list[str], *, is_live: bool) 
         measure = controls.choice("Colour", "measure", list(stragglers.MEASURES))
     window = controls.linked_window()
     draw_live(
+        views,
         lambda: stragglers.rank_map(views, job_id, int(launch), by, measure, window),
         is_live=is_live,
     )
@@ -112,14 +123,14 @@ def _rank_map(views: Views, job_id: str, launches: list[str], *, is_live: bool) 
 def nodes_page(site: Site, views: Views) -> None:
     if host := st.query_params.get("node"):
         window = controls.linked_window()
-        draw_live(lambda: nodes.one_node(views, host, window), is_live=views.is_live)
+        draw_live(views, lambda: nodes.one_node(views, host, window), is_live=views.is_live)
         return
     with _row():
         draw([title("Nodes")])
         st.text_input(
             "Go to a node", placeholder="Its name", width=280, **controls.bound("node", "")
         )
-    draw_live(lambda: nodes.all_nodes(views), is_live=views.is_live)
+    draw_live(views, lambda: nodes.all_nodes(views), is_live=views.is_live)
 
 
 def cost_page(site: Site, views: Views) -> None:
@@ -127,14 +138,9 @@ def cost_page(site: Site, views: Views) -> None:
         draw([title("Cost")])
         window = controls.day_range()
     with _row():
-        topic = controls.choice("Topic", "topic", _COST_TOPICS)
+        topic = controls.choice("Topic", "topic", ["Spend", *_COST_TOPICS])
         by = controls.choice("By", "by", list(cost.GROUPINGS)) if topic == "Spend" else ""
-    others = {"Capacity": cost.capacity, "Reliability": cost.reliability}
-    draw(
-        cost.spend(views, by, window)
-        if by
-        else others.get(topic, cost.like_for_like)(views, window)
-    )
+    draw(cost.spend(views, by, window) if by else _COST_TOPICS[topic](views, window))
 
 
 def compare_page(site: Site, views: Views) -> None:
@@ -158,7 +164,7 @@ def alerts_page(site: Site, views: Views) -> None:
     with _row():
         draw([title("Alerts")])
         window = controls.day_range()
-    draw_live(lambda: alerts.alerts(views, window), is_live=views.is_live)
+    draw_live(views, lambda: alerts.alerts(views, window), is_live=views.is_live)
 
 
 def sources_page(site: Site, views: Views) -> None:
@@ -168,4 +174,4 @@ def sources_page(site: Site, views: Views) -> None:
             yield from sources.first_steps()
         yield from sources.sources(views, site.checkup(views.store))
 
-    draw_live(blocks, is_live=True)
+    draw_live(views, blocks, is_live=True)

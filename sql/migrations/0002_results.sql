@@ -99,7 +99,9 @@ CREATE TABLE IF NOT EXISTS result_jobs (
     score_factor Nullable(Float64),
     inputs Array(String),
     missing_inputs Array(String),
-    notes Array(String)
+    notes Array(String),
+-- A migration raises this when a figure's definition changes. Rows already written keep theirs.
+    definitions Int64 MATERIALIZED 1
 ) ENGINE = MergeTree
 ORDER BY (job_id, run)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;

@@ -5,13 +5,14 @@ import re
 import pytest
 from markupsafe import Markup
 
-from flopledger.dashboards.blocks import Chart, Columns
+from flopledger.dashboards.blocks import Chart
 from flopledger.dashboards.charts.ledger import waterfall
 from flopledger.dashboards.sections import cost, fleet
 from flopledger.dashboards.ticket import ticket
 from flopledger.dashboards.views import Views, Window
 from flopledger.sql.store import open_store
 
+from page_text import flat, text_of
 from support import T0, event, run, write, write_events
 
 HOUR = 3600
@@ -39,19 +40,6 @@ def views(tmp_path_factory):
     assert run("import", folder, "--store", store).exit_code == 0
     with open_store(str(store)) as opened:
         yield Views(opened)
-
-
-def flat(blocks):
-    for block in blocks:
-        if isinstance(block, Columns):
-            yield from flat(one for column in block.columns for one in column)
-        else:
-            yield block
-
-
-def text_of(blocks):
-    markup = " ".join(block for block in flat(blocks) if isinstance(block, Markup))
-    return " ".join(re.sub("<[^>]+>", " ", markup).split())
 
 
 def last_label(chart):

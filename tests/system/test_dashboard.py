@@ -13,7 +13,10 @@ from support import DATA, event, needs_data, run, worked_example, write_events
 
 pytestmark = pytest.mark.system
 
-TOPICS = tuple(f"cost?topic={topic}" for topic in ("Capacity", "Reliability", "Like+for+like"))
+TOPICS = tuple(
+    f"cost?topic={topic}"
+    for topic in ("Capacity", "Reliability", "Like+for+like", "Reconciliation")
+)
 NAME = '=1+1 <img src=x onerror="alert(1)"> **bold** [a](http://a.invalid) :red[b] $c$ `d`'
 
 
