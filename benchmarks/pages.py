@@ -3,24 +3,29 @@
 The baseline, in the same run, is a page with nothing to read: Job with no job chosen.
 """
 
-import argparse
-import statistics
-import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from browser import Tab, chromium
-from live import FLOPLEDGER, Service
+from harness import FLOPLEDGER, HEADER, Cost, alternate, check, parser, row, run
+from live import Service
 
-REPEATS = 5
+GPUS = 4096
+TARGET_S = 2
+JOB = ("--layout", "ddp", "--steps", 300, "--traced", "1:24", "--fault", "slow_rank")
+PAGES = {
+    "Job": ("job?job=1000", "How MFU was counted"),
+    "Stragglers": ("stragglers?job=1000", "Culprit beside victims"),
+}
 
 
-def seconds_to_show(tab: Tab, path: str, text: str, *, is_clicked: bool) -> float:
-    """Until `text` and every chart is there."""
+def show(tab: Tab, path: str, last_text: str, *, is_clicked: bool) -> Cost:
+    """Until the last section and every chart are there."""
     if is_clicked:
         tab.open("job?job=1000" if path.startswith("stragglers") else "jobs")
     began_s = time.perf_counter()
@@ -28,44 +33,44 @@ def seconds_to_show(tab: Tab, path: str, text: str, *, is_clicked: bool) -> floa
         tab.page.locator(f'a[href="./{path}"]').first.click()
     else:
         tab.page.goto(f"{tab.base_url}/{path}")
-    tab.settle(text)
-    return time.perf_counter() - began_s
+    tab.wait_until_drawn(last_text)
+    wall_s = time.perf_counter() - began_s
+    check(not tab.faults(), f"{path} shows {tab.faults()}")
+    return Cost(wall_s, 0, 0)
+
+
+def measure(tab: Tab, gpus: int, repeats: int) -> None:
+    cases = {
+        f"{name} page of {gpus:,} GPUs, {how}": partial(show, tab, *page, is_clicked=is_clicked)
+        for name, page in PAGES.items()
+        for how, is_clicked in (("by a click", True), ("loaded from its URL", False))
+    }
+    empty = partial(show, tab, "job", "Choose one here", is_clicked=False)
+    # The first visit starts Streamlit, and fills the browser's cache.
+    alternate(1, empty, *cases.values())
+    baseline, *each = alternate(repeats, empty, *cases.values())
+    print(HEADER)
+    for work, runs in zip(cases, each, strict=True):
+        row(
+            work,
+            runs,
+            baseline=f"loading an empty page, {baseline}",
+            result=f"{runs.wall_s / baseline.wall_s:.1f}× as long",
+            target=f"{TARGET_S} s",
+            is_met=runs.wall_s <= TARGET_S,
+        )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpus", default="4096")
-    gpus = parser.parse_args().gpus
+    flags = parser(__doc__, repeats=5).parse_args()
+    gpus = round(GPUS * flags.scale / 8) * 8
     with tempfile.TemporaryDirectory() as scratch:
         files, store = Path(scratch) / "files", Path(scratch) / "store"
-        job = ["--gpus", gpus, "--layout", "ddp", "--steps", "300", "--traced", "1:24"]
-        job += ["--fault", "slow_rank", "--scrape-s", "60", "--checkpoint-every", "100"]
-        subprocess.run([*FLOPLEDGER, "simulate", files, *job], check=True, stdout=sys.stderr)
-        subprocess.run(
-            [*FLOPLEDGER, "import", files, "--store", store], check=True, stdout=sys.stderr
-        )
+        sampling = ("--scrape-s", 60, "--checkpoint-every", 100)
+        run(FLOPLEDGER, "simulate", files, "--gpus", gpus, *JOB, *sampling)
+        run(FLOPLEDGER, "import", files, "--store", store)
         with Service(store) as service, chromium() as browser:
-            tab = Tab(browser, service.dashboard_url)
-            cases = (
-                ("Baseline", "job", "Choose one here", False),
-                ("Job, loaded", "job?job=1000", "How MFU was counted", False),
-                ("Job, clicked", "job?job=1000", "How MFU was counted", True),
-                ("Stragglers, loaded", "stragglers?job=1000", "Culprit beside victims", False),
-                ("Stragglers, clicked", "stragglers?job=1000", "Culprit beside victims", True),
-            )
-            print("| Page | Median s | Range | Over the baseline |\n|---|---|---|---|")
-            baseline_s = None
-            for name, path, text, is_clicked in cases:
-                # The first visit starts Streamlit, and fills the browser's cache.
-                _, *times_s = (
-                    seconds_to_show(tab, path, text, is_clicked=is_clicked)
-                    for _ in range(REPEATS + 1)
-                )
-                assert not tab.faults(), tab.faults()
-                median_s = statistics.median(times_s)
-                baseline_s = baseline_s or median_s
-                spread = f"{min(times_s):.2f} to {max(times_s):.2f}"
-                print(f"| {name} | {median_s:.2f} | {spread} | {median_s / baseline_s:.1f}× |")
+            measure(Tab(browser, service.dashboard_url), gpus, flags.repeats)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from playwright.sync_api import sync_playwright
 
 PAGES = ("", "jobs", "job", "stragglers", "nodes", "cost", "compare", "alerts", "sql", "sources")
 _QUIET = ("--disable-background-networking", "--disable-component-update", "--disable-quic")
+_SHOWS = "text => document.body?.textContent.includes(text)"
 _SETTLED = """() => document.querySelector('[data-test-script-state="notRunning"] .fl-page h1, '
     + '[data-test-script-state="notRunning"] .fl-card, [data-testid="stException"]')
   && !document.querySelector('[data-testid="stSkeleton"], [data-stale="true"]')
@@ -42,11 +43,14 @@ class Tab:
         self.page.goto(f"{self.base_url}/{path}")
         return self.settle()
 
+    def wait_until_drawn(self, text=None):
+        """Checked at each frame: a locator's own wait looks only every half second."""
+        self.page.wait_for_function(_SHOWS, arg=text or "")
+        self.page.wait_for_function(_SETTLED)
+
     def settle(self, text=None):
         """The text of the page, once it shows `text` and has drawn its charts."""
-        if text:
-            self.page.get_by_text(text).first.wait_for()
-        self.page.wait_for_function(_SETTLED)
+        self.wait_until_drawn(text)
         return self.page.get_by_test_id("stMain").inner_text()
 
     def faults(self):

@@ -31,6 +31,8 @@ OPTIONS = {
     "client.toolbarMode": "viewer",
     "global.disableWidgetStateDuplicationWarning": True,
     "logger.level": "warning",
+    # A full collection after every page would delay the next click.
+    "runner.postScriptGC": False,
     "server.fileWatcherType": "none",
     "server.headless": True,
     "server.maxUploadSize": 1,
