@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+BENCHMARKS := command_line otlp_ingest storage inspector_files replay profiler_traces \
+	sacct_import history pages live_cluster
 
 .PHONY: install demo test test-system lint bench clean
 
@@ -22,7 +24,7 @@ test: install
 	$(BIN)/pytest -n auto --maxprocesses 4
 
 test-system: install
-	$(BIN)/pytest -m system -n 3 --dist loadfile
+	$(BIN)/pytest -m system -n 3 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .
@@ -30,8 +32,11 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+# For example: make bench BENCHMARKS=replay FLAGS="--scale 10"
 bench: install
-	$(BIN)/python benchmarks/command_line.py
+	@status=0; for name in $(BENCHMARKS); do \
+		echo; $(BIN)/python benchmarks/$$name.py $(FLAGS) || status=1; \
+	done; exit $$status
 
 clean:
 	rm -rf $(VENV) build *.egg-info

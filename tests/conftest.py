@@ -13,6 +13,13 @@ from flopledger.sql import engine
 from scratch_store import ScratchStore
 
 TEST_SERVER = os.environ.get("FLOPLEDGER_TEST_SERVER")
+# Workers take whole files in order. One of these taken last would run on alone.
+LONGEST = ("dashboard", "server_store", "collector_service", "sdk_torch", "install", "agent_slurm")
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}": place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 @pytest.fixture(autouse=True)
