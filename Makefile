@@ -13,6 +13,7 @@ $(BIN)/uv:
 # Always run: uv returns at once when nothing changed, and relinks when a file was added.
 install: $(BIN)/uv
 	@$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable . --editable sdk --group dev
+	@$(BIN)/python -m compileall -q build/__editable__*/flopledger
 
 demo: install
 	@rm -rf build/demo
