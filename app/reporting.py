@@ -35,6 +35,8 @@ from flopledger.sql.temporary import temporary_store
 from flopledger.sql.upkeep import roll_up
 
 _INPUT_KEYS = ("path", "format", "records", "skipped", "warnings")
+# Beyond this, storing the results costs less than the analysis in bulk saves.
+_MANY_RECORDS = 5000
 _MAX_WIDTH = 100
 _MIN_WIDTH = 60
 
@@ -50,7 +52,11 @@ def report_files(
 ) -> None:
     with temporary_store() as store:
         inputs = import_with_warnings(store, paths, options, ahead)
-        results = analyse_all(store, is_new=True)
+        if sum(one.records for one in inputs if "sacct" in (one.format or "")) > _MANY_RECORDS:
+            _analyse(store)
+            results = _stored_results(store, window)
+        else:
+            results = analyse_all(store, is_new=True)
         gpus = store.read_gpus()
     _flag_stray_error_streams(inputs, results)
     rows = [{key: getattr(one, key) for key in (*_INPUT_KEYS, "error")} for one in inputs]
@@ -76,12 +82,7 @@ def report_store(
     overrides = replace(options, job=None, tz=None, columns=None)
     with open_store(location) as store:
         streams = store.read_streams()
-        results: Frames = {
-            view: store.read_view(view)
-            for view in (CHECKS, RELIABILITY, JOBS, ATTEMPTS, LEDGER, FINDINGS)
-        }
-        if window:
-            results = {**results, LEDGER_PERIODS: windowing.read_periods(store, window)}
+        results = _stored_results(store, window)
         if overrides != Options():
             results = analyse_all(store, overrides)
         # The GPUs' means scan every sample, so they are read only when they will be shown.
@@ -106,6 +107,12 @@ def report_store(
     rows = latest.select(*_INPUT_KEYS, error=None).to_dicts()
     document = report_document(rows, gpus, windowing.cut(results, window))
     _print(document | windowing.stated(window), as_json, every_job)
+
+
+def _stored_results(store: Store, window: tuple[int, int] | None) -> Frames:
+    views = CHECKS, RELIABILITY, JOBS, ATTEMPTS, LEDGER, FINDINGS
+    periods = {LEDGER_PERIODS: windowing.read_periods(store, window)} if window else {}
+    return {view: store.read_view(view) for view in views} | periods
 
 
 def import_files(location: str, paths: Sequence[Path], options: Options) -> None:
@@ -144,12 +151,16 @@ def service_writer(location: str) -> RemoteFacts | None:
 
 
 def bring_up_to_date(store: Store) -> None:
+    _analyse(store)
+    roll_up(store)
+    drop_replaced_results(store)
+
+
+def _analyse(store: Store) -> None:
     for job_id, reason in Analyst(store).run_pass(time.time_ns() // 1000).failed.items():
         click.echo(
             printable(f"warning: the analysis of the job {job_id} failed: {reason}"), err=True
         )
-    roll_up(store)
-    drop_replaced_results(store)
 
 
 def import_with_warnings(

@@ -68,9 +68,14 @@ def report_document(
 
 
 def _rows(frame: pl.DataFrame) -> list[dict[str, Any]]:
-    return [
-        {name: plain(value) for name, value in row.items()} for row in frame.iter_rows(named=True)
-    ]
+    names, columns = frame.columns, map(_values, frame)
+    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _values(column: pl.Series) -> list[Any]:
+    is_plain = column.dtype in (pl.String, pl.Boolean, pl.Int64, pl.List(pl.String))
+    values = column.to_list()
+    return values if is_plain or not column.count() else list(map(plain, values))
 
 
 def plain(value: Any) -> Any:

@@ -12,13 +12,15 @@ from flopledger.analytics.assembly import host_lists
 from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.pipeline import analyse
 from flopledger.analytics.plain_jobs import plain_results
+from flopledger.app import reporting, shelf
 from flopledger.core.facts import ALLOCATIONS, FACT_TABLES, STREAMS
 from flopledger.core.hosts import expand_hosts
 from flopledger.core.options import Options
 from flopledger.core.results import JOBS, RESULT_TABLES
 from flopledger.ingest.schedulers.slurm_values import STATES
 
-from support import T0
+from samples import megatron
+from support import T0, report, write
 
 FLAGS = [Options(), Options(price=2.3, gpus=4), Options(gpu="H100", seq_len=64), Options(job="one")]
 HOSTS = ["", "n1", "N[08-10]", "a[1,3-4],b.x.org,r[1-2]n[5,7]", "a[1],a[1]"]
@@ -95,3 +97,21 @@ items = st.lists(st.sampled_from(["a", "B-", ".x"]) | ranges.map("[{}]".format),
 def test_a_column_of_host_lists_expands_as_each_does(hostlists):
     found = host_lists.expanded(pl.Series(hostlists, dtype=pl.String))
     assert found.to_list() == list(map(expand_hosts, hostlists))
+
+
+def test_a_report_of_many_jobs_is_the_same_in_bulk(tmp_path, monkeypatch):
+    def record(n):
+        times = f"{T0 + n * 900}|{T0 + n * 900 + 600}"
+        return f"{1000 + n}|{'NODE_FAIL' if n % 9 == 0 else 'FAILED'}|{times}|n{n % 9}|gres/gpu=8\n"
+
+    header = "JobID|State|Start|End|NodeList|AllocTRES\n"
+    write(tmp_path / "a" / "sacct", header + "".join(map(record, range(90))))
+    write(tmp_path / "b" / "slurm-1001.out", "\n".join(megatron(from_s=910).lines))
+    flags = "--price", 2, "--since", "2026-05-28T20:30:00Z"
+    singly = report(tmp_path, *flags)
+    monkeypatch.setattr(reporting, "_MANY_RECORDS", 50)
+    monkeypatch.setattr(reporting, "analyse_all", None)
+    monkeypatch.setattr(shelf, "FEWEST_JOBS", 50)
+    assert report(tmp_path, *flags) == singly
+    assert [job["job_id"] for job in singly["jobs"] if job["steps"]] == ["1001"]
+    assert [one["kind"] for one in singly["findings"]] == ["lemon_node"]
