@@ -22,6 +22,7 @@ from fleet_year import NODES, YEAR_S, Truth, write_year
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
 from flopledger.app.doctor import check_sources
+from flopledger.core.errors import StoreError
 from flopledger.core.frames import ID, INT, TIME
 from flopledger.core.results import FINDINGS, LEDGER, LEDGER_PERIODS
 from flopledger.dashboards.blocks import Columns
@@ -216,13 +217,17 @@ def pages() -> dict[str, Callable[[Views], Iterable[object]]]:
 def time_pages(folder: Path, truth: Truth, repeats: int) -> None:
     with ours(folder, roles=ROLES) as server, connect(str(folder), create=False) as client:
         store = TimedStore(client)
-        (hours,) = server.sql("SELECT sum(gpu_hours) FROM fleet_daily WHERE user IS NOT NULL")
+        (hours,) = server.sql(f"SELECT sum(gpu_hours) FROM {fleet.DAYS}")
         check(math.isclose(hours * 3600, truth.gpu_seconds), "the days do not sum to the jobs")
         _remote(server).await_analysis()
         await_review(server)
         with ingest(server):
             for name, page in pages().items():
-                runs = Runs([_timed(page, store, server) for _ in range(repeats)])
+                try:
+                    runs = Runs([_timed(page, store, server) for _ in range(repeats)])
+                except StoreError as error:
+                    row(name, f"failed: {str(error)[:120]}", is_met=False)
+                    continue
                 is_front = name.startswith("Front")
                 row(
                     f"{name}; {truth.jobs:,} jobs, {SCRAPED_NODES * GPUS_A_NODE:,} GPUs sending",

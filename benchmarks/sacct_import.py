@@ -5,6 +5,7 @@ The time runs from the program's start until it ends, with every job analysed an
 
 import json
 import math
+import os
 import shutil
 import tempfile
 from functools import partial
@@ -15,29 +16,16 @@ from fleet_year import Truth, write_year
 from harness import FLOPLEDGER, HEADER, Cost, alternate, check, parser, row, run, run_python
 
 ROWS, TARGET_S, TARGET_MB = 1_000_000, 20, 2000
+SHAPES = ("steps", "bare")
 END_S = 1_780_000_000
 SPLIT = "import sys, polars; polars.read_csv(sys.argv[1], separator='|', infer_schema=False)"
-STORE_FACTS = """
-import sys, pathlib
-from flopledger.core.options import Options
-from flopledger.ingest.importer import import_paths
-from flopledger.sql.store import open_store
-with open_store(sys.argv[2], create=True) as store:
-    print(import_paths(store, [pathlib.Path(sys.argv[1])], Options(tz="UTC"))[0].records)
-"""
 TOTALS = "SELECT count(), sum(gpu_hours) * 3600, (SELECT sum(gpu_seconds) FROM ledger) FROM jobs"
-
-
-def store_facts(path: Path, truth: Truth) -> Cost:
-    cost, records = run_python(STORE_FACTS, path, store := path.with_name("store"))
-    check(int(records) == truth.rows, f"{records} records were read, of {truth.rows}")
-    shutil.rmtree(store)
-    return cost
 
 
 def import_file(path: Path, truth: Truth) -> Cost:
     store = path.with_name("store")
-    cost, _ = run(FLOPLEDGER, "import", path, "--tz", "UTC", "--price", 2, "--store", store)
+    cost, said = run(FLOPLEDGER, "import", path, "--tz", "UTC", "--price", 2, "--store", store)
+    check(f"({truth.rows:,} records)" in said, f"{said.strip()} The file has {truth.rows:,} rows.")
     _, totals = run(FLOPLEDGER, "sql", TOTALS, "--format", "JSONCompactEachRow", "--store", store)
     jobs, *gpu_seconds = map(float, json.loads(totals))
     check(jobs == truth.jobs, f"the store has {jobs} jobs, of {truth.jobs}")
@@ -51,19 +39,24 @@ def split(path: Path) -> Cost:
 
 
 def main() -> None:
-    flags = parser(__doc__, repeats=1).parse_args()
+    options = parser(__doc__, repeats=1)
+    options.add_argument("--only", choices=SHAPES, help="with the jobs' steps, or as from sacct -X")
+    flags = options.parse_args()
+    # For the check of the totals, which is not timed.
+    os.environ |= {"FLOPLEDGER_SQL_MAX_MEMORY_MB": "4096", "FLOPLEDGER_SQL_MAX_SECONDS": "120"}
     target_s, target_mb = TARGET_S * flags.scale, TARGET_MB * max(flags.scale, 1)
     print(HEADER)
-    for is_bare in (False, True):
+    for shape in [flags.only] if flags.only else SHAPES:
+        is_bare = shape == "bare"
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "sacct.txt"
             truth = write_year(path, END_S, rows=round(ROWS * flags.scale), is_bare=is_bare)
-            measures = (partial(measure, path, truth) for measure in (import_file, store_facts))
-            whole, facts, base = alternate(flags.repeats, *measures, partial(split, path))
+            measures = partial(import_file, path, truth), partial(split, path)
+            whole, base = alternate(flags.repeats, *measures)
         what = "every row a GPU job" if is_bare else f"{truth.jobs:,} jobs and their steps"
         row(
             f"`sacct`, {truth.rows:,} rows: {what}",
-            f"{whole}; {facts.wall_s:.2f} s to stored facts",
+            whole,
             peak_mb=whole.peak_mb,
             baseline=f"Polars splits it in {base}",
             result=f"{whole.cpu_s:.1f} CPU-s, {whole.cpu_s / base.cpu_s:.0f} times the split's",
