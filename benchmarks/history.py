@@ -36,7 +36,7 @@ from harness import FLOPLEDGER, HEADER, Cost, Runs, check, parser, row, run
 from otlp_bodies import FIELDS, GPUS_A_NODE, Node, attributes, packed
 from receivers import Server, ours
 
-JOBS, FEW_JOBS, PASSES = 100_000, 100, 9
+JOBS, FEW_JOBS, JOBS_WITH_STEPS, PASSES = 100_000, 100, 1000, 9
 SCRAPED_NODES, SCRAPE_S, ROLLED_UP_GPUS = 256, 10, 256
 TARGET_S, IDLE_CPU_S = 1, 0.15
 ROLES = "receiver,analysis,sql,alerts"
@@ -121,6 +121,19 @@ def _cut_ledgers(store: Store) -> None:
     store.insert("result_findings", FINDINGS.conform(slow).with_columns(slow["run"].cast(ID)))
 
 
+def add_jobs_with_steps(folder: Path, jobs: int) -> None:
+    """These are never shelved."""
+    with (path := folder.with_suffix(".csv")).open("w") as file:
+        print("job,time,event,gpus,hosts,step,duration_s,state", file=file)
+        for number in range(jobs):
+            name, start_s = f"trained-{number}", round(time.time()) - 7200 - number * 600
+            print(f"{name},{start_s},start,8,gpu{number % NODES:04},,,", file=file)
+            for step in range(1, 21):
+                print(f"{name},{start_s + 10 * step},step,,,{step},10,", file=file)
+            print(f"{name},{start_s + 210},end,,,,,COMPLETED", file=file)
+    run(FLOPLEDGER, "import", path, "--store", folder)
+
+
 def one_job(name: str) -> bytes:
     request = ExportLogsServiceRequest()
     records = request.resource_logs.add().scope_logs.add().log_records
@@ -141,7 +154,7 @@ def passes(folder: Path, jobs: int) -> Passes:
         await_review(server)
         reviewed_s = time.perf_counter() - began_s - 1
         for number in range(PASSES):
-            server.send("logs", [one_job(f"new-{number}")], 1)
+            server.send("logs", [one_job(f"new-{jobs}-{number}")], 1)
             began_s, used_s = time.perf_counter(), server.cpu_s()
             remote.await_analysis()
             costs.append(Cost(time.perf_counter() - began_s, server.cpu_s() - used_s, 0))
@@ -254,14 +267,19 @@ def main() -> None:
         build(small, FEW_JOBS)
         truth = build(large, round(JOBS * flags.scale))
         few, many = passes(small, FEW_JOBS), passes(large, truth.jobs)
-        row(
-            f"A pass and its alerts for one new job, after {truth.jobs:,} others",
-            many.runs,
-            baseline=f"{few.runs} after {FEW_JOBS}",
-            result=f"{(ratio := many.runs.wall_s / few.runs.wall_s):.2f} times",
-            target="about the same (1.5 times)",
-            is_met=ratio < 1.5,
-        )
+        add_jobs_with_steps(small, trained := round(JOBS_WITH_STEPS * min(flags.scale, 1)))
+        for after, later in (
+            (f"{truth.jobs:,} from sacct", many),
+            (f"{trained:,} with steps", passes(small, FEW_JOBS + PASSES + trained)),
+        ):
+            row(
+                f"A pass and its alerts for one new job, after {after}",
+                later.runs,
+                baseline=f"{few.runs} after {FEW_JOBS} from sacct",
+                result=f"{(ratio := later.runs.wall_s / few.runs.wall_s):.2f} times",
+                target="about the same (1.5 times)",
+                is_met=ratio < 1.5,
+            )
         row(
             f"`serve` starts on {truth.jobs:,} jobs",
             f"ready in {many.start_s:.1f} s, first pass over in {many.first_s:.1f} s, "
