@@ -233,8 +233,8 @@ class Shelf:
         )
         if near.is_empty():
             return set()
-        span_us = near.select(pl.col("start_us").min(), pl.col("end_us").max()).row(0)
-        return claims.reached(shelf.read_attempts(self._store, *span_us, run), near)
+        from_us, to_us = near.select(pl.col("start_us").min(), pl.col("end_us").max()).row(0)
+        return claims.reached(shelf.read_attempts(self._store, from_us, to_us, run), near)
 
     def pointers(self, jobs: Iterable[Job]) -> dict[str, publishing.Pointer]:
         """Those of these jobs, and of any that these may have replaced."""
