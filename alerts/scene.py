@@ -24,6 +24,8 @@ _WITH_AN_OPEN_INCIDENT = (
     "SELECT ifNull(any(job_id), '') FROM incidents GROUP BY alert_id "
     "HAVING countIf(status != 'firing') = 0"
 )
+# ClickHouse limits a query's text to 256 KiB.
+_MAX_NAMED_BYTES = 50_000
 _JOB_COLUMNS = "job_id, cluster, user, team, state, gpus, is_live"
 
 
@@ -109,8 +111,8 @@ class Scene:
         is_open = f"job_id IN ({_WITH_AN_OPEN_INCIDENT})"
         self._wanted = is_recent if is_replay else f"is_live AND {is_recent} OR {is_open}"
 
-    def rows(self, sql: str) -> list[Row]:
-        frame = self._store.frame(sql)
+    def rows(self, sql: str, **parameters: object) -> list[Row]:
+        frame = self._store.frame(sql, parameters)
         return with_epoch_us(frame.with_columns(pl.col(pl.Datetime).cast(TIME))).to_dicts()
 
     @cached_property
@@ -118,7 +120,10 @@ class Scene:
         # A pass that is published between two of these reads is put right by the next.
         jobs = self.rows(f"SELECT {_JOB_COLUMNS} FROM jobs WHERE {self._wanted}")
         runs = {job["job_id"]: Run(job) for job in jobs}
-        own = f"job_id IN (SELECT job_id FROM jobs WHERE {self._wanted})"
+        # Naming them spares each query a pass over all the jobs that have ever run.
+        own, ids = "job_id IN %(ids)s", {"ids": sorted(runs)}
+        if sum(len(job_id.encode()) + 4 for job_id in runs) > _MAX_NAMED_BYTES:
+            own, ids = f"job_id IN (SELECT job_id FROM jobs WHERE {self._wanted})", {}
         dated = f"{own} AND start IS NOT NULL AND end IS NOT NULL"
         queries = {
             "attempts": f"SELECT * FROM attempts WHERE {dated} ORDER BY start, attempt",
@@ -129,7 +134,7 @@ class Scene:
             f"WHERE {dated} AND entry != 'unknown' AND end >= {time_literal(self.since_us)}",
         }
         for name, sql in queries.items() if runs else ():
-            for row in self.rows(sql):
+            for row in self.rows(sql, **ids):
                 if row["job_id"] in runs:
                     getattr(runs[row["job_id"]], name).append(row)
         return runs

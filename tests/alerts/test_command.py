@@ -107,7 +107,9 @@ def history(module_store, tmp_path_factory):
     return module_store
 
 
-def test_replay_shows_what_would_have_been_sent(history, tmp_path):
+@pytest.mark.parametrize("named_bytes", [0, 1000], ids=["too many jobs to name", "few jobs"])
+def test_replay_shows_what_would_have_been_sent(history, tmp_path, monkeypatch, named_bytes):
+    monkeypatch.setattr("flopledger.alerts.scene._MAX_NAMED_BYTES", named_bytes)
     late = "SELECT 'n1' AS host WHERE toMinute({now:DateTime}) BETWEEN 35 AND 39"
     settings = f'{RULE}name = "Late"\nsql = "{late}"\n{RULE}name = "Timeless"\nsql = "SELECT 1"'
     config = write(tmp_path / "settings.toml", settings)
