@@ -10,12 +10,11 @@ from typing import NamedTuple
 from flopledger.core.errors import StoreError
 from flopledger.ingest.otlp.batch import Batch, Group, Tally
 from flopledger.ingest.otlp.committer import BatchRefusedError
+from flopledger.ingest.otlp.lull import Lull
 
 Read = Callable[[Group, Sequence[bytes]], None]
 
-# A group closes once no request has come for the first of these, or it is as old or as large as
-# the others. So a lone sender hardly waits, and a fleet costs one commit a second.
-_QUIET_S = 0.03
+# A group closes at a lull, or once it is this old or this large.
 _LONGEST_WAIT_S = 1.0
 _GROUP_BYTES = 32 * 2**20
 # Readers take turns, since they would only fight over the interpreter. But a log's backlog can
@@ -38,6 +37,7 @@ class Intake:
         self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix="reader")
         self._turn = threading.Lock()
         self._news = threading.Condition()
+        self._lull = Lull()
         self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="intake")
         self._thread.start()
@@ -50,6 +50,7 @@ class Intake:
             if self._is_closed:
                 done.set_exception(StoreError("the service is stopping"))
                 return done
+            self._lull.requested()
             self._waiting.append(_Request(read, body, done))
             self._waiting_bytes += len(body)
             # Waking a thread costs more than all the rest of this.
@@ -72,12 +73,15 @@ class Intake:
     def _gathered(self) -> list[_Request]:
         with self._news:
             self._news.wait_for(lambda: self._waiting or self._is_closed)
-            seen, closes_s = 0, time.monotonic() + _LONGEST_WAIT_S
-            while seen < len(self._waiting) and time.monotonic() < closes_s:
-                seen = len(self._waiting)
-                if self._is_closed or self._waiting_bytes >= _GROUP_BYTES:
+            closes_s = time.monotonic() + _LONGEST_WAIT_S
+            while not self._is_closed and self._waiting_bytes < _GROUP_BYTES:
+                seen, left_s = len(self._waiting), closes_s - time.monotonic()
+                self._news.wait(min(self._lull.length_s, left_s))
+                if left_s <= self._lull.length_s:
                     break
-                self._news.wait(_QUIET_S)
+                if len(self._waiting) == seen:
+                    self._lull.closed_a_group()
+                    break
             requests, self._waiting, self._waiting_bytes = self._waiting, [], 0
         return requests
 
@@ -107,6 +111,8 @@ class Intake:
             return
 
         def answer(committed: Future[None]) -> None:
+            with self._news:
+                self._lull.answered()
             if error := committed.exception():
                 self._fail(requests, error, may_be_one=isinstance(error, BatchRefusedError))
             else:

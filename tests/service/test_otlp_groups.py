@@ -16,7 +16,7 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import NumberDataPoint
 from flopledger.core.errors import StoreError
 from flopledger.core.facts import COLLECTIVES, GPU_DEVICES, GPU_SAMPLES, LOG_FACTS
 from flopledger.core.gpu_fields import GPU_FIELDS
-from flopledger.ingest.otlp import points, wire
+from flopledger.ingest.otlp import lull, points, wire
 from flopledger.ingest.otlp.batch import Group
 from flopledger.ingest.otlp.committer import BatchRefusedError, Committer
 from flopledger.ingest.otlp.http import _decompress
@@ -187,6 +187,21 @@ def test_a_body_that_is_malformed_or_that_the_store_refuses_fails_alone(store):
     assert faults == [DecodeError, fine, fine, BatchRefusedError, fine, DecodeError]
     assert stored == ["a/0", "b/0", "c/0"]
     assert isinstance(intake.submit(add_metrics, b"").exception(), StoreError)
+
+
+def test_the_wait_for_a_lull_grows_for_a_fleet_and_shrinks_for_senders_that_wait():
+    learnt = lull.Lull()
+
+    def after(groups, *events):
+        for _ in range(groups):
+            learnt.closed_a_group()
+            for event in events:
+                event()
+        return learnt.length_s
+
+    assert after(1, learnt.requested, learnt.requested, learnt.answered) == 2 * lull.SHORTEST_S
+    assert after(9, learnt.requested, learnt.answered) == lull.LONGEST_S
+    assert after(40, learnt.answered, learnt.requested) == lull.SHORTEST_S
 
 
 def test_readings_come_back_as_sent_and_a_gpu_is_described_again_only_when_it_changes(store):
