@@ -15,6 +15,7 @@ from flopledger.ingest.formats import inspector
 from flopledger.ingest.otlp import wire
 from flopledger.ingest.otlp.batch import Batch, Tally
 from flopledger.ingest.otlp.feeds import INSPECTOR, Feed
+from flopledger.ingest.parsing.gpu_units import Ints
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.parsing.values import amount
 
@@ -89,6 +90,7 @@ def _add(batch: Batch, pieces: list[Piece], collectives: pl.DataFrame) -> None:
         streams.append(
             batch.stream(INSPECTOR, feed.host or host, path, feed.job, writer="", **sampling)
         )
-    lengths = np.diff(runs["start"].to_numpy().astype(np.int64), append=len(collectives))
+    starts: Ints = runs["start"].to_numpy().astype(np.int64)
+    lengths = np.diff(starts, append=len(collectives))
     stream = pl.Series("stream", np.repeat(np.array(streams, np.uint64), lengths), ID)
     batch.add_frame(COLLECTIVES, collectives.with_columns(stream))

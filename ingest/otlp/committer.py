@@ -99,8 +99,8 @@ class Committer:
         heard: list[tuple[str, int]] = []
         for batch in batches:
             heard += batch.heard_us.items()
-            for table, frames in batch.facts.items():
-                facts[table] += frames
+            for table, own in batch.facts.items():
+                facts[table] += own
             streams |= {k: v for k, v in batch.streams.items() if self._written_streams.get(k) != v}
             causes += batch.left_out()
             examples |= batch.examples

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import orjson
 from google.protobuf import json_format
@@ -27,6 +27,8 @@ _SILENT_SENDER_S = 30
 _SMALL_BYTES = 2**20
 # OTLP's JSON writes these in hex where protobuf's has base64, and nothing here needs them.
 _ID_KEYS = ("traceId", "spanId", "parentSpanId", "trace_id", "span_id", "parent_span_id")
+# Its stub gives the class as an instance.
+_IsalError = cast(type[Exception], igzip_lib.IsalError)
 _RPC_CODES = {400: 3, 401: 16, 413: 8, 415: 3, 429: 8, 503: 14}
 
 Handler = Callable[[bytes, Request], Response]
@@ -51,7 +53,7 @@ def otlp_routes(receiver: Receiver) -> list[Route]:
 
 def writer_endpoint(receiver: Receiver, handle: Handler) -> Endpoint:
     """`handle` is called with the plain body, off the event loop."""
-    return _guarded(receiver, partial(run_in_threadpool, handle))
+    return _guarded(receiver, lambda body, request: run_in_threadpool(handle, body, request))
 
 
 async def _until_done(future: Future[Tally]) -> None:
@@ -155,9 +157,9 @@ def _decompress(body: bytes, encoding: str, most_bytes: int) -> bytes | None:
             if (most_bytes := most_bytes - len(members[-1])) < 0:
                 return None
             if not stream.eof:
-                raise igzip_lib.IsalError("it is cut short")
+                raise EOFError("it is cut short")
             body = stream.unused_data
-    except (igzip_lib.IsalError, zstd.ZstdError) as error:
+    except (EOFError, _IsalError, zstd.ZstdError) as error:
         raise RefusalError(
             400, "undecodable", f"the body is not valid {encoding}: {error}"
         ) from None

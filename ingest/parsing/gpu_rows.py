@@ -27,6 +27,10 @@ class Readings(NamedTuple):
     name: Ints
     value: Floats
 
+    def among(self, which: Ints | Flags) -> "Readings":
+        device, time_us, page, name, value = self
+        return Readings(device[which], time_us[which], page[which], name[which], value[which])
+
 
 class Rows(NamedTuple):
     devices: pl.DataFrame
@@ -56,13 +60,13 @@ def wide_rows(
 
     kept = np.flatnonzero(~is_of([""]))
     if len(kept) < len(readings.name):
-        readings = Readings(*(column[kept] for column in readings))
+        readings = readings.among(kept)
     host = _numbered(zip(parts, (one.host for one in devices), strict=True))[readings.device]
     value, is_impossible = in_stored_units(names, readings.name, host, readings.value)
     readings = readings._replace(value=value)
     if series["is_secondary"].any():
         is_copy = series["is_secondary"].to_numpy()[readings.device] & is_of(_OF_THE_BOARD)
-        readings = Readings(*(column[~is_copy] for column in readings))
+        readings = readings.among(~is_copy)
 
     # Every pod or job that shares a GPU gets its own copy of a reading; they merge in one row.
     board = _numbered((part, one.gpu, one.slice) for part, one in zip(parts, devices, strict=True))
