@@ -18,7 +18,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 
-GPUS_A_NODE = 8
+GPUS_A_NODE, SCRAPE_S = 8, 10
 RECORDS_A_FILE = 40
 """In one request."""
 _COUNTERS = resources.files("flopledger.ingest.collector").joinpath("dcgm-counters.csv")
@@ -27,6 +27,24 @@ FIELDS = {
     name: kind.strip() == "counter"
     for name, kind, *_ in filter(None, csv.reader(_COUNTERS.read_text().splitlines()))
     if name.startswith(("DCGM_FI_DEV", "DCGM_FI_PROF"))
+}
+# The level and the noise of the fields that move, and their decimals. The rest stand at zero.
+_MOVING = {
+    "GPU_UTIL": (97, 1, 0),
+    "TENSOR_ACTIVE": (0.5, 0.05, 6),
+    "SM_ACTIVE": (0.7, 0.03, 6),
+    "GR_ENGINE_ACTIVE": (0.9, 0.01, 6),
+    "DRAM_ACTIVE": (0.35, 0.03, 6),
+    "MEM_COPY_UTIL": (45, 5, 0),
+    "FB_USED": (70615, 0, 0),
+    "FB_FREE": (10380, 0, 0),
+    "BANDWIDTH_TOTAL": (40000, 3000, 0),
+    "POWER_USAGE": (640, 25, 3),
+    "ENERGY_CONSUMPTION": (2e11, 1e6, 0),
+    "SM_CLOCK": (1830, 30, 0),
+    "MEM_CLOCK": (2619, 0, 0),
+    "GPU_TEMP": (63, 2, 0),
+    "MEMORY_TEMP": (58, 2, 0),
 }
 _MARK = 0x0123_4567_89AB_CDEF
 
@@ -80,6 +98,40 @@ class Node:
         words[self._times_at] = np.broadcast_to(times_ns, values.shape).ravel()
         words[self._times_at + 9] = values.ravel().view(np.int64)
         return bytes(body)
+
+
+class Fleet:
+    """It keeps count of what it has made, to check the servers against."""
+
+    def __init__(self, nodes: int) -> None:
+        self.points, self.power_w = 0, 0.0
+        self._nodes = [Node(number, list(FIELDS)) for number in range(nodes)]
+        self._random = np.random.default_rng(10)
+        self._time_s = 1_790_000_000
+        moving = [
+            next((own for end, own in _MOVING.items() if name.endswith(end)), (0, 0, 0))
+            for name in FIELDS
+        ]
+        self._level, self._noise, self._decimals = np.array(moving).T[:, :, None]
+
+    def bodies(self, scrapes: int, nodes_a_body: int = 1, nodes: int = 0) -> list[bytes]:
+        """Of the first so many `nodes`, or of all."""
+        made = []
+        for _ in range(scrapes):
+            self._time_s += SCRAPE_S
+            plain = [self._scrape(number) for number in range(nodes or len(self._nodes))]
+            starts = range(0, len(plain), nodes_a_body)
+            made += [packed(b"".join(plain[at : at + nodes_a_body])) for at in starts]
+        return made
+
+    def _scrape(self, number: int) -> bytes:
+        noise = self._random.normal(size=(len(FIELDS), GPUS_A_NODE)).clip(-3, 3)
+        scale = 10**self._decimals
+        values = ((self._level + self._noise * noise) * scale).round() / scale
+        self.points += values.size
+        self.power_w += values[list(FIELDS).index("DCGM_FI_DEV_POWER_USAGE")].sum()
+        offset_ms = number * SCRAPE_S * 1000 // len(self._nodes)
+        return self._nodes[number].scrape((self._time_s * 1000 + offset_ms) * 10**6, values)
 
 
 def _tailed(host: str, files: Mapping[str, Sequence[str]], observed_ns: int) -> bytes:

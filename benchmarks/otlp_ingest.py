@@ -8,80 +8,29 @@ after. Linux only.
 
 import gzip
 import math
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-import numpy as np
 import polars as pl
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 
 from flopledger.core.gpu_fields import meaning
 
 import receivers
-from harness import Cost, Runs, alternate, check, parser, row
-from otlp_bodies import FIELDS, GPUS_A_NODE, Node, packed, traces
+from harness import HEADER, Cost, Runs, alternate, check, parser, row
+from otlp_bodies import FIELDS, GPUS_A_NODE, SCRAPE_S, Fleet, traces
 
-NODES, SCRAPES, SCRAPE_S = 2048, 4, 10
+NODES, SCRAPES = 2048, 4
 POINTS_A_SCRAPE = len(FIELDS) * GPUS_A_NODE
 # The collector's defaults: batches of about 8,192 points, from ten consumers for each gateway.
 BATCH_POINTS, GATEWAY_CONNECTIONS = 8192, 40
 TRACED_NODES, TRACE_REQUESTS = 256, 4
 # The plain loop is slow, and its rate does not depend on how much it is given.
 DECODED_SHARE = 1 / 16
-# The level and the noise of the fields that move, and their decimals. The rest stand at zero.
-_MOVING = {
-    "GPU_UTIL": (97, 1, 0),
-    "TENSOR_ACTIVE": (0.5, 0.05, 6),
-    "SM_ACTIVE": (0.7, 0.03, 6),
-    "GR_ENGINE_ACTIVE": (0.9, 0.01, 6),
-    "DRAM_ACTIVE": (0.35, 0.03, 6),
-    "MEM_COPY_UTIL": (45, 5, 0),
-    "FB_USED": (70615, 0, 0),
-    "FB_FREE": (10380, 0, 0),
-    "BANDWIDTH_TOTAL": (40000, 3000, 0),
-    "POWER_USAGE": (640, 25, 3),
-    "ENERGY_CONSUMPTION": (2e11, 1e6, 0),
-    "SM_CLOCK": (1830, 30, 0),
-    "MEM_CLOCK": (2619, 0, 0),
-    "GPU_TEMP": (63, 2, 0),
-    "MEMORY_TEMP": (58, 2, 0),
-}
-
-
-class Fleet:
-    """It keeps count of what it has made, to check the servers against."""
-
-    def __init__(self, nodes: int) -> None:
-        self.points, self.power_w = 0, 0.0
-        self._nodes = [Node(number, list(FIELDS)) for number in range(nodes)]
-        self._random = np.random.default_rng(10)
-        self._time_s = 1_790_000_000
-        moving = [
-            next((own for end, own in _MOVING.items() if name.endswith(end)), (0, 0, 0))
-            for name in FIELDS
-        ]
-        self._level, self._noise, self._decimals = np.array(moving).T[:, :, None]
-
-    def bodies(self, scrapes: int, nodes_a_body: int = 1) -> list[bytes]:
-        made = []
-        for _ in range(scrapes):
-            self._time_s += SCRAPE_S
-            plain = [self._scrape(number) for number in range(len(self._nodes))]
-            starts = range(0, len(plain), nodes_a_body)
-            made += [packed(b"".join(plain[at : at + nodes_a_body])) for at in starts]
-        return made
-
-    def _scrape(self, number: int) -> bytes:
-        noise = self._random.normal(size=(len(FIELDS), GPUS_A_NODE)).clip(-3, 3)
-        scale = 10**self._decimals
-        values = ((self._level + self._noise * noise) * scale).round() / scale
-        self.points += values.size
-        self.power_w += values[list(FIELDS).index("DCGM_FI_DEV_POWER_USAGE")].sum()
-        offset_ms = number * SCRAPE_S * 1000 // len(self._nodes)
-        return self._nodes[number].scrape((self._time_s * 1000 + offset_ms) * 10**6, values)
 
 
 def timed(work: Callable[[], object]) -> Cost:
@@ -143,6 +92,16 @@ def compare_dcgm(
         )
 
 
+def at_their_pace(server: receivers.Server, scrapes: list[bytes]) -> None:
+    nodes = len(scrapes)
+    paced = server.send("metrics", scrapes, math.ceil(nodes / 4), nodes / SCRAPE_S)
+    row(
+        f"DCGM over OTLP, {nodes * GPUS_A_NODE:,} GPUs at their own pace of {SCRAPE_S} s",
+        f"{paced.cpu_s / paced.wall_s:.2f} of a core",
+        peak_mb=paced.peak_mb,
+    )
+
+
 def dcgm(folder: Path, nodes: int, scrapes: int, repeats: int) -> None:
     fleet, program = Fleet(nodes), receivers.peer_program()
     with ExitStack() as running:
@@ -151,7 +110,7 @@ def dcgm(folder: Path, nodes: int, scrapes: int, repeats: int) -> None:
             name = receivers.peer_name(program)
             servers[name] = running.enter_context(receivers.peer(program, folder / "peer"))
         else:
-            print(receivers.NO_PEER)
+            print(receivers.NO_PEER, file=sys.stderr)
         ours, *peers = servers.values()
         batch = BATCH_POINTS // POINTS_A_SCRAPE
         first = fleet.bodies(1, batch)
@@ -168,12 +127,8 @@ def dcgm(folder: Path, nodes: int, scrapes: int, repeats: int) -> None:
         for server in peers:
             stored = server.metric("vm_rows_added_to_storage_total")
             check(stored == fleet.points, f"the peer has {stored} of {fleet.points} points")
-        paced = ours.send("metrics", fleet.bodies(1), math.ceil(nodes / 4), nodes / SCRAPE_S)
-        row(
-            f"DCGM over OTLP, {nodes * GPUS_A_NODE:,} GPUs at their own pace of {SCRAPE_S} s",
-            f"{paced.cpu_s / paced.wall_s:.2f} of a core",
-            peak_mb=paced.peak_mb,
-        )
+        at_their_pace(ours, fleet.bodies(1))
+        at_their_pace(ours, fleet.bodies(1, nodes=math.ceil(nodes / 8)))
         values = " + ".join(f"count({m.field.column})" for n in FIELDS if (m := meaning(n)))
         stored, power_w = ours.sql(f"SELECT {values}, sum(power_w) FROM gpu_samples FINAL")
         check(int(stored) == fleet.points, f"the store has {stored} of {fleet.points} points")
@@ -215,6 +170,7 @@ def main() -> None:
     options.add_argument("--nodes", type=int, default=NODES, help="of eight GPUs, for DCGM")
     options.add_argument("--only", choices=("dcgm", "inspector"))
     flags = options.parse_args()
+    print(HEADER)
     with tempfile.TemporaryDirectory() as folder:
         if flags.only != "inspector":
             dcgm(Path(folder), flags.nodes, math.ceil(SCRAPES * flags.scale), flags.repeats)

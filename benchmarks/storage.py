@@ -20,8 +20,8 @@ from flopledger.core.gpu_fields import meaning
 from flopledger.sql.store import open_store
 
 import receivers
-from harness import check, parser, row
-from otlp_bodies import GPUS_A_NODE, Node, packed, traces
+from harness import FLOPLEDGER, HEADER, check, parser, row, run
+from otlp_bodies import FIELDS, GPUS_A_NODE, SCRAPE_S, Fleet, Node, packed, traces
 
 # Every column of the captures that flopledger stores, under dcgm-exporter's name.
 NAMES = {
@@ -36,7 +36,7 @@ NAMES = {
     "throttle_reasons": "DCGM_FI_DEV_CLOCKS_EVENT_REASONS",
     "energy_mj": "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION",
 }
-SCRAPE_S, DAY_S = 10, 86_400
+DAY_S = 86_400
 SCRAPES_A_BODY = 100
 OF_THE_SERIES = ("gpu_samples", "gpu_devices", "streams", "spans")
 
@@ -142,6 +142,35 @@ def series(work: str, nodes: list[pl.DataFrame], folder: Path, target: float | N
     return size_bytes / samples
 
 
+def every_field(folder: Path, scrapes: int) -> None:
+    """Its noise is new in every scrape, which packs worse than a real sensor's."""
+    fleet = Fleet(4)
+    with receivers.ours(folder) as server:
+        server.send("metrics", fleet.bodies(scrapes, 4), 128)
+        (stored,) = server.sql("SELECT count() FROM gpu_samples FINAL")
+    samples = fleet.points // len(FIELDS)
+    check(int(stored) == samples, f"the store has {stored} of {samples} samples")
+    sample_bytes = sum(merged_bytes(folder, *OF_THE_SERIES).values()) / samples
+    gpu_day(f"all {len(FIELDS)} fields, generated,", sample_bytes)
+
+
+def gpu_day(what: str, sample_bytes: float) -> None:
+    day_kb = sample_bytes * DAY_S / SCRAPE_S / 1e3
+    row(f"Disk, a GPU-day of {what} at {SCRAPE_S} s", f"{day_kb:.0f} kB")
+
+
+def trainer_steps(folder: Path, steps: int) -> None:
+    files, location = folder / "files", folder / "store"
+    run(FLOPLEDGER, "simulate", files, "--gpus=8", f"--steps={steps}", "--formats=trainer_log")
+    run(FLOPLEDGER, "import", files, "--tz=UTC", f"--store={location}")
+    with open_store(str(location)) as store:
+        stored = store.frame("SELECT sum(steps) FROM steps").item()
+    check(stored == steps, f"the store has {stored} of {steps} steps")
+    size_bytes = sum(merged_bytes(location, "log_facts", "result_steps").values())
+    work = f"Disk, {steps:,} steps of a simulated Megatron log, with their results"
+    row(work, f"{size_bytes / steps:.0f} B a step")
+
+
 def inspector(folder: Path, requests: int) -> None:
     made = traces(64, requests, 0)
     with receivers.ours(folder) as server:
@@ -160,14 +189,16 @@ def main() -> None:
     flags = options.parse_args()
     nodes = captures(flags.data, math.ceil(flags.scale))
     if not receivers.peer_program():
-        print(receivers.NO_PEER)
+        print(receivers.NO_PEER, file=sys.stderr)
+    print(HEADER)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         series("as captured, at 10 Hz", nodes, folder / "captured", 1.1)
         spaced = list(map(every_ten_seconds, nodes))
         sample_bytes = series(f"taken {SCRAPE_S} s apart", spaced, folder / "spaced", None)
-        day = f"Disk, a GPU-day of these {len(NAMES)} fields at {SCRAPE_S} s"
-        row(day, f"{sample_bytes * DAY_S / SCRAPE_S / 1e3:.0f} kB")
+        gpu_day(f"these {len(NAMES)} fields", sample_bytes)
+        every_field(folder / "fields", math.ceil(720 * flags.scale))
+        trainer_steps(folder / "steps", math.ceil(5000 * flags.scale))
         inspector(folder / "inspector", math.ceil(8 * flags.scale))
 
 
