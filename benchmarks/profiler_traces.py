@@ -1,8 +1,9 @@
 """From PyTorch profiler traces to the slow rank, beside HolisticTraceAnalysis on the same files.
 
-Each is a whole process, with its imports. There are 8 ranks, because with more the peer first
-parses one file again to size its pool. The first run installs the peer from PyPI into `build/hta`
-(500 MB), unless `--hta` or FLOPLEDGER_BENCH_HTA names a Python that has it.
+Each is a whole command, with its imports and helper processes; the peak is its largest process's.
+There are 8 ranks, because with more the peer first parses one file again to size its pool.
+The first run installs the peer from PyPI into `build/hta` (500 MB), unless `--hta` or
+FLOPLEDGER_BENCH_HTA names a Python that has it.
 """
 
 import json

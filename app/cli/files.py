@@ -1,5 +1,7 @@
 """`flopledger report` and `flopledger import`."""
 
+import atexit
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +52,7 @@ def report(
 
     With no PATHS, report on the store; --job then picks one of its jobs.
     """
+    atexit.register(gc.freeze)  # the last collection is slow, and finds nothing left to close
     options = options_from(flags)
     if paths and _was_typed(context, "store"):
         click.echo(
