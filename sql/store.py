@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import polars as pl
@@ -22,7 +23,7 @@ from flopledger.core.facts import (
     SPANS,
     STREAMS,
 )
-from flopledger.core.frames import Frames, Table
+from flopledger.core.frames import US_PER_S, Frames, Table
 from flopledger.core.health import GPU_SIGNALS
 from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.core.places import Places
@@ -38,6 +39,7 @@ _SPARSE_TABLES = (SDK_RANKS, LOG_FACTS, JOB_EVENTS, ALLOCATIONS, PLACE_FACTS, SP
 _KEYS_IN_A_QUERY = 500
 _WIDE_ROWS_IN_AN_INSERT = 250_000
 _NUMBERS_IN_A_QUERY = 10_000
+_TRACE_ROWS_IN_A_QUERY = 4_000_000
 
 
 class Store:
@@ -103,9 +105,30 @@ class Store:
         return self._among(table, f"FINAL WHERE {_COMMITTED} AND {column} IN %(keys)s", keys)
 
     def read_traces(self, streams: Collection[int], start_us: int, end_us: int) -> pl.DataFrame:
-        clauses = f"FINAL WHERE {_during(start_us, end_us)} AND stream IN %(keys)s"
+        if not len(streams):
+            return COLLECTIVES.empty()
         # The stream is not in the table's key, so each query is a pass over the whole stretch.
-        return self._among(COLLECTIVES, clauses, streams, _NUMBERS_IN_A_QUERY)
+        clauses = "FINAL WHERE {} AND stream IN %(keys)s"
+        parts = [
+            self._among(
+                COLLECTIVES, clauses.format(_during(a, b - 1)), streams, _NUMBERS_IN_A_QUERY
+            )
+            for a, b in pairwise([start_us, *self._trace_cuts_us(start_us, end_us), end_us + 1])
+        ]
+        return pl.concat(parts, rechunk=True)
+
+    def _trace_cuts_us(self, start_us: int, end_us: int) -> Iterator[int]:
+        """The engine holds an answer whole, under its cap. A cut follows the table's key."""
+        stretches = self.frame(
+            "SELECT toUnixTimestamp(toStartOfTenMinutes(time)) AS from_s, count() "
+            f"FROM collectives WHERE {_during(start_us, end_us)} GROUP BY from_s ORDER BY from_s"
+        )
+        held = 0
+        for from_s, rows in stretches.rows():
+            if held and held + rows > _TRACE_ROWS_IN_A_QUERY:
+                yield from_s * US_PER_S
+                held = 0
+            held += rows
 
     def read_dumps(self, streams: Collection[int]) -> Frames:
         tables = RECORDER_GROUPS, RECORDER_ENTRIES
