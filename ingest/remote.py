@@ -50,6 +50,9 @@ class RemoteFacts:
         """Return once the service's results include all that was written before."""
         self._call("POST", "/v1/analysis", b"{}")
 
+    def take_snapshot(self, name: str) -> None:
+        self._call("POST", f"/v1/snapshots/{name}", b"{}")
+
     def add_silence(self, silence: bytes) -> None:
         self._call("POST", "/v1/silences", silence)
 

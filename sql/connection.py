@@ -26,7 +26,8 @@ from flopledger.sql.folder import running_service as running_service
 
 DATABASE = "flopledger"
 CLUSTER_VARIABLE = "FLOPLEDGER_STORE_CLUSTER"
-_ENGINE_FOLDER = "clickhouse"
+ENGINE_FOLDER = "clickhouse"
+RESTORING_FOLDER = "restoring"
 _SETTINGS = {"max_partitions_per_insert_block": 0}
 _SERVER_SETTINGS = {
     **_SETTINGS,
@@ -101,7 +102,7 @@ def connect(
 
     On a folder that `serve` holds, the client goes through its SQL port and can only read.
     `cluster` matters when the tables are made; `memory_mb` caps the embedded engine.
-    A database that `is_bare` is given no tables.
+    A database that `is_bare` is not migrated, so a new one has no tables.
     """
     name = public_name(location)
     if cluster and not is_url(location):
@@ -115,7 +116,7 @@ def connect(
             elif (service := running_service(location)) and service.sql_url:
                 make = partial(service_client, service)
             else:
-                make = stack.enter_context(_embedded(Path(location), create, memory_mb))
+                make = stack.enter_context(_embedded(Path(location), create, memory_mb, is_bare))
             clients = stack.enter_context(closing(_Clients(make, database)))
             client = clients.another()
             if not service:
@@ -141,6 +142,11 @@ def another_client(location: str) -> Client:
 
 def _key(location: str) -> str:
     return location if is_url(location) else str(Path(location).resolve())
+
+
+def require_store(folder: Path) -> None:
+    if not (folder / MARKER_FILE).exists():
+        raise _no_store(str(folder))
 
 
 def _no_store(name: str) -> StoreError:
@@ -192,7 +198,9 @@ def service_client(service: Service) -> Client:
 
 
 @contextmanager
-def _embedded(folder: Path, create: bool, memory_mb: int | None) -> Iterator[Callable[[], Client]]:
+def _embedded(
+    folder: Path, create: bool, memory_mb: int | None, is_bare: bool
+) -> Iterator[Callable[[], Client]]:
     marker = folder / MARKER_FILE
     if "?" in str(folder.resolve()):
         raise StoreError(
@@ -202,16 +210,18 @@ def _embedded(folder: Path, create: bool, memory_mb: int | None) -> Iterator[Cal
     memory_bytes = engine.memory_cap_bytes(memory_mb)
     # Starting the engine writes to its folder, so the version is also kept outside it.
     found = _marked_version(marker) if marker.exists() else None
+    if (folder / RESTORING_FOLDER).is_dir() and not (folder / ENGINE_FOLDER).exists():
+        raise StoreError(f"a restore into {folder} has not finished; wait for it, or run it again")
     if found is None and not create:
         raise _no_store(str(folder))
     schema.refuse_newer(found or 0, str(folder))
     folder.mkdir(parents=True, exist_ok=True)
     with hold(folder):
-        if found != schema.format_version():
+        if found is None or (found != schema.format_version() and not is_bare):
             draft = marker.with_suffix(".new")
             draft.write_text(json.dumps({"format": schema.format_version()}) + "\n")
             draft.replace(marker)
-        path = (folder / _ENGINE_FOLDER).resolve()
+        path = (folder / ENGINE_FOLDER).resolve()
         with engine.running(path, memory_bytes):
             yield lambda: clickhouse_connect.get_client(
                 interface="chdb", path=str(path), settings=dict(_SETTINGS)

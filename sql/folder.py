@@ -13,7 +13,7 @@ from flopledger.core.errors import StoreError
 
 MARKER_FILE = "flopledger-store.json"
 SERVICE_FILE = "service.json"
-_LOCK_FILE = "lock"
+LOCK_FILE = "lock"
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Service:
 @contextmanager
 def hold(folder: Path) -> Iterator[None]:
     """Only the holder announces a service, so an announcement goes when the holder changes."""
-    with (folder / _LOCK_FILE).open("a") as lock:
+    with (folder / LOCK_FILE).open("a") as lock:
         # `running_service` takes the lock for an instant, so one refusal proves nothing.
         for pause_s in (0, 0.02, 0.1):
             time.sleep(pause_s)
@@ -64,7 +64,7 @@ def running_service(location: str) -> Service | None:
     try:
         if not path.exists():
             return None
-        with path.with_name(_LOCK_FILE).open("rb") as lock:
+        with path.with_name(LOCK_FILE).open("rb") as lock:
             if _try_lock(lock.fileno(), fcntl.LOCK_SH):
                 return None
         stated = json.loads(path.read_bytes())

@@ -32,6 +32,7 @@ from flopledger.core.sdk import SDK_RANKS, SDK_STEPS
 from flopledger.sql import inserting, schema
 from flopledger.sql.connection import clickhouse_errors, connect
 from flopledger.sql.summaries import changes_of, spans_of
+from flopledger.sql.write_gate import WRITES
 
 _COMMITTED = "stream IN (SELECT stream FROM streams)"
 _SPARSE_TABLES = (SDK_RANKS, LOG_FACTS, JOB_EVENTS, ALLOCATIONS, PLACE_FACTS, SPANS, GPU_DEVICES)
@@ -48,6 +49,7 @@ class Store:
     def __init__(self, client: Client) -> None:
         self._client = client
 
+    @WRITES.writing()
     def write_facts(
         self, facts: Frames, streams: pl.DataFrame, heard: Collection[tuple[str, int]] = ()
     ) -> None:
@@ -59,6 +61,7 @@ class Store:
         self.insert(STREAMS.name, streams)
         self.insert(CHANGES.name, changes_of({**facts, STREAMS: streams}, heard))
 
+    @WRITES.writing()
     def forget_streams(self, streams: Collection[int]) -> None:
         ids = ", ".join(str(int(stream)) for stream in streams)
         self._forget_hours(ids)
@@ -147,6 +150,7 @@ class Store:
     def read_job_rows(self, view: Table, job_ids: Collection[str]) -> pl.DataFrame:
         return self._among(view, "WHERE job_id IN %(keys)s", job_ids)
 
+    @WRITES.writing()
     def insert(self, table_name: str, frame: pl.DataFrame) -> None:
         if frame.is_empty():
             return
@@ -158,6 +162,7 @@ class Store:
         for rows in frame.iter_slices(_WIDE_ROWS_IN_AN_INSERT):
             self.insert(table_name, rows)
 
+    @WRITES.writing()
     def command(self, sql: str) -> None:
         with clickhouse_errors("cannot change the store"):
             schema.execute(self._client, sql)

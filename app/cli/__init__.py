@@ -8,6 +8,7 @@ from flopledger.app.cli import (
     agent,
     alerts,
     annotate,
+    backup,
     compare,
     demo,
     doctor,
@@ -49,6 +50,8 @@ main.add_command(env.env)
 main.add_command(serve.serve)
 main.add_command(demo.demo)
 main.add_command(doctor.doctor)
+main.add_command(backup.backup)
+main.add_command(backup.restore)
 main.add_command(agent.agent)
 main.add_command(alerts.alerts)
 main.add_command(simulate.simulate)

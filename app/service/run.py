@@ -21,6 +21,7 @@ from flopledger.app.service.loop import AnalysisLoop
 from flopledger.app.service.ports import grpc_port, http_port
 from flopledger.app.service.reader import SharedStore
 from flopledger.app.service.settings import ServiceSettings
+from flopledger.app.service.snapshot_api import snapshot_route
 from flopledger.core.errors import StoreError
 from flopledger.ingest.otlp.committer import Committer
 from flopledger.ingest.otlp.grpc import grpc_server
@@ -154,6 +155,7 @@ def _start(
             parts.enter_context(grpc_port(grpc_server(receiver), settings)),
         )
         routes += [*otlp_routes(receiver), silence_route(receiver, shared)]
+        routes.append(snapshot_route(receiver, location))
         routes += facts_routes(receiver, shared, loop.catch_up if loop else lambda: True)
     app = Starlette(routes=routes)
     port = parts.enter_context(
