@@ -11,6 +11,7 @@ import yaml
 from lightkube import ConfigError, KubeConfig
 from lightkube.config.client_adapter import Client, ConnectionParams
 
+from flopledger.ingest.agent.kubernetes_login import PluginToken
 from flopledger.ingest.agent.state import AgentError
 from flopledger.ingest.schedulers.kubernetes_objects import Object
 from flopledger.ingest.schedulers.kubernetes_tracker import Changes
@@ -42,6 +43,11 @@ class Api:
             current = config.get()
             assert current, "no context is current"
             self._client = Client(current, ConnectionParams(timeout=httpx2.Timeout(60, connect=5)))
+            if (user := current.user) and user.exec and not (user.token or user.token_file):
+                # A path is relative to the kubeconfig, and a bare name is looked for on PATH.
+                name = user.exec.command
+                program = Path(current.abs_file(name)).absolute() if "/" in name else name
+                self._client.auth = PluginToken(user.exec, str(program))
         except (yaml.YAMLError, KeyError, TypeError, AttributeError, ValueError):
             # The parser's own message would quote the file, which holds credentials.
             raise AgentError("cannot log in to Kubernetes: the kubeconfig is malformed") from None

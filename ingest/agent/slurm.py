@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import time
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
@@ -14,7 +15,7 @@ from flopledger.core.frames import US_PER_S
 from flopledger.core.hosts import expand_gpu_indices, expand_hosts, short_host
 from flopledger.ingest.agent import slurm_commands
 from flopledger.ingest.agent.encoding import event_requests
-from flopledger.ingest.agent.state import State
+from flopledger.ingest.agent.state import AgentError, State
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.schedulers import slurm_jobs
 from flopledger.ingest.schedulers.outages import Event, outage_events
@@ -28,6 +29,7 @@ HostFinder = Callable[[str, int], str]
 _DAY_S = 86_400
 # Records can reach the database long after the times that they carry.
 _OVERLAP_S = 3600
+_NARROWEST_S = 60
 _IDS_IN_A_CALL = 500
 _ENDING = ("state", "reason", "exit_code", "signal", "failed_node")
 
@@ -52,10 +54,25 @@ class SlurmJobs:
         self._find_host = find_host
         self._warned: set[str] = set()
         self._is_catching_up = False
+        self._widest_s = 2 * _DAY_S
+
+    @cached_property
+    def _configuration(self) -> dict[str, str]:
+        return slurm_commands.configuration()
+
+    def _warn_of_hidden_jobs(self) -> None:
+        stated = self._configuration
+        # SlurmUser is printed as `slurm(64030)`.
+        sees_all = not os.getuid() or f"({os.getuid()})" in stated.get("SlurmUser", "")
+        if "jobs" in stated.get("PrivateData", "") and self._whose == "--allusers" and not sees_all:
+            self._warn(
+                "PrivateData hides other users' jobs, so they are left out unless the agent's "
+                "user is a Slurm operator"
+            )
 
     @cached_property
     def _tracks_gpus(self) -> bool:
-        if "gres/gpu" in slurm_commands.configuration().get("AccountingStorageTRES", ""):
+        if "gres/gpu" in self._configuration.get("AccountingStorageTRES", ""):
             return True
         self._warn(
             "AccountingStorageTRES lacks gres/gpu, so only jobs that the agent sees running "
@@ -64,6 +81,7 @@ class SlurmJobs:
         return False
 
     def poll(self) -> bool:
+        self._warn_of_hidden_jobs()
         now_s = int(time.time())
         place = self._state.load(self.name)
         span = place.pop("span", {"first_s": now_s, "from_s": now_s - _OVERLAP_S, "to_s": now_s})
@@ -92,8 +110,23 @@ class SlurmJobs:
         }
 
     def _window(self, from_s: int, to_s: int) -> list[dict[str, str]]:
-        start, end = (f"{datetime.fromtimestamp(s, UTC):%Y-%m-%dT%H:%M:%S}" for s in (from_s, to_s))
-        return slurm_commands.accounting(self._whose, f"--starttime={start}", f"--endtime={end}")
+        """In as many pieces as slurmdbd asks for, so a record can come twice."""
+        records: list[dict[str, str]] = []
+        while True:
+            until_s = min(to_s, from_s + self._widest_s)
+            start, end = (f"{datetime.fromtimestamp(s, UTC):%FT%T}" for s in (from_s, until_s))
+            try:
+                records += slurm_commands.accounting(
+                    self._whose, f"--starttime={start}", f"--endtime={end}"
+                )
+            except AgentError as error:
+                if until_s - from_s <= _NARROWEST_S or not slurm_commands.is_too_much(error):
+                    raise
+                self._widest_s = (until_s - from_s) // 2
+                continue
+            if until_s == to_s:
+                return records
+            from_s = until_s - 1  # the ends of a window are not both inclusive
 
     def _history(self, from_s: int, to_s: int, place: dict[str, Entry]) -> list[Event]:
         records = _keyed(self._window(from_s, to_s))

@@ -27,6 +27,8 @@ def _ask(*command: str) -> str:
     # A user's own defaults for these tools must not narrow or reshape their answers.
     ignored = ("SACCT_", "SINFO_", "SCONTROL_", "SLURM_CLUSTERS")
     environment = {k: v for k, v in os.environ.items() if not k.startswith(ignored)}
+    # Under `fed_display` they would answer for the federation's other clusters too.
+    environment |= {"SACCT_LOCAL": "1", "SINFO_LOCAL": "1", "SCONTROL_LOCAL": "1"}
     return output_of(command, 600, environment | {"SLURM_TIME_FORMAT": "%s", "TZ": "UTC0"})
 
 
@@ -40,6 +42,11 @@ def accounting(*selection: str) -> list[dict[str, str]]:
     options = ("--allocations", "--duplicates", "--parsable", "--noheader", "--noconvert")
     layout = (f"--delimiter={delimiter}", f"--format={','.join(_fields())}")
     return split_records(_ask("sacct", *options, *layout, *selection), delimiter, _fields())
+
+
+def is_too_much(error: AgentError) -> bool:
+    """Past slurmdbd's MaxQueryTimeRange, or the largest answer that it can send."""
+    return bool(re.search("Too wide of a date range|result exceeds size limit", str(error)))
 
 
 @cache

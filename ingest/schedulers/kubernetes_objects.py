@@ -45,10 +45,11 @@ def _container_gpus(container: Object) -> int:
 
 def pod_gpus(spec: Object) -> int:
     """Init containers run one at a time before the rest, except those that stay as sidecars."""
-    inits = spec.get("initContainers") or []
-    sidecars = [one for one in inits if one.get("restartPolicy") == "Always"]
-    running = sum(map(_container_gpus, [*(spec.get("containers") or ()), *sidecars]))
-    return max([running, *map(_container_gpus, inits)])
+    most = in_sidecars = 0
+    for container in spec.get("initContainers") or ():
+        most = max(most, in_sidecars + _container_gpus(container))
+        in_sidecars += _container_gpus(container) * (container.get("restartPolicy") == "Always")
+    return max(most, in_sidecars + sum(map(_container_gpus, spec.get("containers") or ())))
 
 
 def pod_templates(value: object) -> Iterator[Object]:

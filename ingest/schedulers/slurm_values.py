@@ -82,4 +82,5 @@ def outage_state(state: str) -> str | None:
     """From `drng`, `down*` or `IDLE+DRAIN`. A node that is only powered down is not out."""
     words = re.findall(r"[a-z_]+", state.lower())
     kinds = (kind for start, kind in _OUT_OF_SERVICE.items() for w in words if w.startswith(start))
-    return next(kinds, None)
+    # sinfo prints this word in place of `down` or `drained` while a node is rebooted.
+    return next(kinds, "DOWN" if {"reboot", "boot"}.intersection(words) else None)

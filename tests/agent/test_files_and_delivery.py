@@ -1,16 +1,20 @@
 import gzip
+import json
 import os
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
+from google.rpc.status_pb2 import Status
 
 from flopledger.core.errors import StoreError
 from flopledger.ingest.agent import logs
 from flopledger.ingest.agent.delivery import Delivery
 from flopledger.ingest.agent.dumps import Dumps
 from flopledger.ingest.agent.encoding import event_requests
+from flopledger.ingest.agent.kubernetes_api import Api
 from flopledger.ingest.agent.stalls import Stalls
 from flopledger.ingest.agent.state import AgentError
 
@@ -103,8 +107,11 @@ def server():
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             http.bodies.append(self.rfile.read(int(self.headers.get("Content-Length", 0))))
-            status, body = http.answers.pop(0)
+            status, body, *headers = http.answers.pop(0)
+            http.logins.append(self.headers["Authorization"])
             self.send_response(status)
+            for header in headers:
+                self.send_header(*header)
             self.end_headers()
             self.wfile.write(body)
 
@@ -115,6 +122,7 @@ def server():
 
     with HTTPServer(("127.0.0.1", 0), Handler) as http:
         http.answers, http.bodies, http.url = [], [], f"http://127.0.0.1:{http.server_port}"
+        http.logins = []
         threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
         yield http
         http.shutdown()
@@ -132,15 +140,63 @@ def test_a_request_stays_until_it_is_acknowledged(state, server, answer):
     assert server.bodies[0] == server.bodies[1]
 
 
-def test_a_refused_request_is_kept_aside_and_blocks_nothing(state, server):
+@pytest.mark.parametrize(("header", "wait_s"), [("120", 120), ("86400", 600), ("soon", 0)])
+def test_retry_after_is_obeyed(state, server, monkeypatch, header, wait_s):
+    state.save("test", {}, event_requests([event("start", 0)]))
+    server.answers += [(429, b"", ("Retry-After", header)), (200, b"")]
+    delivery, waits_s = Delivery(state, server.url, None), []
+    clock = SimpleNamespace(monotonic=lambda: 1000.0, sleep=waits_s.append)
+    monkeypatch.setattr("flopledger.ingest.agent.delivery.time", clock)
+    with pytest.raises(AgentError):
+        delivery.poll()
+    assert (delivery.poll(), waits_s) == (True, [0, wait_s])
+
+
+PLUGIN = """#!{python}
+import json, os, pathlib
+runs = pathlib.Path(os.environ["RUNS"])
+runs.write_text(runs.read_text() + "x")
+assert "FLOPLEDGER_TOKEN" not in os.environ
+asked = json.loads(os.environ["KUBERNETES_EXEC_INFO"])
+assert asked["apiVersion"].endswith("/v1") and not asked["spec"]["interactive"]
+print(json.dumps(asked | dict(status={{os.environ["GIVES"]: runs.read_text()}})))
+"""
+
+
+def api_with_a_plugin(server, folder, gives):
+    write(folder / "bin" / "login", PLUGIN.format(python=sys.executable)).chmod(0o700)
+    variables = {"RUNS": str(write(folder / "runs", "")), "GIVES": gives}
+    plugin = {"apiVersion": "client.authentication.k8s.io/v1", "command": "bin/login"}
+    plugin["env"] = [{"name": name, "value": value} for name, value in variables.items()]
+    config = {
+        "current-context": "c",
+        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
+        "clusters": [{"name": "c", "cluster": {"server": server.url}}],
+        "users": [{"name": "u", "user": {"exec": plugin}}],
+    }
+    return Api(write(folder / "kubeconfig", json.dumps(config)), None)
+
+
+def test_a_login_plugin_is_run_once_and_again_when_its_token_expires(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLOPLEDGER_TOKEN", "ours")
+    api = api_with_a_plugin(server, tmp_path, "token")
+    server.answers += [(200, b"{}"), (200, b"{}"), (401, b""), (200, b"{}")]
+    assert [api.job("ml", "a") for _ in range(3)] == [{}] * 3
+    assert server.logins == ["Bearer x"] * 3 + ["Bearer xx"]
+    with pytest.raises(AgentError, match="gave no token"):
+        api_with_a_plugin(server, tmp_path, "clientCertificateData").job("ml", "a")
+
+
+def test_a_refused_request_is_kept_aside_and_blocks_nothing(state, server, caplog):
     state.save(
         "test", {}, [*event_requests([event("start", 0)]), *event_requests([event("end", 1)])]
     )
-    server.answers += [(400, b""), (200, b"")]
+    server.answers += [(400, Status(message="it is odd").SerializeToString()), (200, b"")]
     while Delivery(state, server.url, None).poll():
         pass
     (kept,) = (state.folder / "refused").iterdir()
     assert b"start" in gzip.decompress(kept.read_bytes())
+    assert "it is odd" in caplog.text
     assert b"end" in gzip.decompress(server.bodies[1])
 
 

@@ -162,6 +162,13 @@ def test_shares_of_a_gpu_are_not_gpus():
     assert pod_gpus(spec() | {"initContainers": spec()["containers"]}) == 8
 
 
+def test_an_init_container_runs_beside_the_sidecars_before_it():
+    (init,), (sidecar,) = spec()["containers"], spec(**{"nvidia.com/gpu": 1})["containers"]
+    sidecar["restartPolicy"] = "Always"
+    assert pod_gpus({"initContainers": [sidecar, init]}) == 9
+    assert pod_gpus({"initContainers": [init, sidecar]}) == 8
+
+
 def test_an_odd_object_does_not_stop_the_rest(feed):
     assert len(feed.send("Pod", pod("a", creationTimestamp="soon"), pod("b"))) == 2
     assert "cannot read Pod a" in feed.faults[0]

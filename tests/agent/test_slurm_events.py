@@ -1,6 +1,8 @@
 """The traps in Slurm's answers. tests/system/test_agent_slurm.py asks a real one."""
 
+import os
 import time
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -147,6 +149,45 @@ def test_history_is_sent_back_to_the_limit_and_an_absence_is_made_up(slurm):
     old = [record(str(n), n * day, n * day, n * day + 9, "COMPLETED") for n in (1, 7, 9, 11, 13)]
     assert {e["job"] for e in slurm.poll(10 * day, old[:3], backfill_days=5)} == {"7", "9"}
     assert {e["job"] for e in slurm.poll(15 * day, old, backfill_days=5)} == {"11", "13"}
+
+
+def test_a_window_that_slurmdbd_finds_too_wide_is_asked_in_pieces(slurm, monkeypatch):
+    def at_most_five_hours(whose, *selection):
+        start, end = (datetime.fromisoformat(word.partition("=")[2]) for word in selection)
+        if end - start > timedelta(hours=5):
+            raise AgentError("sacct failed: 'sacct: error: Too wide of a date range in query'")
+        return slurm._accounting(whose, *selection)
+
+    monkeypatch.setattr(slurm_commands, "accounting", at_most_five_hours)
+    ended = [record(str(n), n * 9000, n * 9000, n * 9000 + 9500, "COMPLETED") for n in range(18)]
+    events = slurm.poll(2 * 86_400, ended, backfill_days=2)
+    assert {one["job"] for one in events if one["event"] == "end"} == set(map(str, range(18)))
+
+
+@pytest.mark.parametrize(
+    ("uid", "only_uid", "is_warned"),
+    [(1000, None, True), (1000, 1000, False), (64030, None, False)],
+)
+def test_jobs_that_private_data_hides_are_warned_of(
+    slurm, monkeypatch, caplog, uid, only_uid, is_warned
+):
+    slurm.tres += "\nPrivateData = jobs,usage\nSlurmUser = slurm(64030)"
+    monkeypatch.setattr(os, "getuid", lambda: uid)
+    slurm.poll(20, [], only_uid=only_uid)
+    assert ("PrivateData" in caplog.text) == is_warned
+
+
+def test_slurms_tools_are_kept_to_the_local_cluster(monkeypatch):
+    monkeypatch.setenv("SACCT_FEDERATION", "1")
+    names = {line.partition("=")[0] for line in slurm_commands._ask("env").splitlines()}
+    ours = {name for name in names if name.startswith(("SACCT_", "SINFO_", "SCONTROL_"))}
+    assert ours == {"SACCT_LOCAL", "SINFO_LOCAL", "SCONTROL_LOCAL"}
+
+
+def test_a_node_is_still_out_while_it_reboots():
+    states = ("reboot^", "reboot", "boot^", "mixed@", "IDLE+REBOOT_REQUESTED", "idle~")
+    text = "".join(f"n{n}|{state}|{T0}|bad GPU\n" for n, state in enumerate(states))
+    assert set(slurm_commands.parse_nodes(text)) == {"n0", "n1", "n2"}
 
 
 def test_a_slurm_node_in_a_pod_is_named_by_its_machine(slurm):
