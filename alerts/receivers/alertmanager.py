@@ -25,15 +25,17 @@ class Alertmanager(Forgetful, frozen=True, kw_only=True):
 
     def reminder(self, notices: Sequence[Notice], now_us: int) -> Request:
         lapses_us = now_us + round(_LIFETIME_RESENDS * self.resend_s * US_PER_S)
+        # It refuses an end before the start, which a clock that stepped back would give.
         alerts = [
             {
                 "labels": notice.labels,
                 "annotations": notice.annotations,
-                "startsAt": rfc3339(notice.start_us),
-                "endsAt": rfc3339(notice.time_us if notice.resolution else lapses_us),
+                "startsAt": rfc3339(min(notice.start_us, end_us)),
+                "endsAt": rfc3339(end_us),
                 **({"generatorURL": notice.link} if notice.link else {}),
             }
             for notice in notices
+            for end_us in [notice.time_us if notice.resolution else lapses_us]
         ]
         url = httpx2.URL(self.url)
         url = url.copy_with(path=url.path.rstrip("/").removesuffix(_PATH) + _PATH)

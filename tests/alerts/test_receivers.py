@@ -217,6 +217,15 @@ def test_alertmanager_is_reminded_while_it_fires_and_for_five_minutes_after():
     assert ends == ["30:40", "31:40", "32:40", *["29:10"] * 6]
 
 
+def test_alertmanager_gets_no_end_before_the_start_when_the_clock_steps_back():
+    with Inbox("alertmanager") as inbox:
+        Courier(
+            receiver("alertmanager", inbox.url), resolution(start_us=us(9), time_us=us(0))
+        ).run()
+    (alert,) = inbox.requests[0].json
+    assert alert["startsAt"] == alert["endsAt"]
+
+
 def test_a_receiver_that_never_answers_delays_no_other(store):
     with Inbox() as dead, Inbox() as alive, open_store(str(store), create=True) as opened:
         dead.is_open.clear()
