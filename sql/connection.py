@@ -17,7 +17,7 @@ from clickhouse_connect.driver.exceptions import ClickHouseError
 from clickhouse_connect.driver.httputil import get_pool_manager
 
 from flopledger.core.errors import StoreError
-from flopledger.sql import engine, schema
+from flopledger.sql import engine, schema, server
 from flopledger.sql.folder import MARKER_FILE as MARKER_FILE
 from flopledger.sql.folder import Service as Service
 from flopledger.sql.folder import announce_service as announce_service
@@ -28,15 +28,8 @@ DATABASE = "flopledger"
 CLUSTER_VARIABLE = "FLOPLEDGER_STORE_CLUSTER"
 ENGINE_FOLDER = "clickhouse"
 RESTORING_FOLDER = "restoring"
-_SETTINGS = {"max_partitions_per_insert_block": 0}
-_SERVER_SETTINGS = {
-    **_SETTINGS,
-    "max_memory_usage": 8 * 2**30,
-    # A write is acknowledged only when the shards have it, not while it waits to be sent to them.
-    "distributed_foreground_insert": 1,
-    # Views filter one sharded table by another.
-    "distributed_product_mode": "global",
-}
+# Keys travel in a query's text, and a fleet's are more than the usual 256 KiB.
+_SETTINGS = {"max_partitions_per_insert_block": 0, "max_query_size": 16 * 2**20}
 
 
 class _Clients:
@@ -120,6 +113,7 @@ def connect(
             clients = stack.enter_context(closing(_Clients(make, database)))
             client = clients.another()
             if not service:
+                server.refuse_older(client, name)
                 client.database = None
                 if not schema.use_database(client, database, create=create, cluster=cluster):
                     raise _no_store(name)
@@ -171,7 +165,7 @@ def _server(location: str) -> tuple[Callable[[], Client], str]:
                 )
         except ValueError:
             raise malformed from None
-        for setting, value in _SERVER_SETTINGS.items():
+        for setting, value in (_SETTINGS | server.SETTINGS).items():
             if may_set(client, setting):
                 client.set_client_setting(setting, value)
         return client

@@ -114,11 +114,8 @@ def adopt(client: Client, contents: Contents, snapshot: Path) -> None:
     """Move the snapshot's parts into a database that has no tables."""
     for definition in contents.definitions:
         client.command(definition)
-    places = dict(
-        client.query(
-            "SELECT name, data_paths[1] FROM system.tables WHERE database = currentDatabase()"
-        ).result_rows
-    )
+    listing = "SELECT name, data_paths[1] FROM system.tables WHERE database = currentDatabase()"
+    places = {row[0]: row[1] for row in client.query(listing).result_rows}
     for table in sorted((snapshot / TABLES_FOLDER).glob("*")):
         if not places.get(table.name):
             raise StoreError(f"it has rows of a table that it does not define, {table.name}")

@@ -7,6 +7,8 @@ import sys
 from collections import Counter
 
 import clickhouse_connect
+import polars as pl
+import pyarrow as pa
 import pytest
 from servers import engine_server, sql_port
 
@@ -15,7 +17,8 @@ from flopledger.sql import schema, upkeep
 from flopledger.sql.cluster import Cluster
 from flopledger.sql.connection import CLUSTER_VARIABLE, another_client, connect
 from flopledger.sql.limits import Limits
-from flopledger.sql.store import open_store
+from flopledger.sql.server import SETTINGS
+from flopledger.sql.store import Store, open_store
 
 from live import Service, events_request
 from samples import TEXT_SAMPLES
@@ -54,6 +57,42 @@ def test_a_server_gives_the_report_that_files_do(filled, events):
     assert report("--store", filled)["jobs"] == report(events, "--price", 3)["jobs"]
     with connect(filled, create=False):
         assert another_client(filled).command("SELECT count() FROM attempts") == 2
+
+
+def test_a_servers_defaults_do_not_decide_what_is_acknowledged_or_whole(filled):
+    with connect(filled, create=False) as client:
+        for name, value in SETTINGS.items():
+            sent = client.get_client_setting(name)
+            assert (name, sent) == (name, str(value))
+        assert client.command("SELECT toUInt8(getSetting('async_insert'))") == 0
+
+
+def test_a_server_that_is_too_old_is_refused_before_anything_is_made(server, events, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("flopledger.sql.server.LEAST_VERSION", "99.1")
+        assert "needs 99.1 or later" in run("import", events, "--store", f"{server}/old").stderr
+    assert "there is no store" in run("report", "--store", f"{server}/old").stderr
+
+
+def test_an_older_server_is_sent_no_string_views(filled, monkeypatch):
+    with connect(filled, create=False) as client:
+        sent = []
+        monkeypatch.setattr(client, "server_version", "26.3.9.1")
+        monkeypatch.setattr(client, "raw_insert", lambda *given, **_: sent.append(given[2]))
+        Store(client).insert("analysis_state", pl.DataFrame({"name": ["a"]}))
+    assert pa.ipc.open_stream(sent[0]).schema.types == [pa.large_string()]
+
+
+def test_a_fleets_keys_fit_in_one_statement(filled, tmp_path):
+    gpus = [f"GPU-{n:036}" for n in range(8192)]
+    for location in (filled, str(tmp_path)):
+        with open_store(location, create=True) as store:
+            store.command(
+                "INSERT INTO gpu_rollups (gpu) SELECT 'GPU-' || leftPad(toString(number), 36, '0') "
+                "FROM numbers(8193)"
+            )
+            store.command(f"DELETE FROM gpu_rollups WHERE gpu IN {tuple(gpus)}")
+            assert store.frame("SELECT count() FROM gpu_rollups").item() == 1
 
 
 def test_the_sql_port_guards_a_server_too(server, filled, tmp_path):
