@@ -25,7 +25,7 @@ from flopledger.app.service.snapshot_api import snapshot_route
 from flopledger.core.errors import StoreError
 from flopledger.ingest.otlp.committer import Committer
 from flopledger.ingest.otlp.grpc import grpc_server
-from flopledger.ingest.otlp.http import otlp_routes
+from flopledger.ingest.otlp.http import no_such_route, otlp_routes
 from flopledger.ingest.otlp.receiver import Receiver
 from flopledger.ingest.reading import Format
 from flopledger.sql.connection import (
@@ -157,7 +157,7 @@ def _start(
         routes += [*otlp_routes(receiver), silence_route(receiver, shared)]
         routes.append(snapshot_route(receiver, location))
         routes += facts_routes(receiver, shared, loop.catch_up if loop else lambda: True)
-    app = Starlette(routes=routes)
+    app = Starlette(routes=routes, exception_handlers=dict.fromkeys((404, 405), no_such_route))
     port = parts.enter_context(
         http_port(app, settings, settings.otlp_http_port, "--otlp-http-port")
     )

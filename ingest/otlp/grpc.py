@@ -34,7 +34,10 @@ def _handler(receiver: Receiver, signal: Signal) -> grpc.GenericRpcHandler:
             receiver.authorise(str(dict(context.invocation_metadata()).get("authorization", "")))
             with receiver.admitted() as hold:
                 hold(len(body))
-                return receiver.answer(signal, receiver.export(signal, body)).SerializeToString()
+                exported = receiver.export(signal, body)
+                if mended := receiver.mended(signal, body, exported):
+                    exported = receiver.export(signal, mended)
+                return receiver.answer(signal, exported).SerializeToString()
         except RefusalError as error:
             refusal = error
         receiver.count(refusal)

@@ -12,12 +12,19 @@ from google.protobuf.message import Message
 from google.rpc.status_pb2 import Status
 from isal import igzip_lib
 from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from flopledger.ingest.otlp.batch import Tally
-from flopledger.ingest.otlp.receiver import MAX_BODY_BYTES, Receiver, RefusalError, Signal
+from flopledger.ingest.otlp.receiver import (
+    MAX_BODY_BYTES,
+    Receiver,
+    RefusalError,
+    Signal,
+    out_of_memory,
+)
 from flopledger.ingest.source import zstd
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
@@ -29,7 +36,7 @@ _SMALL_BYTES = 2**20
 _ID_KEYS = ("traceId", "spanId", "parentSpanId", "trace_id", "span_id", "parent_span_id")
 # Its stub gives the class as an instance.
 _IsalError = cast(type[Exception], igzip_lib.IsalError)
-_RPC_CODES = {400: 3, 401: 16, 413: 8, 415: 3, 429: 8, 503: 14}
+_RPC_CODES = {400: 3, 401: 16, 404: 12, 405: 12, 413: 8, 415: 3, 429: 8, 503: 14}
 
 Handler = Callable[[bytes, Request], Response]
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -43,6 +50,10 @@ def otlp_routes(receiver: Receiver) -> list[Route]:
             raise RefusalError(415, "bad_content_type", f"send {PROTOBUF} or {JSON}")
         exported = receiver.export(signal, body)
         await _until_done(exported)
+        if exported.exception() and (
+            mended := await run_in_threadpool(receiver.mended, signal, body, exported)
+        ):
+            await _until_done(exported := receiver.export(signal, mended))
         return _reply(receiver.answer(signal, exported), request)
 
     return [
@@ -78,15 +89,33 @@ def _guarded(
                 if encoding not in ("", "identity"):
                     body = await _unpacked(body, encoding, hold)
                 return await handle(body, request)
-        except RefusalError as refusal:
-            receiver.count(refusal)
-            status = Status(code=_RPC_CODES.get(refusal.status, 7), message=str(refusal))
-            reply = _reply(status, request, refusal.status)
-            if refusal.status in (429, 503):
-                reply.headers["Retry-After"] = str(RETRY_AFTER_S)
-            return reply
+        except RefusalError as error:
+            refusal = error
+        # Left to the server these two would be a 500, which no sender retries.
+        except MemoryError:
+            refusal = out_of_memory()
+        except asyncio.CancelledError:
+            refusal = RefusalError(503, "stopping", "the service is stopping; retry")
+        receiver.count(refusal)
+        return _refused(refusal.status, str(refusal), request)
 
     return endpoint
+
+
+async def no_such_route(request: Request, error: Exception) -> Response:
+    """A sender logs the cause only if it comes as a Status."""
+    assert isinstance(error, HTTPException)
+    cause = f"{error.detail}; a receiver takes POST on /v1/metrics, /v1/logs and /v1/traces"
+    reply = _refused(error.status_code, cause, request)
+    reply.headers.update(error.headers or {})
+    return reply
+
+
+def _refused(status: int, cause: str, request: Request) -> Response:
+    reply = _reply(Status(code=_RPC_CODES.get(status, 7), message=cause), request, status)
+    if status in (429, 503):
+        reply.headers["Retry-After"] = str(RETRY_AFTER_S)
+    return reply
 
 
 def media_type(request: Request) -> str:

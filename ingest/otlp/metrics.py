@@ -30,7 +30,10 @@ def read_metrics(request: ExportMetricsServiceRequest) -> Batch:
 
 
 def add_metrics(group: Group, bodies: Sequence[bytes]) -> None:
-    if not (points := split_points(bodies, _is_wanted)):
+    def reject_delta(request: int, name: str, points: int) -> None:
+        group.tallies[request].reject("delta_sum", f"{name} must be sent as cumulative", points)
+
+    if not (points := split_points(bodies, _is_wanted, reject_delta)):
         return
     time_us = (points.time_ns // 1000).astype(np.int64)
     is_gpus = np.array([_is_gpu_metric(name) for name in points.names])[points.name]

@@ -7,7 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from opentelemetry.proto.metrics.v1.metrics_pb2 import DataPointFlags, NumberDataPoint
+from opentelemetry.proto.metrics.v1.metrics_pb2 import (
+    AGGREGATION_TEMPORALITY_DELTA,
+    DataPointFlags,
+    NumberDataPoint,
+)
 
 from flopledger.ingest.otlp import wire
 from flopledger.ingest.otlp.batch import plain_attributes
@@ -21,6 +25,9 @@ _IS_FIXED = np.isin(np.arange(256), (_START, _TIME, _DOUBLE, _INTEGER))
 _FIXED_BYTES = 9
 # Small enough to stay in the processor's cache, and for the next chunk to reuse its memory.
 _CHUNK_BYTES = 2**21
+
+OnDelta = Callable[[int, str, int], None]
+"""Told the request, name and count of points that are differences, and so no readings."""
 
 
 class Series(NamedTuple):
@@ -52,13 +59,15 @@ class Points(NamedTuple):
     has_value: Flags
 
 
-def split_points(bodies: Sequence[bytes], is_wanted: Callable[[str], bool]) -> Points | None:
-    """Those of gauges and sums, if there are any. Raises protobuf's DecodeError."""
+def split_points(
+    bodies: Sequence[bytes], is_wanted: Callable[[str], bool], on_delta: OnDelta
+) -> Points | None:
+    """Those of gauges and cumulative sums, if there are any. Raises protobuf's DecodeError."""
     numbers: dict[str, int] = {}
     series: list[Series] = []
     columns = []
     for own in wire.chunks(list(map(len, bodies)), _CHUNK_BYTES):
-        if points := _split({at: bodies[at] for at in own}, is_wanted, numbers):
+        if points := _split({at: bodies[at] for at in own}, is_wanted, on_delta, numbers):
             columns.append(points._replace(of_series=points.of_series + len(series))[2:])
             series += points.series
     if not series:
@@ -67,7 +76,10 @@ def split_points(bodies: Sequence[bytes], is_wanted: Callable[[str], bool]) -> P
 
 
 def _split(
-    bodies: dict[int, bytes], is_wanted: Callable[[str], bool], numbers: dict[str, int]
+    bodies: dict[int, bytes],
+    is_wanted: Callable[[str], bool],
+    on_delta: OnDelta,
+    numbers: dict[str, int],
 ) -> Points | None:
     encoded: list[bytes] = []
     resources: list[bytes] = []
@@ -80,7 +92,12 @@ def _split(
             for scope in sent.scopes[:]:
                 for metric in scope.metrics[:]:
                     if is_wanted(name := metric.name):
-                        encoded += metric.gauge.points[:] or metric.sum.points[:]
+                        if not (own := metric.gauge.points[:]):
+                            own = metric.sum.points[:]
+                            if own and metric.sum.temporality == AGGREGATION_TEMPORALITY_DELTA:
+                                on_delta(request, name, len(own))
+                                continue
+                        encoded += own
                         metric_names.append(numbers.setdefault(name, len(numbers)))
                         metric_ends.append(len(encoded))
             resources.append(b"".join(sent.resource[:]))

@@ -22,6 +22,7 @@ from flopledger.ingest.otlp.events import add_spans
 from flopledger.ingest.otlp.intake import Intake, Read
 from flopledger.ingest.otlp.logs import add_logs
 from flopledger.ingest.otlp.metrics import add_metrics
+from flopledger.ingest.otlp.stray_bytes import with_valid_text
 from flopledger.ingest.reading import Format
 
 MAX_BODY_BYTES = 64 * 2**20
@@ -132,11 +133,18 @@ class Receiver:
         """Done once the facts of this protobuf are on disk, or cannot be. `answer` says which."""
         return self._intake.submit(signal.read, body)
 
+    def mended(self, signal: Signal, body: bytes, exported: Future[Tally]) -> bytes | None:
+        """A body to export in place of one that failed only for its text."""
+        is_undecodable = isinstance(exported.exception(), DecodeError)
+        return with_valid_text(signal.request, body) if is_undecodable else None
+
     def answer(self, signal: Signal, exported: Future[Tally]) -> Message:
         try:
             tally = exported.result()
         except StoreError:
             raise _store_away() from None
+        except MemoryError:
+            raise out_of_memory() from None
         except DecodeError:
             reason = f"the body is not an {signal.request.__name__}"
             raise RefusalError(400, "undecodable", reason) from None
@@ -177,6 +185,10 @@ class Receiver:
         batch = Batch()
         batch.reject(refusal.cause, refusal)
         self._committer.submit(batch)
+
+
+def out_of_memory() -> RefusalError:
+    return RefusalError(503, "overloaded", "the service is short of memory; retry")
 
 
 def _store_away() -> RefusalError:

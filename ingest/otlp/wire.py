@@ -16,14 +16,19 @@ from flopledger.ingest.otlp.batch import plain_attributes
 
 T = TypeVar("T")
 _Field = descriptor_pb2.FieldDescriptorProto
-_SCALARS = {"bytes": _Field.TYPE_BYTES, "string": _Field.TYPE_STRING, "time": _Field.TYPE_FIXED64}
+_SCALARS = {
+    "bytes": _Field.TYPE_BYTES,
+    "string": _Field.TYPE_STRING,
+    "time": _Field.TYPE_FIXED64,
+    "enum": _Field.TYPE_INT32,
+}
 # By message, each field's number in OTLP and its type. `*` marks one that is repeated.
 _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
     "Metrics": {"resources": (1, "*ResourceMetrics")},
     "ResourceMetrics": {"resource": (1, "*bytes"), "scopes": (2, "*ScopeMetrics")},
     "ScopeMetrics": {"metrics": (2, "*Metric")},
     "Metric": {"name": (1, "string"), "gauge": (5, "Points"), "sum": (7, "Points")},
-    "Points": {"points": (1, "*bytes")},
+    "Points": {"points": (1, "*bytes"), "temporality": (2, "enum")},
     "Logs": {"resources": (1, "*ResourceLogs")},
     "ResourceLogs": {"resource": (1, "*bytes"), "scopes": (2, "*ScopeLogs")},
     "ScopeLogs": {"records": (2, "*LogRecord")},

@@ -84,7 +84,7 @@ FIELDS = st.one_of(
 @given(st.lists(st.lists(FIELDS, max_size=6).map(b"".join), min_size=1, max_size=9))
 def test_points_are_what_protobuf_makes_of_them_in_any_order_of_fields(encoded):
     body = with_points(encoded)
-    found = points.split_points([body], lambda name: True)
+    found = points.split_points([body], lambda name: True, pytest.fail)
     (sent,) = ExportMetricsServiceRequest.FromString(body).resource_metrics
     for at, plain in enumerate(sent.scope_metrics[0].metrics[0].sum.data_points):
         kind = None if plain.flags & 1 else plain.WhichOneof("value")
