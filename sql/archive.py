@@ -23,7 +23,7 @@ Progress = Callable[[int], object]
 
 _BLOCK_BYTES = 2**20
 _MOST_CONTENTS_BYTES = 2**30
-_PART_FILE = re.compile(rf"{TABLES_FOLDER}/\w+(/[\w%-][\w%.-]*){{2,}}", re.ASCII)
+_PART_FILE = re.compile(rf"{TABLES_FOLDER}/\w+(/(?!\.\.?(/|$))[^/\x00]+){{2,}}", re.ASCII)
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError)
 
 
