@@ -1,5 +1,6 @@
 """GPU readings from a provider's Prometheus API, as they were scraped."""
 
+import logging
 import math
 import time
 from typing import Any
@@ -9,6 +10,7 @@ from flopledger.ingest.agent.delivery import ask, refusal
 from flopledger.ingest.agent.encoding import Point, point_requests
 from flopledger.ingest.agent.state import AgentError, State
 
+_log = logging.getLogger(__name__)
 _WINDOW_S = 300
 _SMALLEST_WINDOW_S = 10
 _NAMES = "DCGM_.+"
@@ -33,6 +35,7 @@ class Prometheus:
         )
         self._backfill_s, self._delay_s = round(backfill_hours * 3600), delay_s
         self._window_s = _WINDOW_S
+        self._warning = ""
 
     def poll(self) -> bool:
         latest_s = int(time.time() - self._delay_s)
@@ -60,6 +63,11 @@ class Prometheus:
             raise AgentError(
                 "the answer is not from a Prometheus API; check --prometheus"
             ) from None
+        # Waiting for a store that is gone for good would lose the others' readings too.
+        warning = str(answer.get("warnings") or "")[:300]
+        if warning and warning != self._warning:
+            _log.warning("prometheus: its answer may lack readings: %r", warning)
+        self._warning = warning
         self._state.save(self.name, {"to_s": to_s}, point_requests(points))
         return bool(to_s < latest_s)
 

@@ -15,6 +15,7 @@ from flopledger.ingest.agent.delivery import Delivery
 from flopledger.ingest.agent.dumps import Dumps
 from flopledger.ingest.agent.encoding import event_requests
 from flopledger.ingest.agent.kubernetes_api import Api
+from flopledger.ingest.agent.prometheus import Prometheus
 from flopledger.ingest.agent.stalls import Stalls
 from flopledger.ingest.agent.state import AgentError
 
@@ -150,6 +151,14 @@ def test_retry_after_is_obeyed(state, server, monkeypatch, header, wait_s):
     with pytest.raises(AgentError):
         delivery.poll()
     assert (delivery.poll(), waits_s) == (True, [0, wait_s])
+
+
+def test_a_partial_answer_from_prometheus_is_warned_of_once(state, server, caplog):
+    partial = {"status": "success", "data": {"result": []}, "warnings": ["a store is away"]}
+    server.answers += [(200, json.dumps(partial).encode())] * 2
+    source = Prometheus(state, server.url, None, None, backfill_hours=1, delay_s=0)
+    assert [source.poll(), source.poll()] == [True, True]
+    assert caplog.text.count("a store is away") == 1
 
 
 PLUGIN = """#!{python}
