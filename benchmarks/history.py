@@ -230,10 +230,11 @@ def pages() -> dict[str, Callable[[Views], Iterable[object]]]:
 def time_pages(folder: Path, truth: Truth, repeats: int) -> None:
     with ours(folder, roles=ROLES) as server, connect(str(folder), create=False) as client:
         store = TimedStore(client)
-        (hours,) = server.sql(f"SELECT sum(gpu_hours) FROM {fleet.DAYS}")
-        check(math.isclose(hours * 3600, truth.gpu_seconds), "the days do not sum to the jobs")
         _remote(server).await_analysis()
         await_review(server)
+        (hours,) = server.sql(f"SELECT sum(productive_gpu_hours) FROM {fleet.DAYS}")
+        useful_s = truth.gpu_seconds * sum(part for entry, part in PERIODS if entry == "productive")
+        check(math.isclose(hours * 3600, useful_s), "the days do not sum to the jobs")
         with ingest(server):
             for name, page in pages().items():
                 try:
