@@ -1,6 +1,6 @@
 """Keep the fleet's health up to date, reading only what the changes touch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import polars as pl
 
@@ -8,67 +8,22 @@ from flopledger.analytics.assembly.model import Stream
 from flopledger.analytics.health.book import FaultBook
 from flopledger.analytics.health.fleet import Fleet
 from flopledger.analytics.health.host_names import gpu_places
-from flopledger.analytics.health.signals import CONTEXT_US, window_signals
 from flopledger.app.reviewing import Reviewer
+from flopledger.app.sifting import Sifter
 from flopledger.core.facts import (
     CHECK_RUNS,
     GPU_DEVICES,
-    GPU_SAMPLES,
     GPU_XIDS,
     JOB_EVENTS,
     SPANS,
     STREAMS,
 )
-from flopledger.core.frames import INT, Frames, Table
-from flopledger.core.health import FLEET_FINDINGS, FLEET_TABLES, GPU_SIGNALS, WINDOW_US
+from flopledger.core.frames import Frames, Table
+from flopledger.core.health import FLEET_FINDINGS, FLEET_TABLES, GPU_SIGNALS
 from flopledger.core.places import Places
 from flopledger.core.results import FINDINGS
 from flopledger.sql import fleet_health
 from flopledger.sql.store import Store
-
-_GPU_WINDOWS_IN_A_QUERY = 500_000
-_SIGNAL_KEYS = ("gpu", "name", "time", "value")
-
-
-def update_signals(store: Store, changes: pl.DataFrame, gpus: pl.DataFrame) -> set[str]:
-    """Redo the windows that the changes bear on, and give the nodes whose signals changed."""
-    nodes: set[str] = set()
-    hosts = gpus.select("gpu", "host")
-    for from_us, until_us in _stretches(changes, len(gpus)):
-        windows = fleet_health.read_windows(store, max(from_us - CONTEXT_US, 0), until_us)
-        if windows.is_empty():
-            continue
-        new = window_signals(windows, hosts).filter(pl.col("time").cast(INT) >= from_us)
-        # Signals outlive their samples, and stand wherever those have expired.
-        sampled = windows.join(hosts, on="gpu", how="left").select("host", "window_us")
-        old = fleet_health.read_signals_between(store, from_us, until_us)
-        old = (
-            old.join(hosts, on="gpu", how="left")
-            .with_columns(window_us=pl.col("time").cast(INT) // WINDOW_US * WINDOW_US)
-            .join(sampled, on=["host", "window_us"], how="semi", nulls_equal=True)
-            .select(old.columns)
-        )
-        written = fleet_health.write_changed(store, GPU_SIGNALS.name, _SIGNAL_KEYS, old, new)
-        nodes.update(written["node"].unique())
-    return nodes
-
-
-def _stretches(changes: pl.DataFrame, gpus: int) -> Iterator[tuple[int, int]]:
-    sampled = changes.filter(pl.col("source") == GPU_SAMPLES.name).drop_nulls("start_us")
-    edges = sampled.select(
-        pl.col("start_us") // WINDOW_US * WINDOW_US,
-        (pl.col("end_us") // WINDOW_US + 1) * WINDOW_US + CONTEXT_US,
-    )
-    joined: list[list[int]] = []
-    for from_us, until_us in edges.unique().sort("start_us").iter_rows():
-        if joined and from_us <= joined[-1][1] + CONTEXT_US:
-            joined[-1][1] = max(joined[-1][1], until_us)
-        else:
-            joined.append([from_us, until_us])
-    step_us = max(_GPU_WINDOWS_IN_A_QUERY // max(gpus, 1) * WINDOW_US, 2 * CONTEXT_US)
-    for first_us, last_us in joined:
-        for from_us in range(first_us, last_us, step_us):
-            yield from_us, min(from_us + step_us, last_us)
 
 
 def _as_findings(rows: pl.DataFrame) -> pl.DataFrame:
@@ -81,7 +36,7 @@ class FleetHealth:
     def __init__(self, store: Store, *, is_leader: bool) -> None:
         self.book = FaultBook()
         self._store, self._is_leader = store, is_leader
-        self._fleet = Fleet()
+        self._fleet, self._sifter = Fleet(), Sifter(store)
         self._gpus: pl.DataFrame | None = None
         self._files: set[int] = set()
         self._ties_mark: int | None = None
@@ -105,7 +60,7 @@ class FleetHealth:
         if has_moved:
             book.set_gpus(gpus)
         signalled = set(changes.filter(source=GPU_SIGNALS.name)["job"])
-        if self._is_leader and (written := update_signals(store, changes, gpus)):
+        if self._is_leader and (written := self._sifter.update(changes, gpus)):
             signalled |= written
             fleet_health.announce_signals(store, written)
         tables = [GPU_XIDS.name, GPU_SIGNALS.name, CHECK_RUNS.name]

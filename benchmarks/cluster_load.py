@@ -92,7 +92,9 @@ def generate(
         writer = _Writer(load, file)
         for run in runs:
             records = Records(History([run], start_s - _AGE_S, end_s), _RECORDING)
-            writer.add("", LOGS, start_s, events_request(_started(records, end_s)).body)
+            writer.add(
+                "", LOGS, start_s, events_request(records.events(0, end_s).drop("sender")).body
+            )
             lines = records.logs(0, end_s)
             load.steps += lines["text"].str.contains(r"iteration +\d+/").sum()
             writer.add_lines(LOGS, lines, {"flopledger.format": "trainer", "flopledger.tz": "UTC"})
@@ -146,10 +148,6 @@ def _runs(load: Load, sizes: list[int], end_s: float, hang_s: float) -> list[Run
     host = cluster.host_names[runs[0].attempts[0].launch.seats.hosts[slow_rank]]
     load.jobs, load.slow = len(runs), (str(runs[0].job.job_id), slow_rank, host)
     return runs
-
-
-def _started(records: Records, end_s: float) -> pl.DataFrame:
-    return records.events(0, end_s).drop("sender")
 
 
 class _Writer(NamedTuple):
@@ -214,14 +212,17 @@ def _attributes(values: dict[str, str | int]) -> list[KeyValue]:
     ]
 
 
+def _field_kinds() -> dict[str, str]:
+    """Those that the exporter is told to collect, each a gauge or a counter."""
+    listed = resources.files("flopledger.ingest.collector").joinpath("dcgm-counters.csv")
+    rows = (line.split(", ") for line in listed.read_text().splitlines() if line.startswith("DCGM"))
+    return {name: kind for name, kind, *_ in rows if kind != "label" and name != _ABSENT}
+
+
 def _scrapes(
     runs: list[Run], start_s: int, end_s: float
 ) -> Iterator[tuple[str, float, bytes, int]]:
-    listed = (
-        resources.files("flopledger.ingest.collector").joinpath("dcgm-counters.csv").read_text()
-    )
-    rows = (line.split(", ") for line in listed.splitlines() if line.startswith("DCGM"))
-    kinds = {name: kind for name, kind in rows if kind != "label" and name != _ABSENT}
+    kinds = _field_kinds()
     chance = np.random.default_rng(0)
     for run in runs:
         attempt = run.attempts[0]
@@ -251,12 +252,8 @@ def _all_fields(samples: pl.DataFrame, start_s: int, chance: np.random.Generator
 
     energy_mj = (1e9 + noisy(pl.lit(6e5), 0) + (pl.col("timestamp") - start_s) * 6e5).round()
     still = ("VIOLATION", "PCIE_REPLAY", "ECC", "REMAP", "NVLINK_CRC", "_ERROR_COUNT")
-    listed = (
-        resources.files("flopledger.ingest.collector").joinpath("dcgm-counters.csv").read_text()
-    )
-    names = (line.partition(",")[0] for line in listed.splitlines() if line.startswith("DCGM"))
     return samples.with_columns(
-        *(pl.lit(0).alias(name) for name in names if any(word in name for word in still)),
+        *(pl.lit(0).alias(name) for name in _field_kinds() if any(word in name for word in still)),
         DCGM_FI_PROF_SM_ACTIVE=noisy(busy * 0.85, 6),
         DCGM_FI_PROF_GR_ENGINE_ACTIVE=noisy(busy, 6),
         DCGM_FI_PROF_DRAM_ACTIVE=noisy(tensor * 0.7, 6),

@@ -24,6 +24,37 @@ _BEHIND_PEERS = 0.85
 _PEERS = ("host", "stream", "window_us")
 
 
+def signals_from(windows: pl.DataFrame, hosts: pl.DataFrame, from_us: int) -> pl.DataFrame:
+    """Those of `window_signals` from that window on.
+
+    Where the window before it shows all that the context does of a host's GPUs, the rest of the
+    context changes nothing, and is left out.
+    """
+    window_us, before_us = pl.col("window_us"), from_us - WINDOW_US
+    if windows.select(window_us.min()).item() < before_us:
+        shown = [
+            pl.col("answers") > 0,
+            *(pl.col(f"{f}_values").list.len() > 0 for f in WATCHED_FIELDS),
+        ]
+        last_us = {f"last {at}": pl.when(one).then(window_us) for at, one in enumerate(shown)}
+        lacking = (
+            windows.lazy()
+            .filter(window_us <= before_us)
+            .select("gpu", "window_us", **last_us)
+            .group_by("gpu")
+            .max()
+            .filter(pl.any_horizontal(pl.exclude("gpu") < before_us))
+            .collect()
+        )
+        if len(lacking):
+            places = windows.select("gpu").unique().join(hosts, on="gpu", how="left")
+            named = lacking.join(places, on="gpu")
+            lacking = places.join(named, on="host", how="semi", nulls_equal=True)
+        is_needed = (window_us >= before_us) | pl.col("gpu").is_in(lacking["gpu"].implode())
+        windows = windows.filter(is_needed)
+    return window_signals(windows, hosts).filter(pl.col("time").cast(INT) >= from_us)
+
+
 def window_signals(windows: pl.DataFrame, hosts: pl.DataFrame) -> pl.DataFrame:
     """`windows` has a row for each GPU and window; `hosts` has each GPU's short `host`, if any."""
     windows = windows.join(hosts, on="gpu", how="left").sort("gpu", "window_us")
