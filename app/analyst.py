@@ -23,7 +23,7 @@ from flopledger.analytics.pipeline import NO_OPTIONS, analyse, options_of, resul
 from flopledger.analytics.progress.hearing import REMEMBERED_US, Hearing
 from flopledger.analytics.stages.case import JobResult
 from flopledger.app.fleet_health import FleetHealth
-from flopledger.app.news import News
+from flopledger.app.news import News, with_files_samples
 from flopledger.app.redoing import THOROUGH, Due, Pace, Pass, Redoing
 from flopledger.app.restating import Restatement, restate
 from flopledger.app.reviewing import Reviewer
@@ -148,7 +148,7 @@ class Analyst:
             horizon_us = followed_us - 2 * _LATE_COMMIT_US
             self._seen = {write: at for write, at in self._seen.items() if at >= horizon_us}
         # After a restart, only the changes would tell of a job that was put off.
-        if followed_us != int(state.get(self._state_name, 0)) and not self._last.put_off:
+        if followed_us != int(state.get(self._state_name, 0)) and not self._last.unmarked:
             publishing.write_state(self._store, self._state_name, followed_us)
         return self._last
 
@@ -252,6 +252,7 @@ class Analyst:
         # A stream that began since the streams were read waits for the next pass.
         pieces = [piece for piece in pieces if piece.stream in streams]
         telemetry = TelemetryReader(store, pieces, sampled)
+        changes = with_files_samples(changes, sampled[SPANS], streams)
         with self._guarding_health():
             self._health.take_in(changes, streams, sampled)
         jobs = self._grouped(evidence, pieces, changes, present)

@@ -1,6 +1,8 @@
 """Bring one job's summaries up to date. A pass decides what to ask, and any thread does it."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import CancelledError
 from functools import partial
 from typing import NamedTuple
 
@@ -17,7 +19,7 @@ from flopledger.analytics.spans import Span
 from flopledger.analytics.stragglers.witnesses import READ_COLUMNS, gpu_readings
 from flopledger.app.news import pooled
 from flopledger.app.recent_samples import RecentSamples
-from flopledger.core.frames import US_PER_S, with_epoch_us
+from flopledger.core.frames import S_PER_HOUR, US_PER_S, with_epoch_us
 from flopledger.sql.store import Store
 from flopledger.sql.telemetry_reads import read_samples, read_traced_seconds
 
@@ -25,6 +27,8 @@ _TIME_US = pl.col("time_us")
 # A collector sends the last records of a window within this long.
 _DELIVERY_US = 10 * US_PER_S
 _STAND_IN_US = 5 * US_PER_S
+# One record from a clock that was never set makes the news reach back for decades.
+_LONGEST_STAND_IN_US = 30 * 24 * S_PER_HOUR * US_PER_S
 
 
 class Sampled(NamedTuple):
@@ -42,6 +46,7 @@ class SampleKeeper:
     def __init__(self) -> None:
         self._book = SeriesBook()
         self._news_us: list[Span] = []
+        self._under_way_us: list[Span] = []
         self._asked: int | None = None
         self._readings: dict[Span, pl.DataFrame] = {}
 
@@ -56,12 +61,16 @@ class SampleKeeper:
     def is_owed(self, fingerprint: int) -> bool:
         return bool(self._news_us) or fingerprint != self._asked
 
+    def take_back(self) -> None:
+        """The last task has failed, and is owed again."""
+        self._news_us, self._asked = pooled([*self._news_us, *self._under_way_us]), None
+
     def task(
         self, job: Job, fingerprint: int, gpus: pl.DataFrame, samples: RecentSamples
     ) -> Callable[[], Sampled | None]:
         """`gpus` has the `host`, `index`, `model`, `start_us` and `end_us` of every GPU."""
-        news_us, job = self._news_us if self._asked is not None else [], job.copy()
-        self._news_us, self._asked = [], fingerprint
+        news_us, job = self._news_us, job.copy()
+        self._news_us, self._under_way_us, self._asked = [], news_us, fingerprint
 
         def update() -> Sampled | None:
             own = gpus.filter(pl.col("gpu").is_in(pl.Series(list(job.gpus)).implode()))
@@ -93,8 +102,11 @@ class _Records(NamedTuple):
     store: Store
     spans_us: Mapping[int, Span]
     until_us: int
+    closing: threading.Event
 
     def _streams(self, first_us: int, last_us: int) -> list[int]:
+        if self.closing.is_set():
+            raise CancelledError
         return [key for key, (a, b) in self.spans_us.items() if a <= last_us and b >= first_us]
 
     def seconds(self, first_us: int, last_us: int) -> pl.DataFrame:
@@ -129,7 +141,8 @@ class TraceKeeper:
             for host in {piece.host for piece in pieces}
             if host
         }
-        is_alike = earlier and earlier[2:] == terms[2:]
+        is_live = any(one.is_live for one in own)
+        is_alike = earlier and earlier[2:] == terms[2:] and is_live == self._is_live
         moved = {host for host, _ in hosts.items() - self._hosts.items()}
         stale_us = {
             *(self._spans_us[key] for key in self._spans_us.keys() - spans_us.keys()),
@@ -142,7 +155,7 @@ class TraceKeeper:
         }
         self._news_us = pooled([*self._news_us, *news_us, *stale_us])
         self._terms, self._spans_us, self._hosts = terms, spans_us, hosts
-        self._is_live, self._is_arriving = any(one.is_live for one in own), bool(news_us)
+        self._is_live, self._is_arriving = is_live, bool(news_us)
 
     def is_owed(self, until_us: int = series_terms.ALL_TIME[1]) -> bool:
         return bool(self._news_us) and self._news_us[0][0] < until_us
@@ -157,13 +170,19 @@ class TraceKeeper:
         is_open = now_us < start_us + sampling.window_us + wait_us
         return start_us if is_open else series_terms.ALL_TIME[1]
 
-    def task(self, store: Store, until_us: int, *, is_kept: bool) -> Callable[[], Traced]:
+    def take_back(self) -> None:
+        """The last task has failed, and is owed again."""
+        self._news_us = pooled([*self._news_us, *self._under_way_us])
+
+    def task(
+        self, store: Store, until_us: int, closing: threading.Event, *, is_kept: bool
+    ) -> Callable[[], Traced]:
         assert self._terms
         news_us = [(a, min(b, until_us - 1)) for a, b in self._news_us if a < until_us]
         self._news_us = [(max(a, until_us), b) for a, b in self._news_us if b >= until_us]
         self._under_way_us = news_us
         terms = self._terms._replace(is_kept=is_kept or self._is_live)
-        records = _Records(store, self._spans_us, until_us)
+        records = _Records(store, self._spans_us, until_us, closing)
         if not self._is_live:
             return partial(_of_files, terms, records)
 
@@ -176,7 +195,8 @@ class TraceKeeper:
     def stand_ins_us(self, *, is_under_way: bool) -> list[int]:
         """Times for the records that are not yet read, so that they are no silence."""
         unread_us = [*self._news_us, *(self._under_way_us if is_under_way else ())]
-        return [at for a, b in unread_us for at in (*range(a, b, _STAND_IN_US), b)]
+        reaches_us = ((max(a, b - _LONGEST_STAND_IN_US), b) for a, b in unread_us)
+        return [at for a, b in reaches_us for at in (*range(a, b, _STAND_IN_US), b)]
 
 
 def _of_files(terms: segments.Terms, records: _Records) -> Traced:

@@ -1,11 +1,11 @@
 """Which jobs a pass's changes bear on, and which stretches of their telemetry."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import polars as pl
 
-from flopledger.analytics.assembly.model import Job
+from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.series.terms import series_span_us
 from flopledger.analytics.spans import Span
 from flopledger.core.facts import (
@@ -17,7 +17,7 @@ from flopledger.core.facts import (
     JOB_EVENTS,
     STREAMS,
 )
-from flopledger.core.frames import US_PER_S, Table
+from flopledger.core.frames import US_PER_S, Table, with_epoch_us
 from flopledger.core.health import GPU_SIGNALS
 from flopledger.core.place_facts import PLACE_FACTS
 
@@ -58,6 +58,22 @@ class News:
     def _of(self, table: Table, streams: Collection[int]) -> list[Span]:
         by_stream = self._spans_us[table]
         return [span for stream in streams for span in by_stream.get(stream, ())]
+
+
+def with_files_samples(
+    changes: pl.DataFrame, spans: pl.DataFrame, streams: Mapping[int, Stream]
+) -> pl.DataFrame:
+    """A file's samples can come a pass before its stream, and are news again once they show."""
+    written = changes.filter(source=STREAMS.name)["stream"].unique()
+    if not (files := [key for key in written if key in streams and not streams[key].is_live]):
+        return changes
+    is_shown = pl.col("stream").is_in(pl.Series(files, dtype=written.dtype).implode())
+    shown = (
+        with_epoch_us(spans.filter(is_shown, source=GPU_SAMPLES.name))
+        .group_by("source", "stream")
+        .agg(pl.col("start_us").min(), pl.col("end_us").max())
+    )
+    return pl.concat([changes, shown], how="diagonal")
 
 
 def pooled(spans_us: Collection[Span]) -> list[Span]:

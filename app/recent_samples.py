@@ -1,7 +1,9 @@
 """GPU samples in batches that fit in memory. The latest are read once, for all jobs together."""
 
+import threading
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import CancelledError
 
 import polars as pl
 
@@ -23,8 +25,8 @@ _TIME_US = pl.col("time_us")
 class RecentSamples:
     """Any thread may call `note`, and one may call `batches`."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, closing: threading.Event) -> None:
+        self._store, self._closing = store, closing
         self._noted: deque[tuple[Sequence[Span], int]] = deque()
         self._rows: pl.DataFrame | None = None
         self._unread_us: list[Span] = []
@@ -58,6 +60,8 @@ class RecentSamples:
                     held = 0
                 held += samples
         for edge_us in (*edges_us, until_us):
+            if self._closing.is_set():
+                raise CancelledError
             yield edge_us, read_samples(self._store, COLUMNS, gpus, from_us, edge_us - 1)
             from_us = edge_us
 

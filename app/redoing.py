@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from flopledger.analytics.assembly.running import Present
 from flopledger.analytics.job_telemetry import Summaries
 from flopledger.analytics.pipeline import result_of
 from flopledger.analytics.stages.case import JobResult
-from flopledger.app.summariser import Summariser
+from flopledger.app.summariser import Answer, Summariser
 from flopledger.app.telemetry_reader import TelemetryReader
 from flopledger.core.errors import StoreError
 from flopledger.core.facts import RECORDER_GROUPS
@@ -32,6 +33,8 @@ class Pace(NamedTuple):
     deadline_s: float | None = None
     """On the monotonic clock. With none, the pass waits for all its summaries."""
     on_stall: Callable[[], None] = lambda: None
+    is_awaited: bool = False
+    """Then it waits for the summaries until the deadline, and leaves out no open window."""
 
 
 THOROUGH = Pace()
@@ -53,10 +56,10 @@ class Pass:
     redone: list[str] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
     """By job, why its analysis failed. Its earlier results stand."""
-    behind: set[str] = field(default_factory=set)
-    """Jobs whose results do not yet hold all their facts."""
-    put_off: set[str] = field(default_factory=set)
-    """Those of them whose stored results do not say so."""
+    behind: dict[str, int] = field(default_factory=dict)
+    """Jobs whose results lack some facts, each with a pass's time up to which none is lacking."""
+    unmarked: set[str] = field(default_factory=set)
+    """Those of them in which a new analyst would find nothing to redo."""
 
 
 @dataclass
@@ -76,12 +79,9 @@ class Redoing:
         """The `retracted` jobs go in the same step as the last results come."""
         is_urgent = {one.job.job_id: self._may_have_stopped(one.job) for one in due}
         due = sorted(due, key=lambda one: (not is_urgent[one.job.job_id], one.earlier_run))
-        for one in due:
-            self.summariser.note(one.job)
-        for one in due if pace.deadline_s else ():
-            self.summariser.start(one.job, one.fingerprint, is_thorough=False)
+        due = [one for one in due if self._begin(one, pace)]
         ready_s = pace.deadline_s and time.monotonic() + _GRACE_S
-        urgent = sum(is_urgent.values())
+        urgent = sum(is_urgent[one.job.job_id] for one in due)
         for one in due[:urgent]:
             self._redo(one, ready_s, is_urgent=True)
         if due[urgent:] and any(result.job["stalled_since"] for result in self._results):
@@ -89,12 +89,33 @@ class Redoing:
             pace.on_stall()
         # However long the rest of the pass has taken, the jobs get some time.
         until_s = pace.deadline_s and max(pace.deadline_s, time.monotonic() + 2 * _GRACE_S)
+        patient_s = until_s - _GRACE_S if until_s and pace.is_awaited else None
         for one in due[urgent:]:
             if until_s and time.monotonic() > until_s:
                 self._put_off(one.job)
             else:
-                self._redo(one, ready_s, is_urgent=False)
+                self._redo(one, patient_s or ready_s, is_urgent=False)
         self._flush(retracted)
+
+    def _begin(self, due: Due, pace: Pace) -> bool:
+        with self._guarding(due.job):
+            self.summariser.note(due.job)
+            if pace.deadline_s:
+                self.summariser.start(due.job, due.fingerprint, is_thorough=pace.is_awaited)
+        return due.job.job_id not in self.outcome.failed
+
+    @contextmanager
+    def _guarding(self, job: Job) -> Iterator[None]:
+        try:
+            yield
+        except StoreError:
+            raise
+        except Exception as error:
+            self._fail(job, error)
+
+    def _fail(self, job: Job, error: BaseException) -> None:
+        log.debug("the analysis of %r failed", job.job_id, exc_info=error)
+        self.outcome.failed[job.job_id] = repr(error)
 
     def _flush(self, retracted: Mapping[str, int]) -> None:
         self.publish(self._results, {**self._fingerprints, **retracted})
@@ -102,39 +123,35 @@ class Redoing:
         self._results, self._fingerprints = [], {}
 
     def _put_off(self, job: Job) -> None:
-        self.outcome.behind.add(job.job_id)
-        self.outcome.put_off.add(job.job_id)
+        self.outcome.behind[job.job_id] = 0
+        if not self._is_running(job):
+            self.outcome.unmarked.add(job.job_id)
 
     def _redo(self, due: Due, ready_s: float | None, *, is_urgent: bool) -> None:
-        job = due.job
-        try:
-            summaries, is_current, is_blank = self.summariser.answer(job, due.fingerprint, ready_s)
-            # Results with no telemetry must not replace those with it, unless the job has stopped.
-            if is_blank and not (is_urgent or (self._is_running(job) and not due.earlier_run)):
-                self._put_off(job)
-                return
-            frames = self.reader.read(job, summaries)
-            if not is_blank and self._has_expired(due, summaries, frames):
-                return
-            result = result_of(job, frames, self.streams, due.options, self.present, summaries)
-        except StoreError:
-            raise
-        except Exception as error:
-            log.debug("the analysis of %r failed", job.job_id, exc_info=True)
-            self.outcome.failed[job.job_id] = repr(error)
-            return
-        if (
-            is_blank
-            and due.earlier_run
-            and self._is_running(job)
-            and not result.job["stalled_since"]
-        ):
+        with self._guarding(due.job):
+            answer = self.summariser.answer(due.job, due.fingerprint, ready_s)
+            # The job goes on with the summaries that it had, so that a stall is still seen.
+            if answer.error:
+                self._fail(due.job, answer.error)
+            self._analyse(due, answer, is_urgent=is_urgent)
+
+    def _analyse(self, due: Due, answer: Answer, *, is_urgent: bool) -> None:
+        job, summaries, is_running = due.job, answer.summaries, self._is_running(due.job)
+        # Results with no telemetry must not replace those with it, unless the job has stopped.
+        if answer.is_blank and not (is_urgent or (is_running and not due.earlier_run)):
             self._put_off(job)
             return
-        if not is_current:
-            self.outcome.behind.add(job.job_id)
+        frames = self.reader.read(job, summaries)
+        if not answer.is_blank and self._has_expired(due, summaries, frames):
+            return
+        result = result_of(job, frames, self.streams, due.options, self.present, summaries)
+        if answer.is_blank and due.earlier_run and is_running and not result.job["stalled_since"]:
+            self._put_off(job)
+            return
+        if not answer.is_current:
+            self.outcome.behind[job.job_id] = answer.whole_us
         self._results.append(result)
-        self._fingerprints[job.job_id] = due.fingerprint ^ (0 if is_current else _UNFINISHED)
+        self._fingerprints[job.job_id] = due.fingerprint ^ (0 if answer.is_current else _UNFINISHED)
 
     def _is_running(self, job: Job) -> bool:
         return bool(self.present and job.attempts) and job.attempts[-1].state == "RUNNING"

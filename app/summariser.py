@@ -1,9 +1,10 @@
 """Keep the summaries of jobs' samples and collectives, on threads that a pass need not wait for."""
 
+import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from flopledger.analytics.assembly.model import Job, Stream
@@ -29,34 +30,48 @@ class Answer(NamedTuple):
     is_current: bool
     is_blank: bool
     """Some of its telemetry has no summary at all yet."""
+    whole_us: int = 0
+    """The time of the last pass all of whose news the summaries hold."""
+    error: BaseException | None = None
+    """Why they could not be brought up to date. It will be tried again."""
 
 
 @dataclass
 class _Slot(Generic[T]):
+    on_failure: Callable[[], None]
     latest: T | None = None
     has_answered: bool = False
-    future: Future[T | None] | None = None
+    error: BaseException | None = None
+    whole_us: int = 0
+    _future: Future[T | None] | None = None
+    _promised_us: int = 0
+
+    def expect(self, future: Future[T | None], whole_us: int) -> None:
+        self._future, self._promised_us = future, whole_us
 
     def collect(self, deadline_s: float | None) -> bool:
         """Whether nothing is under way any more."""
-        if self.future:
+        if future := self._future:
             timeout_s = None if deadline_s is None else max(deadline_s - time.monotonic(), 0)
-            if not wait([self.future], timeout_s).done:
+            if not wait([future], timeout_s).done:
                 return False
-            self.latest, self.has_answered, self.future = self.future.result(), True, None
+            self._future, self.error = None, future.exception()
+            if self.error:
+                self.on_failure()
+            else:
+                self.latest, self.has_answered = future.result(), True
+                self.whole_us = max(self.whole_us, self._promised_us)
         return True
 
 
-@dataclass
 class _Desk:
-    samples: SampleKeeper = field(default_factory=SampleKeeper)
-    traces: TraceKeeper = field(default_factory=TraceKeeper)
-    sampled: _Slot[Sampled] = field(default_factory=_Slot)
-    traced: _Slot[Traced] = field(default_factory=_Slot)
-    files: frozenset[int] = frozenset()
-    is_live: bool = False
-    is_traced: bool = False
-    asked_us: int = 0
+    def __init__(self) -> None:
+        self.samples, self.traces = SampleKeeper(), TraceKeeper()
+        self.sampled = _Slot[Sampled](self.samples.take_back)
+        self.traced = _Slot[Traced](self.traces.take_back)
+        self.files = frozenset[int]()
+        self.is_live = self.is_traced = False
+        self.asked_us = 0
 
 
 class Summariser:
@@ -66,7 +81,8 @@ class Summariser:
     def __init__(self, store: Store, stores: tuple[Store, Store] | None = None) -> None:
         self._store, self._is_threaded = store, stores is not None
         sample_store, self._trace_store = stores or (store, store)
-        self._samples = RecentSamples(sample_store)
+        self._closing = threading.Event()
+        self._samples = RecentSamples(sample_store, self._closing)
         self._threads = {lane: ThreadPoolExecutor(1, lane) for lane in LANES if stores}
         self._desks: dict[str, _Desk] = {}
         self._now_us = 0
@@ -74,6 +90,8 @@ class Summariser:
         """By lane."""
 
     def close(self) -> None:
+        """What is under way is given up at its next read."""
+        self._closing.set()
         for thread in self._threads.values():
             thread.shutdown(cancel_futures=True)
 
@@ -109,30 +127,38 @@ class Summariser:
         has a sampled window judged that is still arriving."""
         if not (desk := self._desks.get(job.job_id)):
             return
-        if job.gpus and self._is_free(desk.sampled) and desk.samples.is_owed(fingerprint):
-            task = desk.samples.task(job, fingerprint, self._reader.gpus, self._samples)
-            desk.sampled.future = self._submit(LANES[0], task)
+        if job.gpus and desk.sampled.collect(0):
+            if desk.samples.is_owed(fingerprint):
+                task = desk.samples.task(job, fingerprint, self._reader.gpus, self._samples)
+                desk.sampled.expect(self._submit(LANES[0], task), self._now_us)
+            else:
+                desk.sampled.whole_us = self._now_us
         until_us = ALL_TIME[1] if is_thorough else desk.traces.whole_until_us(self._now_us)
-        if desk.is_traced and self._is_free(desk.traced):
+        if desk.is_traced and desk.traced.collect(0):
             if desk.traces.is_owed(until_us):
-                judge = desk.traces.task(self._trace_store, until_us, is_kept=self._is_threaded)
-                desk.traced.future = self._submit(LANES[1], judge)
+                judge = desk.traces.task(
+                    self._trace_store, until_us, self._closing, is_kept=self._is_threaded
+                )
+                whole_us = 0 if desk.traces.is_owed() else self._now_us
+                desk.traced.expect(self._submit(LANES[1], judge), whole_us)
             else:
                 desk.traced.has_answered = True
+                if not desk.traces.is_owed():
+                    desk.traced.whole_us = self._now_us
 
     def answer(self, job: Job, fingerprint: int, deadline_s: float | None = None) -> Answer:
         """What there is by the deadline, on the monotonic clock. With none, all that is owed."""
         if not (desk := self._desks.get(job.job_id)):
-            return Answer(NO_SUMMARIES, is_current=True, is_blank=False)
-        try:
-            if deadline_s is None:
-                desk.sampled.collect(None)
-                desk.traced.collect(None)
-                self.start(job, fingerprint, is_thorough=True)
-            is_done = [slot.collect(deadline_s) for slot in (desk.sampled, desk.traced)]
-        except Exception:
-            del self._desks[job.job_id]  # the news that it was given is lost with the task
-            raise
+            return Answer(NO_SUMMARIES, is_current=True, is_blank=False, whole_us=self._now_us)
+        if deadline_s is None:
+            desk.sampled.collect(None)
+            desk.traced.collect(None)
+            self.start(job, fingerprint, is_thorough=True)
+        is_done = [slot.collect(deadline_s) for slot in (desk.sampled, desk.traced)]
+        used = [*[desk.sampled] * bool(job.gpus), *[desk.traced] * desk.is_traced]
+        error = next((slot.error for slot in used if slot.error), None)
+        if error and deadline_s is None:
+            raise error
         sampled = desk.sampled.latest if job.gpus else None
         traced = (desk.traced.latest if desk.is_traced else None) or Traced(None, [])
         unread_us = desk.traces.stand_ins_us(is_under_way=not is_done[1]) * desk.is_traced
@@ -144,22 +170,16 @@ class Summariser:
         )
         is_current = all(is_done) and not unread_us
         is_current &= not (job.gpus and desk.samples.is_owed(fingerprint))
-        is_blank = (bool(job.gpus) and not desk.sampled.has_answered) or (
-            desk.is_traced and not desk.traced.has_answered
-        )
+        is_blank = not all(slot.has_answered for slot in used)
         if is_current and not (desk.is_live and self._now_us):
             del self._desks[job.job_id]
-        return Answer(summaries, is_current, is_blank)
+        whole_us = min((slot.whole_us for slot in used), default=self._now_us)
+        return Answer(summaries, is_current, is_blank, whole_us, error)
 
     def of(self, job: Job) -> Summaries:
         """For a job that is analysed once."""
         self.note(job)
         return self.answer(job, 0).summaries
-
-    @staticmethod
-    def _is_free(slot: _Slot[T]) -> bool:
-        has_failed = slot.future and slot.future.done() and slot.future.exception()
-        return not has_failed and slot.collect(0)
 
     def _submit(self, lane: str, task: Callable[[], T | None]) -> Future[T | None]:
         def timed() -> T | None:
@@ -172,5 +192,8 @@ class Summariser:
         if self._is_threaded:
             return self._threads[lane].submit(timed)
         done: Future[T | None] = Future()
-        done.set_result(timed())
+        try:
+            done.set_result(timed())
+        except Exception as error:
+            done.set_exception(error)
         return done

@@ -1,6 +1,6 @@
 """One live job's segments, kept between passes. Only those that news bears on are judged again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import polars as pl
@@ -43,7 +43,7 @@ class SegmentBook:
         for from_us, until_us in spans.merged(whole_seconds):
             kept = self.seconds.filter(~_TIME_US.is_between(from_us, until_us, "left"))
             self.seconds = pl.concat([kept, records.seconds(from_us, until_us - 1)]).sort("time_us")
-        planned = list(self._planned(terms))
+        planned = self._planned(terms)
         overlap_us = 0 if terms.sampling else _OVERLAP_US
         befores = [None, *((max(end - overlap_us, start), end) for start, end in planned)]
         reaches = {span: (before or span)[0] for span, before in zip(planned, befores)}  # noqa: B905
@@ -65,7 +65,7 @@ class SegmentBook:
             parts.append(self._segments[span])
             # The latest can still change, and with it whether it goes on from the one before.
             if len(parts) > 2 and parts[-3].launches[-1].goes_on_in(parts[-2].launches[0]):
-                parts[-3].launches[-1].give_way_to(parts[-2].launches[0])
+                parts[-3].launches[-1] = parts[-3].launches[-1].given_way_to(parts[-2].launches[0])
         return self._joined(parts, terms)
 
     def _joined(self, parts: list[Summary], terms: Terms) -> Summary | None:
@@ -79,7 +79,7 @@ class SegmentBook:
         self._settled = parts[:-1], settled
         return joined([*filter(None, [settled]), parts[-1]], terms)
 
-    def _planned(self, terms: Terms) -> Iterator[Span]:
+    def _planned(self, terms: Terms) -> list[Span]:
         """Hours count from the first window, so late records move no edge beyond their hour."""
         window_us = terms.sampling.period_us if terms.sampling else _UNSAMPLED_WINDOW_US
         # Unsampled windows count from the first record, so that a short job is judged whole.
@@ -96,11 +96,21 @@ class SegmentBook:
                 hour=(window - window.min()) // max(LONGEST_US // window_us, 1),
             )
         )
-        span, held, at_hour = None, 0, 0
+        planned: list[Span] = []
+        held, at_hour = 0, 0
         for first_us, last_us, count, hour in windows.iter_rows():
-            if span and (held >= ENOUGH_RECORDS or hour != at_hour):
-                yield span
-                span, held = None, 0
-            span, held, at_hour = (span[0] if span else first_us, last_us), held + count, hour
-        if span:
-            yield span
+            if not planned or held >= ENOUGH_RECORDS or hour != at_hour:
+                planned.append((first_us, last_us))
+                held = 0
+            planned[-1], held, at_hour = (planned[-1][0], last_us), held + count, hour
+        if len(planned) > 1 and _is_slight(planned[-1], held, terms):
+            planned[-2:] = [(planned[-2][0], planned[-1][1])]
+        return planned
+
+
+def _is_slight(span_us: Span, records: int, terms: Terms) -> bool:
+    """Alone, a segment that has just begun would show no fault, and so seem to end it."""
+    length_us = span_us[1] - span_us[0]
+    if not terms.sampling and length_us < _UNSAMPLED_WINDOW_US:
+        return True
+    return 2 * records < ENOUGH_RECORDS and 2 * length_us < LONGEST_US

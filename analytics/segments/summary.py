@@ -116,12 +116,19 @@ class JudgedLaunch(Launch):
         )
         return whole
 
-    def give_way_to(self, later: "JudgedLaunch") -> None:
-        """Drop all that has a row for each rank, where the next segment has the same."""
-        self.collectives, self.ranks_of = self.collectives.clear(), {}
-        vars(self).pop("lanes", None)
+    def given_way_to(self, later: "JudgedLaunch") -> "JudgedLaunch":
+        """Without what has a row for each rank, where the next segment has the same.
+
+        It is a copy, since another thread may be reading this one.
+        """
+        if self.collectives.is_empty():
+            return self
+        rest = JudgedLaunch(Launch(self.collectives.clear()), self.verdict)
+        vars(rest).update({name: getattr(self, name) for name in self._KEPT})
+        rest.comms, rest.ranks_of = self.comms, {}
         if later.verdict.rank_work is not None:
-            self.verdict = replace(self.verdict, rank_work=None, hosts=frozenset())
+            rest.verdict = replace(self.verdict, rank_work=None, hosts=frozenset())
+        return rest
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,18 @@
 """The analysis loop, and the upkeep that goes with it."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from flopledger.app.analyst import Analyst
-from flopledger.app.redoing import Pace
+from flopledger.app.redoing import Pace, Pass
 from flopledger.app.reviewing import Reviewer
 from flopledger.app.summariser import LANES, Summariser
 from flopledger.core.errors import StoreError
@@ -19,8 +22,28 @@ from flopledger.sql.store import Store
 _UPKEEP_EVERY_S = 300
 # Jobs that a pass has not reached by then go first in the next.
 _BUDGET_SHARE, _LEAST_BUDGET_S = 0.6, 5
+# What is left after this long is the next start's to do.
+_LAST_PASSES_S = 20
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Wait:
+    """For results that hold all that came before it began. It can take several passes, so that
+    a long summary keeps no stall from being seen."""
+
+    ticket: int
+    is_last: bool
+    since_us: int
+    jobs: set[str] | None = None
+
+    def is_over(self, outcome: Pass) -> bool:
+        lacking = {job for job, whole_us in outcome.behind.items() if whole_us < self.since_us}
+        self.jobs = (lacking if self.jobs is None else self.jobs & lacking) - outcome.failed.keys()
+        return not self.jobs
 
 
 class AnalysisLoop:
@@ -41,6 +64,7 @@ class AnalysisLoop:
         self._turn = threading.Condition()
         self._asked = self._served = self._succeeded = 0
         self._is_stopping = False
+        self._give_up_s = math.inf
         self._has_stopped = threading.Event()
         self.after_pass: Callable[[], None] = lambda: None
         """It is also called in the middle of one, once a stall is stored."""
@@ -82,9 +106,9 @@ class AnalysisLoop:
             return self._succeeded >= ticket
 
     def stop(self) -> None:
-        """One last pass takes in all that was acknowledged."""
+        """The last passes take in all that was acknowledged, as far as their time allows."""
         with self._turn:
-            self._is_stopping = True
+            self._is_stopping, self._give_up_s = True, time.monotonic() + _LAST_PASSES_S
             self._turn.notify_all()
         self._threads[0].join()
         self._has_stopped.set()
@@ -93,19 +117,26 @@ class AnalysisLoop:
         self._reviewer.close()
 
     def _run(self) -> None:
+        wait: _Wait | None = None
         while True:
             with self._turn:
                 ticket, is_last = self._asked, self._is_stopping
-            began_s = time.monotonic()
-            is_thorough = is_last or ticket > self._served
-            has_succeeded = self._guarded(partial(self._pass, is_thorough=is_thorough))
+            began_s, now_us = time.monotonic(), time.time_ns() // 1000
+            if (is_last and not (wait and wait.is_last)) or (not wait and ticket > self._served):
+                wait = _Wait(ticket, is_last, now_us)
+            outcome = self._guarded(partial(self._pass, now_us, is_awaited=bool(wait)))
             self.after_pass()
+            is_whole = bool(wait and outcome and wait.is_over(outcome))
+            if wait and outcome and not is_whole and time.monotonic() < self._give_up_s:
+                continue
             with self._turn:
-                self._served = ticket
-                self._succeeded = ticket if has_succeeded else self._succeeded
-                self._turn.notify_all()
-                if is_last:
-                    return
+                if wait:
+                    self._served = wait.ticket
+                    self._succeeded = wait.ticket if is_whole else self._succeeded
+                    self._turn.notify_all()
+                    if wait.is_last:
+                        return
+                wait = None
                 self._turn.wait_for(
                     lambda: self._is_stopping or self._asked > self._served,
                     max(began_s + self._interval_s - time.monotonic(), 0),
@@ -117,24 +148,23 @@ class AnalysisLoop:
             self._has_stopped.wait(_UPKEEP_EVERY_S)
         self._guarded(partial(_upkeep, store))
 
-    def _guarded(self, work: Callable[[], None]) -> bool:
+    def _guarded(self, work: Callable[[], T]) -> T | None:
         try:
-            work()
+            return work()
         except StoreError as error:
             self._failures.inc()
             log.warning("analysis: %s", error)
         except Exception:
             self._failures.inc()
             log.exception("analysis failed")
-        else:
-            return True
-        return False
+        return None
 
-    def _pass(self, *, is_thorough: bool) -> None:
+    def _pass(self, now_us: int, *, is_awaited: bool) -> Pass:
         began_s = time.monotonic()
         budget_s = max(_BUDGET_SHARE * self._interval_s, _LEAST_BUDGET_S)
-        pace = Pace(None if is_thorough else began_s + budget_s, self.after_pass)
-        outcome = self._analyst.run_pass(time.time_ns() // 1000, pace)
+        budget_s = min(budget_s, _LAST_PASSES_S) if is_awaited else budget_s
+        deadline_s = min(began_s + budget_s, self._give_up_s)
+        outcome = self._analyst.run_pass(now_us, Pace(deadline_s, self.after_pass, is_awaited))
         self._behind.set(len(outcome.behind))
         for job_id, reason in outcome.failed.items():
             log.error("the analysis of the job %r failed: %s", job_id, reason)
@@ -142,6 +172,7 @@ class AnalysisLoop:
         self._redone.inc(len(outcome.redone))
         self._took.set(time.monotonic() - began_s)
         self._finished_at.set_to_current_time()
+        return outcome
 
 
 def _upkeep(store: Store) -> None:
