@@ -4,9 +4,8 @@ import hashlib
 import logging
 import time
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import polars as pl
 
@@ -22,6 +21,7 @@ from flopledger.analytics.job_telemetry import Summaries
 from flopledger.analytics.pipeline import NO_OPTIONS, analyse, options_of, result_frames
 from flopledger.analytics.progress.hearing import REMEMBERED_US, Hearing
 from flopledger.analytics.stages.case import JobResult
+from flopledger.app.evidence_reader import EvidenceReader
 from flopledger.app.fleet_health import FleetHealth
 from flopledger.app.news import News, with_files_samples
 from flopledger.app.redoing import THOROUGH, Due, Pace, Pass, Redoing
@@ -37,7 +37,6 @@ from flopledger.core.facts import (
     CONTRACTS,
     GPU_DEVICES,
     JOB_EVENTS,
-    LOG_FACTS,
     SPANS,
     STREAMS,
 )
@@ -45,9 +44,7 @@ from flopledger.core.frames import S_PER_HOUR, US_PER_S, Frames, Table, with_epo
 from flopledger.core.options import Options
 from flopledger.core.patience import Patience
 from flopledger.core.places import Places
-from flopledger.core.sdk import SDK_RANKS
 from flopledger.sql import publishing
-from flopledger.sql.shelf import read_records
 from flopledger.sql.store import Store
 from flopledger.sql.upkeep import RETENTION_STATE
 
@@ -114,6 +111,7 @@ class Analyst:
         """Writes already acted on, with when each was received."""
         self._hearing = Hearing()
         self._unassembled: dict[int | str, str] = {}
+        self._reader = EvidenceReader(store, self._unassembled.__setitem__)
         self._set_aside: dict[Input, Exception] = {}
         self._health = FleetHealth(store, is_leader=index == 0)
         self._shelf = Shelf(store, is_used=workers == 1)
@@ -164,32 +162,10 @@ class Analyst:
     def _refreshed(self, changes: pl.DataFrame, state: dict[str, str]) -> Evidence:
         store, evidence = self._store, self._evidence or Evidence()
         evidence.set_streams(store.read_streams())
-
-        def touched(source: str, key: str) -> list[Any]:
-            return changes.filter(pl.col("source") == source)[key].unique().to_list()
-
-        def take_sdk(ranks: pl.DataFrame, names: Collection[str] = ()) -> None:
-            evidence.set_sdk(ranks, store.read_timelines(ranks), names)
-
         if self._evidence is None:
-            self._assemble(take_sdk, store.read_table(SDK_RANKS), "job")
-            self._assemble(evidence.set_logs, store.read_table(LOG_FACTS), "stream")
+            self._reader.read_all_steps(evidence)
         else:
-            # A file's facts can come well before its stream, and were invisible until then.
-            files = [
-                key
-                for key in touched(STREAMS.name, "stream")
-                if key in evidence.streams and not evidence.streams[key].is_live
-            ]
-            logs = {*touched(LOG_FACTS.name, "stream"), *files}
-            self._assemble(evidence.set_logs, store.read_keys(LOG_FACTS, "stream", logs), "stream")
-            runs = {
-                *touched(SDK_RANKS.name, "job"),
-                *store.read_keys(SDK_RANKS, "stream", files)["job"],
-            }
-            ranks = store.read_keys(SDK_RANKS, "job", runs)
-            take_sdk(SDK_RANKS.empty(), runs - set(ranks["job"]))
-            self._assemble(take_sdk, ranks, "job")
+            self._reader.read_new_steps(evidence, changes)
         defaults = Options.from_json(state.get(DEFAULTS_STATE, "{}"))
         self._read_records(evidence, self._shelf.take_in(changes, evidence, state, defaults))
         evidence.places = store.read_places()
@@ -197,14 +173,7 @@ class Analyst:
         return evidence
 
     def _read_records(self, evidence: Evidence, names: Mapping[Table, set[str]]) -> None:
-        for table, take in (
-            (ALLOCATIONS, evidence.set_allocations),
-            (JOB_EVENTS, evidence.set_events),
-        ):
-            if names[table]:
-                rows = read_records(self._store, table, names[table])
-                take(table.empty(), names[table] - set(rows["job"]))
-                self._assemble(take, rows, "job")
+        self._reader.read_records(evidence, names)
         self._shelf.note_read()
 
     def _grouped(
@@ -226,17 +195,6 @@ class Analyst:
                 return jobs
             self._read_records(evidence, dict.fromkeys((ALLOCATIONS, JOB_EVENTS), names))
 
-    def _assemble(self, take: Callable[[pl.DataFrame], None], rows: pl.DataFrame, key: str) -> None:
-        """One log or job that cannot be assembled must not stop the analysis of all the others."""
-        try:
-            take(rows)
-        except Exception:
-            for (name,), own in rows.partition_by(key, as_dict=True).items():
-                try:
-                    take(own)
-                except Exception as error:
-                    self._unassembled[name] = repr(error)
-
     def _redo(
         self,
         evidence: Evidence,
@@ -247,6 +205,7 @@ class Analyst:
     ) -> Pass:
         store, streams = self._store, evidence.streams
         present = None if now_us is None else _present(now_us, self._hearing, state)
+        self._reader.read_in_turn(evidence, present, pace.deadline_s)
         sampled = {table: store.read_table(table) for table in (SPANS, GPU_DEVICES)}
         pieces = find_pieces(sampled[SPANS], sampled[GPU_DEVICES])
         # A stream that began since the streams were read waits for the next pass.
@@ -256,6 +215,7 @@ class Analyst:
         with self._guarding_health():
             self._health.take_in(changes, streams, sampled)
         jobs = self._grouped(evidence, pieces, changes, present)
+        unread = self._reader.turns.unread(jobs)
         jobs = [job for job in jobs if self._owns(job.job_id)]
         pointers = self._shelf.pointers(jobs)
         defaults = Options.from_json(state.get(DEFAULTS_STATE, "{}"))
@@ -270,7 +230,7 @@ class Analyst:
         prices = PriceList(store.read_view(CONTRACTS))
         are_prices_new = state.get(self._prices_name, _NO_PRICES) != prices.digest
         restated = []
-        any_running, unfinished = False, {*self._last.failed, *self._last.behind}
+        any_running, unfinished = False, {*self._last.failed, *self._last.behind, *unread}
         for job in jobs:
             options = options_of(job, streams, defaults)
             any_running |= bool(present) and any(a.state == "RUNNING" for a in job.attempts)
@@ -286,9 +246,8 @@ class Analyst:
                     continue
             run = earlier.run if earlier and earlier.fingerprint else 0
             is_kept_if_expired = bool(run) and not news.touches(job)
-            due.append(
-                Due(job, options, fingerprint, run, expired_before // 1000 * is_kept_if_expired)
-            )
+            expired_us = expired_before // 1000 * is_kept_if_expired
+            due.append(Due(job, options, fingerprint, run, expired_us, job.job_id in unread))
 
         def publish(results: list[JobResult], fingerprints: dict[str, int]) -> None:
             if fingerprints:

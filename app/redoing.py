@@ -48,6 +48,8 @@ class Due(NamedTuple):
     """0 for a job with no results."""
     expired_before_us: int
     """If it ended before this and some of its telemetry is gone, its results stand."""
+    is_unread: bool
+    """Its latest steps wait for their turn to be read."""
 
 
 @dataclass
@@ -98,11 +100,14 @@ class Redoing:
         self._flush(retracted)
 
     def _begin(self, due: Due, pace: Pace) -> bool:
+        """Set its summaries going, and say whether this pass can analyse it."""
         with self._guarding(due.job):
             self.summariser.note(due.job)
             if pace.deadline_s:
                 self.summariser.start(due.job, due.fingerprint, is_thorough=pace.is_awaited)
-        return due.job.job_id not in self.outcome.failed
+        if due.is_unread:
+            self._put_off(due.job)
+        return not due.is_unread and due.job.job_id not in self.outcome.failed
 
     @contextmanager
     def _guarding(self, job: Job) -> Iterator[None]:

@@ -33,7 +33,7 @@ class Answer(NamedTuple):
     whole_us: int = 0
     """The time of the last pass all of whose news the summaries hold."""
     error: BaseException | None = None
-    """Why they could not be brought up to date. It will be tried again."""
+    """Why the last try failed. It is told once, and another try follows."""
 
 
 @dataclass
@@ -78,16 +78,21 @@ class Summariser:
     """With `stores`, one for each of LANES, the work is done on threads. Otherwise it is done
     when its answer is asked for."""
 
-    def __init__(self, store: Store, stores: tuple[Store, Store] | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        stores: tuple[Store, Store] | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self._store, self._is_threaded = store, stores is not None
         sample_store, self._trace_store = stores or (store, store)
         self._closing = threading.Event()
         self._samples = RecentSamples(sample_store, self._closing)
         self._threads = {lane: ThreadPoolExecutor(1, lane) for lane in LANES if stores}
         self._desks: dict[str, _Desk] = {}
-        self._now_us = 0
+        self._now_us, self._clock = 0, clock
         self.busy_s = dict.fromkeys(LANES, 0.0)
-        """By lane."""
+        """By lane, on the `clock`."""
 
     def close(self) -> None:
         """What is under way is given up at its next read."""
@@ -157,6 +162,7 @@ class Summariser:
         is_done = [slot.collect(deadline_s) for slot in (desk.sampled, desk.traced)]
         used = [*[desk.sampled] * bool(job.gpus), *[desk.traced] * desk.is_traced]
         error = next((slot.error for slot in used if slot.error), None)
+        desk.sampled.error = desk.traced.error = None
         if error and deadline_s is None:
             raise error
         sampled = desk.sampled.latest if job.gpus else None
@@ -183,11 +189,11 @@ class Summariser:
 
     def _submit(self, lane: str, task: Callable[[], T | None]) -> Future[T | None]:
         def timed() -> T | None:
-            began_s = time.monotonic()
+            began_s = self._clock()
             try:
                 return task()
             finally:
-                self.busy_s[lane] += time.monotonic() - began_s
+                self.busy_s[lane] += self._clock() - began_s
 
         if self._is_threaded:
             return self._threads[lane].submit(timed)

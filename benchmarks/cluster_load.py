@@ -35,13 +35,27 @@ METRICS, LOGS, COLLECTIVES = range(3)
 FIRST_WINDOW_S = 20
 """After the start."""
 _FLUSH_S = 5
-_AGE_S = 60
+_STARTED_S = 60
+_OLD_LINES_IN_A_REQUEST = 2000
 _ROOM_FOR_THE_PAGE_S = 90
 # Of 2,048 hosts: 40 jobs, of 8,192 GPUs down to 32.
 _MIX = (1024, 256, 128, 128, *[64] * 4, *[16] * 8, *[8] * 8, *[4] * 16)
 # The exporter has this series only after an error.
 _ABSENT = "DCGM_EXP_XID_ERRORS_COUNT"
+_OF_A_LOG: dict[str, str | int] = {"flopledger.format": "trainer", "flopledger.tz": "UTC"}
 _RECORDING = Recording(("inspector", "trainer_log", "events"))
+
+
+class Shape(NamedTuple):
+    hosts: int
+    length_s: float
+    is_one_job: bool
+    past_s: float
+    """For how long the jobs have been logging steps before the start."""
+
+    @property
+    def sizes(self) -> list[int]:
+        return [self.hosts] if self.is_one_job else _sizes(self.hosts)
 
 
 class Request(NamedTuple):
@@ -54,8 +68,11 @@ class Request(NamedTuple):
 class Load:
     path: Path
     start_s: float
+    period_s: int
     queues: dict[tuple[str, int], list[Request]] = field(default_factory=dict)
     """By host and queue, in order."""
+    earlier: list[Request] = field(default_factory=list)
+    """The logs of the time before the start, for jobs with a past."""
     points: int = 0
     collectives: int = 0
     steps: int = 0
@@ -74,10 +91,9 @@ def aligned_start(earliest_s: float) -> tuple[int, int]:
     return first_s + -first_s % period_s - FIRST_WINDOW_S, period_s
 
 
-def generate(
-    path: Path, hosts: int, start_s: int, length_s: float, period_s: int, *, is_one_job: bool
-) -> Load:
-    load, end_s = Load(path, start_s), start_s + length_s
+def generate(path: Path, shape: Shape, start_s: int, period_s: int) -> Load:
+    load, end_s = Load(path, start_s, period_s), start_s + shape.length_s
+    submit_s = start_s - _STARTED_S - shape.past_s
     windows_s = [
         (from_s, min(from_s + WINDOW_S, end_s))
         for from_s in range(start_s + FIRST_WINDOW_S, math.ceil(end_s), period_s)
@@ -87,17 +103,20 @@ def generate(
         (to_s for _, to_s in windows_s if to_s + _ROOM_FOR_THE_PAGE_S <= end_s),
         default=windows_s[0][1],
     )
-    runs = _runs(load, [hosts] if is_one_job else _sizes(hosts), end_s, hang_s)
+    runs = _runs(load, shape.sizes, submit_s, end_s, hang_s)
     with path.open("wb") as file:
         writer = _Writer(load, file)
         for run in runs:
-            records = Records(History([run], start_s - _AGE_S, end_s), _RECORDING)
+            records = Records(History([run], submit_s, end_s), _RECORDING)
             writer.add(
                 "", LOGS, start_s, events_request(records.events(0, end_s).drop("sender")).body
             )
             lines = records.logs(0, end_s)
             load.steps += lines["text"].str.contains(r"iteration +\d+/").sum()
-            writer.add_lines(LOGS, lines, {"flopledger.format": "trainer", "flopledger.tz": "UTC"})
+            if shape.past_s:
+                writer.add_earlier(lines.filter(pl.col("time_s") < start_s), _OF_A_LOG)
+                lines = lines.filter(pl.col("time_s") >= start_s)
+            writer.add_lines(LOGS, lines, _OF_A_LOG)
             about = {
                 "flopledger.format": "nccl_inspector",
                 "flopledger.sample_window_s": WINDOW_S,
@@ -121,19 +140,19 @@ def _sizes(hosts: int) -> list[int]:
     return [size for size in sizes if size]
 
 
-def _runs(load: Load, sizes: list[int], end_s: float, hang_s: float) -> list[Run]:
+def _runs(load: Load, sizes: list[int], submit_s: float, end_s: float, hang_s: float) -> list[Run]:
     """The largest job has the slow rank, and the next the hang."""
     cluster, runs = Cluster(sum(sizes)), []
     scheduler, slow_rank = Scheduler(cluster), sizes[0] * GPUS_PER_HOST * 5 // 7
     for number, hosts in enumerate(sizes):
         job = Job(
             Layout(tensor=GPUS_PER_HOST, data=hosts, microbatches=1, blocks=1),
-            steps=round(2 * (end_s - load.start_s + _AGE_S) / STEP_S),
+            steps=round(1.1 * (end_s - submit_s) / STEP_S) + 20,
             faults=(Fault("slow_rank", 0.2, slow_rank),) * (number == 0),
             seed=number,
             job_id=4000 + number,
             step_s=STEP_S,
-            submit_s=load.start_s - _AGE_S,
+            submit_s=submit_s,
             queue_s=0,
             startup_s=20 + number % 7,
             timeout_s=86_400,
@@ -155,35 +174,45 @@ class _Writer(NamedTuple):
     file: BinaryIO
 
     def add(self, host: str, queue: int, due_s: float, body: bytes) -> None:
-        packed = gzip.compress(body, 1, mtime=0)
-        request = Request(max(due_s, self.load.start_s), self.file.tell(), len(packed))
+        request = self._written(max(due_s, self.load.start_s), body)
         self.load.queues.setdefault((host, queue), []).append(request)
-        self.file.write(packed)
+
+    def _written(self, due_s: float, body: bytes) -> Request:
+        offset = self.file.tell()
+        return Request(due_s, offset, self.file.write(gzip.compress(body, 1, mtime=0)))
+
+    def add_earlier(self, lines: pl.DataFrame, about: dict[str, str | int]) -> None:
+        batched = lines.with_columns(due_s=pl.row_index() // _OLD_LINES_IN_A_REQUEST)
+        self.load.earlier += [self._written(0, body) for *_, body in _bodies(batched, about)]
 
     def add_lines(self, queue: int, lines: pl.DataFrame, about: dict[str, str | int]) -> None:
         """Each host sends what it has read, every few seconds and at a moment of its own."""
         phase_s = pl.col("host").rank("dense") * 0.618 % 1 * _FLUSH_S
         due_s = ((pl.col("time_s") - phase_s) // _FLUSH_S + 1) * _FLUSH_S + phase_s
-        batches = (
-            lines.sort("time_s", maintain_order=True)
-            .group_by("host", due_s=due_s, maintain_order=True)
-            .agg("path", "time_s", "text", "number")
+        for host, at_s, body in _bodies(lines.with_columns(due_s=due_s), about):
+            self.add(host, queue, at_s, body)
+
+
+def _bodies(lines: pl.DataFrame, about: dict[str, str | int]) -> Iterator[tuple[str, float, bytes]]:
+    """One for each `host` and `due_s`."""
+    batches = (
+        lines.sort("time_s", maintain_order=True)
+        .group_by("host", "due_s", maintain_order=True)
+        .agg("path", "time_s", "text", "number")
+    )
+    tails = {
+        path: LogRecord(
+            attributes=_attributes(about | {"log.file.path": f"/var/log/flopledger/{path}"})
+        ).SerializeToString()
+        for path in lines["path"].unique()
+    }
+    for host, at_s, *columns in batches.iter_rows():
+        records = b"".join(
+            _field(2, _record(text, time_s, number) + tails[path])
+            for path, time_s, text, number in zip(*columns, strict=True)
         )
-        tails = {
-            path: LogRecord(
-                attributes=_attributes(about | {"log.file.path": f"/var/log/flopledger/{path}"})
-            ).SerializeToString()
-            for path in lines["path"].unique()
-        }
-        for host, at_s, *columns in batches.iter_rows():
-            records = b"".join(
-                _field(2, _record(text, time_s, number) + tails[path])
-                for path, time_s, text, number in zip(*columns, strict=True)
-            )
-            resource = ResourceLogs(resource={"attributes": _attributes({"host.name": host})})
-            self.add(
-                host, queue, at_s, _field(1, resource.SerializeToString() + _field(2, records))
-            )
+        resource = ResourceLogs(resource={"attributes": _attributes({"host.name": host})})
+        yield host, at_s, _field(1, resource.SerializeToString() + _field(2, records))
 
 
 def _record(text: str, time_s: float, number: int) -> bytes:

@@ -4,11 +4,11 @@ import asyncio
 import mmap
 import resource
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from cluster_load import METRICS, Load, Request
+from cluster_load import LOGS, METRICS, Load, Request
 
-_RETRY_S = 1
+_RETRY_S, _EARLIER_S = 1, 60
 _RETRIED = (429, 502, 503, 504)
 
 
@@ -36,6 +36,10 @@ def send(load: Load, port: int, give_up_s: float) -> Delivery:
     with load.path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as bodies:
         asyncio.run(every_queue(bodies))
     return delivery
+
+
+def send_earlier(load: Load, port: int) -> Delivery:
+    return send(replace(load, queues={("", LOGS): load.earlier}), port, load.start_s + _EARLIER_S)
 
 
 def allow_connections() -> None:

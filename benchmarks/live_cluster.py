@@ -23,8 +23,8 @@ import cluster_load
 import numpy as np
 import polars as pl
 import urllib3
-from cluster_load import GPUS_PER_HOST, SCRAPE_S, Load
-from cluster_sender import Delivery, allow_connections, send
+from cluster_load import GPUS_PER_HOST, SCRAPE_S, STEP_S, Load, Shape
+from cluster_sender import Delivery, allow_connections, send, send_earlier
 from prometheus_client.parser import text_string_to_metric_families
 
 from flopledger.core.facts import GPU_SAMPLES
@@ -38,6 +38,7 @@ _DRAIN_S = 300
 _POLL_S = 3
 _GENERATION_S_PER_HOST = 0.012
 _GENERATION_S_PER_HOST_SECOND = 1e-4
+_GENERATION_S_PER_OLD_STEP, _READING_S_PER_OLD_STEP = 1e-4, 2e-4
 
 Page = tuple[float, dict[str, str]]
 """When it came, and its labels."""
@@ -67,8 +68,9 @@ class Watch:
             ended_s = self.metrics["last_success_timestamp_seconds"]
             self.passes_s[ended_s] = self.metrics["last_duration_seconds"]
         for pid in self._processes():
-            status = Path(f"/proc/{pid}/status").read_text()
-            self.peaks_mb[pid] = int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+            with suppress(OSError, IndexError):  # it has just ended
+                status = Path(f"/proc/{pid}/status").read_text()
+                self.peaks_mb[pid] = int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
     def cpu_s(self) -> float:
         stats = (Path(f"/proc/{pid}/stat").read_text() for pid in self._processes())
@@ -136,22 +138,26 @@ def _is_ready(url: str) -> bool:
     return False
 
 
-def generated(path: Path, hosts: int, length_s: float, *, is_one_job: bool) -> Load:
+def generated(path: Path, shape: Shape) -> Load:
     """The bodies bear the times at which they will be sent, so they must be ready by then."""
+    hosts, length_s, old_steps = (
+        shape.hosts,
+        shape.length_s,
+        len(shape.sizes) * shape.past_s / STEP_S,
+    )
     needed_s = 5 + hosts * (_GENERATION_S_PER_HOST + _GENERATION_S_PER_HOST_SECOND * length_s)
+    needed_s += old_steps * _GENERATION_S_PER_OLD_STEP
     while True:
         began_s = time.time()
-        start_s, period_s = cluster_load.aligned_start(began_s + needed_s)
-        load = cluster_load.generate(
-            path, hosts, start_s, length_s, period_s, is_one_job=is_one_job
-        )
+        ready_s = began_s + needed_s + old_steps * _READING_S_PER_OLD_STEP
+        load = cluster_load.generate(path, shape, *cluster_load.aligned_start(ready_s))
         took_s = time.time() - began_s
-        if time.time() < start_s:
+        if time.time() + old_steps * _READING_S_PER_OLD_STEP < load.start_s:
             print(
                 f"{hosts * GPUS_PER_HOST:,} GPUs in {load.jobs} jobs for {length_s:.0f} s: "
                 f"{sum(map(len, load.queues.values())):,} requests, {load.points:,} points, "
                 f"{load.collectives:,} collective records ({cluster_load.WINDOW_S} s in every "
-                f"{period_s}) and {load.steps:,} steps, generated in {took_s:.0f} s.\n",
+                f"{load.period_s}) and {load.steps:,} steps, generated in {took_s:.0f} s.\n",
                 flush=True,
             )
             return load
@@ -162,22 +168,25 @@ def main() -> None:
     flags = parser(__doc__, repeats=1)
     flags.add_argument("--minutes", type=float, default=15, help="2.5 or more")
     flags.add_argument("--one-job", action="store_true", help="in place of a mix of 40")
+    flags.add_argument("--past-hours", type=float, default=0, help="of steps in each job's log")
     flags.add_argument("--folder", type=Path, help="an empty one, to keep the store in")
     chosen = flags.parse_args()
     if chosen.minutes < 2.5:
         flags.error("--minutes must be 2.5 or more, to leave time for the page")
     allow_connections()
     hosts = max(round(HOSTS * chosen.scale), 2)
+    shape = Shape(hosts, chosen.minutes * 60, chosen.one_job, chosen.past_hours * 3600)
     for repeat in range(chosen.repeats):
         with tempfile.TemporaryDirectory() as scratch:
             store = (chosen.folder or Path(scratch)) / f"store-{repeat}"
-            measure(store, Path(scratch, "bodies"), hosts, chosen.minutes * 60, chosen.one_job)
+            measure(store, Path(scratch, "bodies"), shape)
 
 
-def measure(store: Path, bodies: Path, hosts: int, length_s: float, is_one_job: bool) -> None:
+def measure(store: Path, bodies: Path, shape: Shape) -> None:
     pages: list[Page] = []
     with webhook(pages) as url, service(store, url) as watch:
-        load = generated(bodies, hosts, length_s, is_one_job=is_one_job)
+        load, port = generated(bodies, shape), int(watch.url.rpartition(":")[2])
+        check(not send_earlier(load, port).refusals, "the logs of the past were refused")
         time.sleep(max(load.start_s - time.time(), 0))
         cpu_s, own_cpu_s, is_over = watch.cpu_s(), time.process_time(), threading.Event()
 
@@ -188,14 +197,17 @@ def measure(store: Path, bodies: Path, hosts: int, length_s: float, is_one_job: 
         looking = threading.Thread(target=keep_looking)
         looking.start()
         try:
-            port = int(watch.url.rpartition(":")[2])
-            delivery = send(load, port, load.start_s + length_s + _DRAIN_S)
+            delivery = send(load, port, load.start_s + shape.length_s + _DRAIN_S)
         finally:
             is_over.set()
             looking.join()
         watch.look()
         wall_s = time.time() - load.start_s
         cores = (watch.cpu_s() - cpu_s) / wall_s, (time.process_time() - own_cpu_s) / wall_s
+        # From here on the nodes are silent, and may rightly be paged for that.
+        pages = list(pages)
+        reply = urllib3.request("POST", f"{watch.url}/v1/analysis", json={}, timeout=_DRAIN_S)
+        check(reply.status == 200, "the analysis did not catch up")
     print(HEADER)
     report_backlog(delivery, load)
     report_passes(watch, load, wall_s)

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
@@ -39,10 +39,14 @@ class _Wait:
     is_last: bool
     since_us: int
     jobs: set[str] | None = None
+    failed: set[str] = field(default_factory=set)
 
     def is_over(self, outcome: Pass) -> bool:
         lacking = {job for job, whole_us in outcome.behind.items() if whole_us < self.since_us}
-        self.jobs = (lacking if self.jobs is None else self.jobs & lacking) - outcome.failed.keys()
+        # The first failure may be of a try from before the wait.
+        hopeless = self.failed & outcome.failed.keys()
+        self.failed.update(outcome.failed)
+        self.jobs = (lacking if self.jobs is None else self.jobs & lacking) - hopeless
         return not self.jobs
 
 

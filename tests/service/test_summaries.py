@@ -13,7 +13,7 @@ from polars.testing import assert_frame_equal
 from prometheus_client import CollectorRegistry
 
 from flopledger.analytics.segments import book
-from flopledger.app import job_books, recent_samples, redoing
+from flopledger.app import job_books, recent_samples, redoing, turns
 from flopledger.app.analyst import Analyst, analyse_all
 from flopledger.app.redoing import Pace
 from flopledger.app.service import loop
@@ -37,7 +37,16 @@ from flopledger.sql import fleet_health
 from flopledger.sql.connection import another_client
 from flopledger.sql.store import Store, open_store
 
-from live import events_request, metrics_request, point, wait_for
+from live import (
+    attributes,
+    events_request,
+    line_records,
+    logs_request,
+    metrics_request,
+    point,
+    wait_for,
+)
+from samples import megatron
 from support import T0, event, steps
 
 pytestmark = pytest.mark.system
@@ -137,7 +146,7 @@ def test_late_and_repeated_records_and_a_restart_change_nothing(live, monkeypatc
             late.append(requests)
             requests = []
         live.send(
-            *requests, *chance.sample(sent, min(len(sent), 2)), *(at == 5 and late.pop() or ())
+            *requests, *chance.sample(sent, min(len(sent), 2)), *((at == 5 and late.pop()) or ())
         )
         sent += requests
         assert live.run_pass(now_s).failed == {}
@@ -274,7 +283,7 @@ def test_a_files_samples_count_when_its_stream_comes_a_pass_later(live):
     live.store.write_facts({}, STREAMS.from_rows([file | {"options": "{}", "imported": 1}]))
     live.settle(T0 + 120)
     assert live.job()["energy_kwh"] == pytest.approx(100 * (6 * 300 + 5 * 600) / 11 / 3.6e6)
-    assert 79 in fleet_health.read_signals(live.store)["value"]
+    assert 79 in fleet_health.read_signals(live.store)["value"].to_list()
 
 
 def test_passes_go_on_while_a_caller_waits_for_a_summary(live, gate, monkeypatch):
@@ -304,3 +313,38 @@ def test_news_from_a_clock_that_was_never_set_has_few_stand_ins():
     keeper = job_books.TraceKeeper()
     keeper._news_us = [(0, T0 * 10**6)]
     assert len(keeper.stand_ins_us(is_under_way=False)) < 10**6
+
+
+@pytest.mark.parametrize("source", ["log", "events"])
+def test_long_jobs_take_turns_and_one_that_stops_is_seen_at_once(live, monkeypatch, source):
+    monkeypatch.setattr(turns, "LONG_ROWS", 5)
+    monkeypatch.setattr(turns, "_READING_SHARE", 0)
+
+    def run_to(last_steps, now_s):
+        """Step n ends at 60 + 10 n s."""
+        requests = []
+        for name, last in last_steps.items():
+            start = event("start", 0, gpus=8, hosts=name)
+            own = [start, *(steps(1, last, 60) if source == "events" else ())]
+            requests.append(events_request([one | {"job": name} for one in own]))
+            if source == "log":
+                named = {"flopledger.job": name}
+                lines = line_records(f"/{name}", megatron(last=last).lines, T0 + now_s, **named)
+                requests.append(logs_request(lines, name))
+        beat = {"attributes": attributes({"flopledger.heartbeat": "true"})}
+        beat["observedTimeUnixNano"] = (T0 + now_s) * 10**9
+        live.send(*requests, *(logs_request([beat], host) for host in "abcd"))
+        assert live.run_pass(T0 + now_s).failed == {}
+        jobs = live.store.read_view(JOBS).sort("job_id")
+        return jobs["steps"].to_list(), jobs.drop_nulls("stalled_since")["job_id"].to_list()
+
+    assert run_to(dict.fromkeys("abcd", 20), 261) == ([20] * 4, [])
+    for turn in range(1, 5):
+        counts, stalled = run_to(dict.fromkeys("abcd", 20 + 2 * turn), 261 + 20 * turn)
+        assert (sorted(counts), stalled) == ([20, 20, 20, 22, 24, 26, 28][turn - 1 : turn + 3], [])
+    # Its next turn is four passes away.
+    stops = "abcd"[counts.index(28)]
+    run_to(dict.fromkeys("abcd", 30), 361)
+    for last, now_s in ((32, 381), (34, 401)):
+        counts, stalled = run_to(dict.fromkeys(set("abcd") - {stops}, last), now_s)
+    assert (counts["abcd".index(stops)], stalled) == (30, [stops])
