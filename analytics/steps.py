@@ -64,7 +64,8 @@ def _with_pace(steps: pl.DataFrame, job_usual_us: float | None) -> pl.DataFrame:
     each_us = free_us / count
     usual_us = pl.lit(job_usual_us, pl.Float64)
     if len(steps) > 2:
-        usual_us = each_us.rolling_quantile(0.5, "lower", _NEIGHBOURS, min_samples=1, center=True)
+        rolling_us = each_us.rolling_quantile(0.5, "lower", _NEIGHBOURS, min_samples=1, center=True)
+        usual_us = _once(steps, rolling_us)
         # A ramp does not come back down, so a crawl between two faster stretches is no new pace.
         around_us = pl.max_horizontal(usual_us.cum_min(), usual_us.cum_min(reverse=True))
         is_crawl = usual_us > (1 + HUNG_USUAL_STEPS) * around_us
@@ -76,7 +77,7 @@ def _with_pace(steps: pl.DataFrame, job_usual_us: float | None) -> pl.DataFrame:
     usual_us = pl.col("usual_us")
     excess_us = (free_us - usual_us * count).round().cast(pl.Int64)
     slow_from_the_start = (each_us > _WARM_UP_MARGIN * usual_us).cast(pl.Int8).cum_min() == 1
-    is_warm_up = slow_from_the_start & (pl.row_index() < _WARM_UP_ROWS)
+    is_warm_up = _once(steps, slow_from_the_start & (pl.row_index() < _WARM_UP_ROWS))
     is_hung = excess_us > pl.max_horizontal(
         HUNG_FLOOR_US, HUNG_USUAL_STEPS * usual_us, HUNG_SHARE * usual_us * count
     )
@@ -86,9 +87,11 @@ def _with_pace(steps: pl.DataFrame, job_usual_us: float | None) -> pl.DataFrame:
         pl.min_horizontal(excess_us, (untimed_us - untimed_us.median()).fill_null(0))
         > HUNG_FLOOR_US
     )
+    is_hung = _once(steps, is_hung)
     # Sparse rows that are each a little slow, one after another, are a slowdown and no hang.
     is_mild = is_hung & (each_us < (1 + HUNG_USUAL_STEPS) * usual_us)
-    is_hung &= ~(is_mild & (is_mild.shift(1) | is_mild.shift(-1))).fill_null(False)
+    is_slowdown = (is_mild & (is_mild.shift(1) | is_mild.shift(-1))).fill_null(False)
+    is_hung = _once(steps, is_hung & ~is_slowdown)
     steps = steps.with_columns(
         pace=pl.when(is_warm_up)
         .then(pl.lit("warm_up"))
@@ -105,6 +108,11 @@ def _with_pace(steps: pl.DataFrame, job_usual_us: float | None) -> pl.DataFrame:
     return steps.with_columns(
         run_us=pl.when(run_us < unblocked_us / 2).then(unblocked_us).otherwise(run_us)
     )
+
+
+def _once(steps: pl.DataFrame, column: pl.Expr) -> pl.Expr:
+    """Polars would work out an expression again wherever it is used."""
+    return pl.lit(steps.select(column).to_series())
 
 
 def _with_fate(steps: pl.DataFrame, attempts: Sequence[Attempt], at: int) -> pl.DataFrame:
