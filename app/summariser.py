@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.job_telemetry import NO_SUMMARIES, Summaries
@@ -160,7 +160,7 @@ class Summariser:
             desk.traced.collect(None)
             self.start(job, fingerprint, is_thorough=True)
         is_done = [slot.collect(deadline_s) for slot in (desk.sampled, desk.traced)]
-        used = [*[desk.sampled] * bool(job.gpus), *[desk.traced] * desk.is_traced]
+        used: list[_Slot[Any]] = [*[desk.sampled] * bool(job.gpus), *[desk.traced] * desk.is_traced]
         error = next((slot.error for slot in used if slot.error), None)
         desk.sampled.error = desk.traced.error = None
         if error and deadline_s is None:

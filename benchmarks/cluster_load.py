@@ -72,7 +72,7 @@ class Load:
     queues: dict[tuple[str, int], list[Request]] = field(default_factory=dict)
     """By host and queue, in order."""
     earlier: list[Request] = field(default_factory=list)
-    """The logs of the time before the start, for jobs with a past."""
+    """The events and logs of the time before the start, for jobs with a past."""
     points: int = 0
     collectives: int = 0
     steps: int = 0
@@ -108,13 +108,12 @@ def generate(path: Path, shape: Shape, start_s: int, period_s: int) -> Load:
         writer = _Writer(load, file)
         for run in runs:
             records = Records(History([run], submit_s, end_s), _RECORDING)
-            writer.add(
-                "", LOGS, start_s, events_request(records.events(0, end_s).drop("sender")).body
-            )
+            events = events_request(records.events(0, end_s).drop("sender")).body
+            writer.add("", LOGS, start_s, events)
             lines = records.logs(0, end_s)
             load.steps += lines["text"].str.contains(r"iteration +\d+/").sum()
             if shape.past_s:
-                writer.add_earlier(lines.filter(pl.col("time_s") < start_s), _OF_A_LOG)
+                writer.add_earlier(events, lines.filter(pl.col("time_s") < start_s), _OF_A_LOG)
                 lines = lines.filter(pl.col("time_s") >= start_s)
             writer.add_lines(LOGS, lines, _OF_A_LOG)
             about = {
@@ -181,9 +180,10 @@ class _Writer(NamedTuple):
         offset = self.file.tell()
         return Request(due_s, offset, self.file.write(gzip.compress(body, 1, mtime=0)))
 
-    def add_earlier(self, lines: pl.DataFrame, about: dict[str, str | int]) -> None:
+    def add_earlier(self, events: bytes, lines: pl.DataFrame, about: dict[str, str | int]) -> None:
         batched = lines.with_columns(due_s=pl.row_index() // _OLD_LINES_IN_A_REQUEST)
-        self.load.earlier += [self._written(0, body) for *_, body in _bodies(batched, about)]
+        bodies = (events, *(body for *_, body in _bodies(batched, about)))
+        self.load.earlier += [self._written(0, body) for body in bodies]
 
     def add_lines(self, queue: int, lines: pl.DataFrame, about: dict[str, str | int]) -> None:
         """Each host sends what it has read, every few seconds and at a moment of its own."""
