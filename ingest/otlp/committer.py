@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import Future
+from itertools import islice
 from typing import Any
 
 import polars as pl
@@ -17,6 +18,8 @@ from flopledger.sql.store import Store
 
 # Refusals come one at a time, and each write makes a part that ClickHouse has to merge.
 _PAUSE_AFTER_REFUSALS_S = 0.1
+# Each launch brings new files. A stream or GPU that has been forgotten is only written again.
+_REMEMBERED = 2**18
 
 _Waiting = tuple[Batch, Future[None]]
 
@@ -121,6 +124,13 @@ class Committer:
         self._written_streams |= {key: row for key, row in streams.items() if row["is_live"]}
         # A file's stream can be forgotten and written again, and a live one's cannot.
         self._written_devices |= {k: v for k, v in devices.items() if k[0] in self._written_streams}
+        _forget_oldest(self._written_streams)
+        _forget_oldest(self._written_devices)
         if causes:
             left = [{"cause": c, "records": n, "example": examples[c]} for c, n in causes.items()]
             self._store.insert(REJECTIONS.name, REJECTIONS.from_rows(left).drop("received"))
+
+
+def _forget_oldest(written: dict[Any, Any]) -> None:
+    for key in list(islice(written, max(len(written) - _REMEMBERED, 0))):
+        del written[key]

@@ -223,6 +223,15 @@ def test_readings_come_back_as_sent_and_a_gpu_is_described_again_only_when_it_ch
     assert stored == [highest, fine, dict.fromkeys(highest)]
 
 
+def test_the_oldest_streams_are_forgotten_and_then_written_again(store, monkeypatch):
+    monkeypatch.setattr("flopledger.ingest.otlp.committer._REMEMBERED", 2)
+    with open_store(str(store), create=True) as opened, closing(Committer(opened)) as committer:
+        for host in "abcca":
+            committer.submit(read_metrics(scrape(host, 50))).result()
+        writes = opened.frame("SELECT count() FROM changes WHERE source = 'streams'").item()
+        assert (writes, len(opened.read_streams())) == (4, 3)
+
+
 @pytest.mark.parametrize(
     ("encoding", "pack"),
     [("gzip", gzip.compress), ("deflate", zlib.compress), ("zstd", zstd.compress)],
