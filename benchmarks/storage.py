@@ -50,7 +50,7 @@ def captures(folder: Path, copies: int) -> list[pl.DataFrame]:
         time_ms = (pl.col("timestamp") * 1000).round().cast(pl.Int64)
         nodes.append(whole.with_columns(time_ms=time_ms).sort("time_ms", "gpu"))
     if not nodes:
-        sys.exit(f"{folder} has no train_h100x*.csv.gz; name their folder with --data")
+        print(f"Real series are left out: {folder} has no train_h100x*.csv.gz", file=sys.stderr)
     return nodes * copies
 
 
@@ -142,6 +142,13 @@ def series(work: str, nodes: list[pl.DataFrame], folder: Path, target: float | N
     return size_bytes / samples
 
 
+def real_series(nodes: list[pl.DataFrame], folder: Path) -> None:
+    series("as captured, at 10 Hz", nodes, folder / "captured", 1.1)
+    spaced = list(map(every_ten_seconds, nodes))
+    sample_bytes = series(f"taken {SCRAPE_S} s apart", spaced, folder / "spaced", None)
+    gpu_day(f"these {len(NAMES)} fields", sample_bytes)
+
+
 def every_field(folder: Path, scrapes: int) -> None:
     """Its noise is new in every scrape, which packs worse than a real sensor's."""
     fleet = Fleet(4)
@@ -193,10 +200,8 @@ def main() -> None:
     print(HEADER)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        series("as captured, at 10 Hz", nodes, folder / "captured", 1.1)
-        spaced = list(map(every_ten_seconds, nodes))
-        sample_bytes = series(f"taken {SCRAPE_S} s apart", spaced, folder / "spaced", None)
-        gpu_day(f"these {len(NAMES)} fields", sample_bytes)
+        if nodes:
+            real_series(nodes, folder)
         every_field(folder / "fields", math.ceil(720 * flags.scale))
         trainer_steps(folder / "steps", math.ceil(5000 * flags.scale))
         inspector(folder / "inspector", math.ceil(8 * flags.scale))
