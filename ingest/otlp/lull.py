@@ -5,7 +5,7 @@ waiting, but nodes that each keep their own pace should share commits however fe
 """
 
 SHORTEST_S, LONGEST_S = 0.01, 0.25
-# It settles where one group in eight is closed too soon.
+# It grows while more than one group in eight is closed too soon.
 _LONGER, _SHORTER = 2.0, 0.9
 
 

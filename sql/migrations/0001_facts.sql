@@ -1,6 +1,8 @@
 -- Facts sit under a natural key, so a repeat collapses by itself. `received` is for expiry and is
 -- never part of a key. Where two streams state the same fact, the version column picks one
 -- whatever the order of arrival.
+-- The tables that every commit writes have `merge_selector_base = 10`. By default any part under a
+-- megabyte counts as small, and would be merged again after every fifth commit.
 
 -- Written after a stream's facts. Facts whose stream is absent here are not analysed.
 CREATE TABLE IF NOT EXISTS streams (
@@ -38,7 +40,7 @@ CREATE TABLE IF NOT EXISTS spans (
     received SimpleAggregateFunction(max, DateTime('UTC')) DEFAULT now()
 ) ENGINE = AggregatingMergeTree
 ORDER BY (stream, source, gpu)
-SETTINGS auto_statistics_types = '', fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS auto_statistics_types = '', merge_selector_base = 10, fsync_after_insert = 1, fsync_part_directory = 1;
 
 -- Written after the facts that it speaks of. Analysis workers follow it to learn what to redo.
 CREATE TABLE IF NOT EXISTS changes (
@@ -53,7 +55,7 @@ CREATE TABLE IF NOT EXISTS changes (
 PARTITION BY toDate(received)
 ORDER BY received
 TTL toDateTime(received) + INTERVAL 14 DAY
-SETTINGS auto_statistics_types = '', ttl_only_drop_parts = 1, fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS auto_statistics_types = '', merge_selector_base = 10, ttl_only_drop_parts = 1, fsync_after_insert = 1, fsync_part_directory = 1;
 
 CREATE TABLE IF NOT EXISTS rejections (
     cause LowCardinality(String),
@@ -263,7 +265,7 @@ CREATE TABLE IF NOT EXISTS gpu_samples (
 ) ENGINE = CoalescingMergeTree
 PARTITION BY toDate(time)
 ORDER BY (toStartOfHour(time), gpu, time, page, slice)
-SETTINGS auto_statistics_types = '', fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS auto_statistics_types = '', merge_selector_base = 10, fsync_after_insert = 1, fsync_part_directory = 1;
 
 -- The driver's kernel lines. The kind `uuid` is the line that names the GPU at a PCI address. `node`
 -- is the short host name, or else the file. `prefix` is what stood before the message. `yearless`
@@ -315,7 +317,7 @@ CREATE TABLE IF NOT EXISTS collectives (
 ) ENGINE = ReplacingMergeTree(stream)
 PARTITION BY toDate(time)
 ORDER BY (toStartOfTenMinutes(time), comm, op, seq, comm_rank)
-SETTINGS auto_statistics_types = '', fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS auto_statistics_types = '', merge_selector_base = 10, fsync_after_insert = 1, fsync_part_directory = 1;
 
 -- A Flight Recorder dump is a snapshot whose group names mean nothing outside its job, so the
 -- dump itself leads the key.
