@@ -9,6 +9,7 @@ _PARTS = ("paid", "allocated", "free", "down", "unobserved", "on_demand")
 _COLUMNS = ", ".join(
     ["day, pool", *(f"{p}_gpu_hours" for p in _PARTS), "paid_cost, free_cost, allocated_by_hour"]
 )
+_CONTRACTED = "SELECT count() FROM contracts WHERE gpus > 0"
 
 
 class Capacity(NamedTuple):
@@ -17,12 +18,8 @@ class Capacity(NamedTuple):
     taken: datetime | None = None
 
 
-def _has_contracts(store: Store) -> bool:
-    return bool(len(store.frame("SELECT 1 FROM contracts WHERE gpus > 0 LIMIT 1")))
-
-
 def take_snapshot(store: Store) -> None:
-    if _has_contracts(store):
+    if store.frame(_CONTRACTED).item():
         store.command(
             f"INSERT INTO capacity_snapshots (taken, {_COLUMNS}) "
             f"SELECT (SELECT now64(6)), {_COLUMNS} FROM capacity_daily"
@@ -31,12 +28,12 @@ def take_snapshot(store: Store) -> None:
 
 def find_capacity(store: Store) -> Capacity:
     """A copy serves only while the service is keeping them."""
-    if not _has_contracts(store):
-        return Capacity("(SELECT * FROM capacity_snapshots WHERE 0)")
-    taken, taken_us = store.frame(
-        "SELECT maxOrNull(taken) AS latest, toUnixTimestamp64Micro(latest) "
+    contracts, taken, taken_us = store.frame(
+        f"SELECT ({_CONTRACTED}), maxOrNull(taken) AS latest, toUnixTimestamp64Micro(latest) "
         "FROM capacity_snapshots WHERE taken > now() - INTERVAL 1 HOUR"
     ).row(0)
+    if not contracts:
+        return Capacity("(SELECT * FROM capacity_snapshots WHERE 0)")
     if taken is None:
         return Capacity("capacity_daily")
     is_latest = f"taken = fromUnixTimestamp64Micro(toInt64({taken_us}))"
