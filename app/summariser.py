@@ -21,6 +21,8 @@ from flopledger.sql.store import Store
 LANES = ("samples", "collectives")
 # A job that has just ended still gets late records.
 _KEPT_US = 900 * US_PER_S
+# A thread rests for a few times as long as it has worked, so that the receiver is not starved.
+_RESTS, _LONGEST_REST_S = 3, 60
 
 T = TypeVar("T")
 
@@ -74,6 +76,21 @@ class _Desk:
         self.asked_us = 0
 
 
+@dataclass
+class _Round:
+    """A lane's work since its last rest."""
+
+    began_s: float = 0.0
+    busy_before_s: float = 0.0
+
+    def is_resting(self, busy_s: float) -> bool:
+        worked_s = busy_s - self.busy_before_s
+        if time.monotonic() < self.began_s + worked_s + min(_RESTS * worked_s, _LONGEST_REST_S):
+            return True
+        self.began_s, self.busy_before_s = time.monotonic(), busy_s
+        return False
+
+
 class Summariser:
     """With `stores`, one for each of LANES, the work is done on threads. Otherwise it is done
     when its answer is asked for."""
@@ -90,6 +107,8 @@ class Summariser:
         self._samples = RecentSamples(sample_store, self._closing)
         self._threads = {lane: ThreadPoolExecutor(1, lane) for lane in LANES if stores}
         self._desks: dict[str, _Desk] = {}
+        self._rounds = {lane: _Round() for lane in self._threads}
+        self._resting: set[str] = set()
         self._now_us, self._clock = 0, clock
         self.busy_s = dict.fromkeys(LANES, 0.0)
         """By lane, on the `clock`."""
@@ -109,6 +128,9 @@ class Summariser:
             job_id: desk
             for job_id, desk in self._desks.items()
             if desk.asked_us + _KEPT_US >= self._now_us and desk.files.isdisjoint(news.restated)
+        }
+        self._resting = {
+            lane for lane, last in self._rounds.items() if last.is_resting(self.busy_s[lane])
         }
         if now_us:
             self._samples.note(news.spans_us(GPU_SAMPLES), now_us)
@@ -132,14 +154,18 @@ class Summariser:
         has a sampled window judged that is still arriving."""
         if not (desk := self._desks.get(job.job_id)):
             return
-        if job.gpus and desk.sampled.collect(0):
+
+        def is_free(slot: _Slot[T], lane: str) -> bool:
+            return slot.collect(0) and (is_thorough or not slot.latest or lane not in self._resting)
+
+        if job.gpus and is_free(desk.sampled, LANES[0]):
             if desk.samples.is_owed(fingerprint):
                 task = desk.samples.task(job, fingerprint, self._reader.gpus, self._samples)
                 desk.sampled.expect(self._submit(LANES[0], task), self._now_us)
             else:
                 desk.sampled.whole_us = self._now_us
         until_us = ALL_TIME[1] if is_thorough else desk.traces.whole_until_us(self._now_us)
-        if desk.is_traced and desk.traced.collect(0):
+        if desk.is_traced and is_free(desk.traced, LANES[1]):
             if desk.traces.is_owed(until_us):
                 judge = desk.traces.task(
                     self._trace_store, until_us, self._closing, is_kept=self._is_threaded

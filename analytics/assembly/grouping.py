@@ -118,13 +118,17 @@ def _in_runs(jobs: list[Job]) -> list[Job]:
 def _with_logs(scheduled: list[Job], logged: list[Job], streams: Mapping[int, Stream]) -> list[Job]:
     """A chain of logs joins the allocations that held it, and so joins those to one another."""
     directory = Directory(scheduled if logged else [])
-    absorbed_by: dict[int, Job] = {}
-    unscheduled = []
-    for job in logged:
+
+    def holders_of(job: Job) -> list[Job]:
         holders = [holder for alias in sorted(job.aliases) for holder in directory.with_id(alias)]
         for path in sorted(streams[stream].path for stream in job.streams):
             holders += directory.named_in(path)
-        holders = holders or _holders_by_time(job, scheduled, directory, streams)
+        return holders or _holders_by_time(job, scheduled, directory, streams)
+
+    absorbed_by: dict[int, Job] = {}
+    unscheduled = []
+    # All are matched first: an allocation that had taken one log would fit every log beside it.
+    for job, holders in [(job, holders_of(job)) for job in logged]:
         roots: list[Job] = []
         for holder in holders:
             while id(holder) in absorbed_by:

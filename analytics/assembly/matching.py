@@ -19,6 +19,7 @@ class Directory:
     def __init__(self, jobs: Iterable[Job]) -> None:
         self._by_id: dict[str, list[Job]] = defaultdict(list)
         self._by_host: dict[str, list[tuple[Job, Attempt]]] = defaultdict(list)
+        self._named: dict[str, list[Job]] = {}
         for job in jobs:
             for alias in job.aliases if job.is_scheduled else ():
                 self._by_id[alias].append(job)
@@ -33,7 +34,10 @@ class Directory:
         """The innermost part of the path that holds a job's id decides."""
         if not self._by_id:
             return []
-        return next((self._by_id[word] for word in words_in(path) if word in self._by_id), [])
+        if path not in self._named:
+            ids = (word for word in words_in(path) if word in self._by_id)
+            self._named[path] = next((self._by_id[word] for word in ids), [])
+        return self._named[path]
 
     def on_host(self, host: str | None, start_us: int, end_us: int) -> list[Job]:
         held = self._by_host.get(short_host(host or ""), [])

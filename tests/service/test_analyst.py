@@ -337,3 +337,12 @@ def test_a_log_with_no_id_in_its_path_joins_the_allocation_of_its_host(cluster):
     cluster.redone()
     found = {name: job["steps"] or 0 for name, job in cluster.jobs().items()}
     assert found == {"here": 10, "beside": 0, "later": 0}
+
+
+def test_logs_whose_allocations_are_late_do_not_join_a_neighbours(cluster):
+    for job, host in (("4711", "n1"), ("4712", "n2"), ("4713", "n3")):
+        cluster.log(f"/logs/slurm-{job}.out", megatron(), host)
+    cluster.events("4711", [event("start", -10, gpus=8, hosts="n1")])
+    cluster.redone()
+    found = {name: job["attempts"] for name, job in cluster.jobs().items()}
+    assert found == {"4711": 1, "slurm-4712": 1, "slurm-4713": 1}

@@ -13,7 +13,7 @@ from polars.testing import assert_frame_equal
 from prometheus_client import CollectorRegistry
 
 from flopledger.analytics.segments import book
-from flopledger.app import job_books, recent_samples, redoing, turns
+from flopledger.app import job_books, recent_samples, redoing, summariser, turns
 from flopledger.app.analyst import Analyst, analyse_all
 from flopledger.app.redoing import Pace
 from flopledger.app.service import loop
@@ -226,6 +226,7 @@ def gate(monkeypatch):
 
     monkeypatch.setattr(recent_samples.RecentSamples, "batches", batches)
     monkeypatch.setattr(redoing, "_GRACE_S", 0.05)
+    monkeypatch.setattr(summariser, "_RESTS", 0)
     opened.set()
     yield opened
     opened.set()
