@@ -138,6 +138,13 @@ def _is_ready(url: str) -> bool:
     return False
 
 
+def _catches_up(url: str) -> bool:
+    with suppress(urllib3.exceptions.HTTPError):
+        reply = urllib3.request("POST", f"{url}/v1/analysis", json={}, timeout=_DRAIN_S)
+        return reply.status == 200
+    return False
+
+
 def generated(path: Path, shape: Shape) -> Load:
     """The bodies bear the times at which they will be sent, so they must be ready by then."""
     hosts, length_s, old_steps = (
@@ -206,8 +213,7 @@ def measure(store: Path, bodies: Path, shape: Shape) -> None:
         cores = (watch.cpu_s() - cpu_s) / wall_s, (time.process_time() - own_cpu_s) / wall_s
         # From here on the nodes are silent, and may rightly be paged for that.
         pages = list(pages)
-        reply = urllib3.request("POST", f"{watch.url}/v1/analysis", json={}, timeout=_DRAIN_S)
-        check(reply.status == 200, "the analysis did not catch up")
+        has_caught_up = _catches_up(watch.url)
     print(HEADER)
     report_backlog(delivery, load)
     report_passes(watch, load, wall_s)
@@ -222,6 +228,7 @@ def measure(store: Path, bodies: Path, shape: Shape) -> None:
         is_met=peak_mb < _MEMORY_MB,
     )
     report_page(pages, load)
+    check(has_caught_up, "the analysis did not catch up")
     check_store(store, load)
     check(not delivery.refusals, f"{len(delivery.refusals)} replies like {delivery.refusals[:1]}")
     check_pages(pages, load)

@@ -340,8 +340,8 @@ def test_a_log_with_no_id_in_its_path_joins_the_allocation_of_its_host(cluster):
 
 
 def test_logs_whose_allocations_are_late_do_not_join_a_neighbours(cluster):
-    for job, host in (("4711", "n1"), ("4712", "n2"), ("4713", "n3")):
-        cluster.log(f"/logs/slurm-{job}.out", megatron(), host)
+    for at, job in enumerate(("4711", "4712", "4713")):
+        cluster.log(f"/logs/slurm-{job}.out", megatron(from_s=3 * at, seed=at), f"n{at + 1}")
     cluster.events("4711", [event("start", -10, gpus=8, hosts="n1")])
     cluster.redone()
     found = {name: job["attempts"] for name, job in cluster.jobs().items()}
