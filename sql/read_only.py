@@ -56,6 +56,7 @@ class Reader:
     def __init__(self, client: Client, limits: Limits) -> None:
         self._client = client
         self._limits = limits
+        self._is_embedded = client.uri.startswith("chdb://")
         self.database = client.database or ""
 
     def run(
@@ -73,8 +74,7 @@ class Reader:
             output_format = checked.output_format or default_format
             guard.check_format(output_format)
             chosen = self._limits.settings({**(settings or {}), **checked.settings})
-            is_embedded = self._client.uri.startswith("chdb://")
-            run = self._on_the_engine if is_embedded else self._on_the_server
+            run = self._on_the_engine if self._is_embedded else self._on_the_server
             body = run(checked, output_format, {**chosen, **_FIXED_SETTINGS, "readonly": "1"})
         if len(body) > self._limits.result_bytes:
             raise QueryError(
@@ -116,8 +116,16 @@ class Reader:
             return output.read(self._limits.result_bytes + 1)
 
     def _names(self) -> guard.Names:
-        others = self._list("databases", "WHERE name != currentDatabase()")
+        # A server can gain a database at any time. The embedded engine is ours alone.
+        others = self._first_databases if self._is_embedded else self._other_databases()
         return guard.Names(*self._functions, others | {"system", "information_schema"})
+
+    def _other_databases(self) -> frozenset[str]:
+        return self._list("databases", "WHERE name != currentDatabase()")
+
+    @cached_property
+    def _first_databases(self) -> frozenset[str]:
+        return self._other_databases()
 
     @cached_property
     def _functions(self) -> tuple[frozenset[str], frozenset[str]]:

@@ -16,7 +16,7 @@ def rows(store, query):
 
 
 def test_a_slow_rank_in_a_pod_names_the_node_once_the_pods_are_known(tmp_path, store):
-    simulated = lifecycle.simulate(scenarios.scenario(1, 16, "slow_rank", 0.3, layout="dp"))
+    simulated = lifecycle.simulate(scenarios.scenario(2, 16, "slow_rank", 0.3, layout="dp"))
     files.write_files(simulated, tmp_path / "traces", recording.Recording(("inspector",)))
     run("import", tmp_path / "traces", "--store", store)
     query = "SELECT ranks[1], hosts, action FROM findings WHERE kind = 'slow_rank'"
