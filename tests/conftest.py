@@ -14,7 +14,7 @@ from scratch_store import ScratchStore
 
 TEST_SERVER = os.environ.get("FLOPLEDGER_TEST_SERVER")
 # Workers take whole files in order. One of these taken last would run on alone.
-LONGEST = ("dashboard", "server_store", "collector_service", "sdk_torch", "install", "agent_slurm")
+LONGEST = ("dashboard", "server_store", "collector_service", "sdk_torch", "alerts", "agent_slurm")
 
 
 def pytest_collection_modifyitems(items):

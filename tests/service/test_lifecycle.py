@@ -128,11 +128,10 @@ def test_a_running_job_on_its_own_clock_then_overload(store):
                 head = b"POST /v1/logs HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
                 held.sendall(head % MAX_BODY_BYTES + bytes(MAX_BODY_BYTES - 1))
 
-            def refusal():
-                reply = service.post("/v1/logs", b"\n\0" * 8)
-                return reply.status != 200 and reply
-
-            refused = wait_for(refusal, "overload", 20)
+            # A probe that was taken would hold its bytes, and crowd out a sender's last ones.
+            probe = "/v1/logs", b"\n\0" * 8
+            wait_for(lambda: service.post(*probe, "text/plain").status != 415, "overload", 20)
+            refused = service.post(*probe)
             assert (refused.status, "retry-after" in refused.headers) == (429, True)
             with (
                 grpc.insecure_channel(service.grpc_address) as channel,

@@ -247,7 +247,9 @@ def test_the_service_runs_on_distributed_tables(server, tmp_path):
 @pytest.mark.system
 @pytest.mark.parametrize("cluster", ["", "main"])
 def test_the_tests_of_the_store_pass_on_a_server(server, cluster):
-    files = ["tests/store/test_store.py", "tests/store/test_analyst_views.py"]
+    files = ["tests/store/test_store.py"]
+    # One server runs the views as the embedded engine does. Shards can change their answers.
+    files += ["tests/store/test_analyst_views.py"] * bool(cluster)
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files]
     environment = {**os.environ, "FLOPLEDGER_TEST_SERVER": server, CLUSTER_VARIABLE: cluster}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

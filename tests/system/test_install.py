@@ -4,12 +4,16 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from support import ROOT, worked_example, write_events
 
 pytestmark = pytest.mark.system
+
+# It links the dependencies from its cache, where pip would take minutes to unpack them.
+UV = Path(sys.executable).with_name("uv")
 
 
 def call(*command, cwd):
@@ -34,13 +38,14 @@ def repository(tmp_path):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_report_runs_after_an_install(tmp_path, repository, source):
-    call(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    call(UV, "venv", "--python", sys.executable, "env", cwd=tmp_path)
     python = tmp_path / "env" / "bin" / "python"
     requirement = f"git+{repository.as_uri()}"
     if source == "wheel":
-        call(python, "-m", "pip", "wheel", "--no-deps", "-w", "wheels", repository, cwd=tmp_path)
+        build = "-m", "pip", "wheel", "--no-deps", "-w", "wheels", repository
+        call(sys.executable, *build, cwd=tmp_path)
         (requirement,) = (tmp_path / "wheels").iterdir()
-    call(python, "-m", "pip", "install", "--no-compile", requirement, cwd=tmp_path)
+    call(UV, "pip", "install", "--python", python, requirement, cwd=tmp_path)
     shutil.rmtree(repository)
 
     events = write_events(tmp_path / "events.csv", worked_example())
