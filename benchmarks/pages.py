@@ -1,6 +1,7 @@
 """How soon the Job and Stragglers pages of a large job show their content, in Chromium.
 
-The baseline, in the same run, is a page with nothing to read: Job with no job chosen.
+A click is one on the way from the front page. The baseline, in the same run, is a page with
+nothing to read: Job with no job chosen.
 """
 
 import sys
@@ -24,26 +25,40 @@ PAGES = {
 }
 
 
-def show(tab: Tab, path: str, last_text: str, *, is_clicked: bool) -> Cost:
-    """Until the last section and every chart are there."""
+def show(tab: Tab, path: str, last_text: str, *, is_clicked: bool, is_whole: bool = True) -> Cost:
+    """Until the last section and every chart are there, or else until the first chart is."""
     if is_clicked:
-        tab.open("job?job=1000" if path.startswith("stragglers") else "jobs")
+        tab.open("")
+        tab.page.get_by_role("link", name="Jobs", exact=True).click()
+        tab.settle("1 to 1 of 1 job")
+        if path.startswith("stragglers"):
+            tab.page.get_by_role("link", name="1000", exact=True).click()
+            tab.settle(PAGES["Job"][1])
     began_s = time.perf_counter()
     if is_clicked:
         tab.page.locator(f'a[href="./{path}"]').first.click()
     else:
         tab.page.goto(f"{tab.base_url}/{path}")
-    tab.wait_until_drawn(last_text)
+    if is_whole:
+        tab.wait_until_drawn(last_text)
+    else:
+        tab.page.wait_for_function("document.querySelector('svg.marks, canvas')")
     wall_s = time.perf_counter() - began_s
+    tab.wait_until_drawn(last_text)
     check(not tab.faults(), f"{path} shows {tab.faults()}")
     return Cost(wall_s, 0, 0)
 
 
 def measure(tab: Tab, gpus: int, repeats: int) -> None:
     cases = {
-        f"{name} page of {gpus:,} GPUs, {how}": partial(show, tab, *page, is_clicked=is_clicked)
-        for name, page in PAGES.items()
-        for how, is_clicked in (("by a click", True), ("loaded from its URL", False))
+        f"{name} page of {gpus:,} GPUs, {how}": partial(show, tab, *PAGES[name], **manner)
+        for name, how, manner in (
+            ("Job", "clicked", {"is_clicked": True}),
+            ("Job", "from its URL, to the first chart", {"is_clicked": False, "is_whole": False}),
+            ("Job", "from its URL", {"is_clicked": False}),
+            ("Stragglers", "clicked", {"is_clicked": True}),
+            ("Stragglers", "from its URL", {"is_clicked": False}),
+        )
     }
     empty = partial(show, tab, "job", "Choose one here", is_clicked=False)
     # The first visit starts Streamlit, and fills the browser's cache.

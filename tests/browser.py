@@ -7,6 +7,8 @@ from playwright.sync_api import sync_playwright
 
 PAGES = ("", "jobs", "job", "stragglers", "nodes", "cost", "compare", "alerts", "sql", "sources")
 _QUIET = ("--disable-background-networking", "--disable-component-update", "--disable-quic")
+# With no GPU, Chromium would otherwise emulate one.
+_NO_GPU = "--disable-gpu"
 _SHOWS = "text => document.body?.textContent.includes(text)"
 _SETTLED = """() => document.querySelector('[data-test-script-state="notRunning"] .fl-page h1, '
     + '[data-test-script-state="notRunning"] .fl-card, [data-testid="stException"]')
@@ -20,7 +22,7 @@ def chromium():
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     assert program, "chromium is not on the PATH; .ci/run installs it"
     with sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=program, args=_QUIET)
+        browser = driver.chromium.launch(executable_path=program, args=[*_QUIET, _NO_GPU])
         try:
             yield browser
         finally:

@@ -19,6 +19,8 @@ _TICKS = {
 _CONFIG = {
     "axis": {"labelFontSize": 11, "titleFontSize": 11, "titleFontWeight": 400, "titlePadding": 8},
     "legend": {"orient": "top", "title": None, "labelFontSize": 11, "offset": 4, "padding": 0},
+    # Describing each of a thousand points takes longer than drawing it, and helps no reader.
+    "mark": {"aria": False},
     "view": {"stroke": None},
 }
 

@@ -62,7 +62,8 @@ def line(
         rule = {"type": "rule", "strokeDash": [4, 3], "strokeWidth": 2, "clip": True}
         kinds = colours("kind", MARK_COLOURS, has_legend=False)
         layers.append(layer(marks, rule, x=x, color=kinds, tooltip=tips(text="Event")))
-    return chart(*layers, height=height)
+    renderer = "svg" if len(points) <= _FEW_POINTS else "canvas"
+    return chart(*layers, height=height, usermeta={"embedOptions": {"renderer": renderer}})
 
 
 def _range(points: Sequence[Row], field: str, is_share: bool) -> Spec:

@@ -15,7 +15,8 @@ REFRESH_S = 10
 
 
 def draw(blocks: Iterable[Block]) -> None:
-    for is_markup, run in groupby(blocks, lambda block: isinstance(block, Markup)):
+    parts = (_copyable(block) if isinstance(block, Command) else block for block in blocks)
+    for is_markup, run in groupby(parts, lambda block: isinstance(block, Markup)):
         if not is_markup:
             for block in run:
                 _draw_one(block)
@@ -23,12 +24,16 @@ def draw(blocks: Iterable[Block]) -> None:
             st.html(str(tag("div", markup, css="fl-page")))
 
 
+def _copyable(command: Command) -> Markup:
+    """`st.code` would first load a highlighter for 300 languages, which takes a second."""
+    button = tag("button", "Copy", type="button")
+    return tag("div", tag("code", command.text), button, css="fl-copyable")
+
+
 def _draw_one(block: Block) -> None:
     match block:
         case Chart(spec):
             st.vega_lite_chart(spec=spec, width="stretch")
-        case Command(text):
-            st.code(text, language=None, wrap_lines=True)
         case Download(label, file_name, data):
             st.download_button(
                 label, data, file_name, on_click="ignore", icon=":material/download:"

@@ -9,4 +9,13 @@ if (!window.flopledgerLinks) {
     window.dispatchEvent(new PopStateEvent("popstate"));
     document.querySelector('[data-testid="stMain"]')?.scrollTo(0, 0);
   });
+  document.addEventListener("click", (click) => {
+    const button = click.target.closest(".fl-copyable button");
+    if (!button) return;
+    // navigator.clipboard is absent over plain HTTP.
+    getSelection().selectAllChildren(button.previousElementSibling);
+    if (!document.execCommand("copy")) return;
+    button.textContent = "Copied";
+    setTimeout(() => (button.textContent = "Copy"), 1500);
+  });
 }

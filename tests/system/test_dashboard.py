@@ -28,7 +28,7 @@ def browser():
 
 @pytest.fixture(scope="class")
 def demo(tmp_path_factory):
-    with Demo(tmp_path_factory.mktemp("demo") / "store") as service:
+    with Demo(tmp_path_factory.mktemp("demo") / "store", "--interval", 10) as service:
         service.wait_for_findings()
         yield service
 
@@ -62,10 +62,10 @@ class TestTheDemo:
         tab.page.get_by_role("link", name="slow rank").first.click()
         text = tab.settle("Culprit beside victims")
         assert f"rank {fault.ranks[0]} blamed" in text
-        assert (
-            f"sbatch --exclude={fault.hosts[0]}"
-            in tab.page.get_by_test_id("stCode").all_inner_texts()
-        )
+        tab.page.context.grant_permissions(["clipboard-read"])
+        tab.page.get_by_role("button", name="Copy").first.click()
+        copied = tab.page.evaluate("navigator.clipboard.readText()")
+        assert copied == f"sbatch --exclude={fault.hosts[0]}"
         (found,) = demo.rows_now("SELECT gpus FROM findings WHERE kind = 'slow_rank'")
         assert found["gpus"][0] in text
         tab.page.get_by_role("link", name=fault.hosts[0]).first.click()
