@@ -151,9 +151,10 @@ def test_alertmanager_accepts_an_alert_keeps_it_firing_and_resolves_it(store, tm
             assert [one.json["status"] for one in inbox.requests] == ["firing"]
             trainer.working.set()
             wait_for(lambda: inbox.requests[-1].json["status"] == "resolved", "its resolution")
+            # The trainer stops before the service does, which may then page for a new stall.
+            ended = inbox.requests[-1].json["alerts"][0]["endsAt"]
             (row,) = service.rows("SELECT toUnixTimestamp64Milli(end) AS end_ms FROM alerts")
             assert active() == []
     assert first["labels"]["job_id"] == "<!channel> 日本"
     assert (later["startsAt"], later["endsAt"] > first["endsAt"]) == (first["startsAt"], True)
-    ended = inbox.requests[-1].json["alerts"][0]["endsAt"]
     assert round(datetime.fromisoformat(ended).timestamp() * 1000) == row["end_ms"]
