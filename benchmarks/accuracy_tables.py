@@ -19,7 +19,7 @@ KINDS = {
     "drift": None,
     "hang": "NVIDIA's dumps, Gloo runs",
     "stage_imbalance": "ByteDance's trace",
-    "sequence_imbalance": None,
+    "sequence_imbalance": "ByteDance's trace",
     "expert_imbalance": None,
     "data_stall": None,
     "placement": None,
