@@ -68,7 +68,7 @@ def write_results(store: Store, results: Frames, run: int) -> None:
     """No view shows them until their jobs' pointers move."""
     for table in RESULT_TABLES:
         rows = results[table].with_columns(run=pl.lit(run, ID))
-        store.insert_sparse(f"result_{table.name}", rows)
+        store.insert_in_slices(f"result_{table.name}", rows)
 
 
 def point_in_bulk(store: Store, job_ids: pl.Series, run: int) -> None:

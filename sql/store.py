@@ -56,7 +56,7 @@ class Store:
         """A fact is invisible until its stream is there, and unanalysed until its change is."""
         facts = {table: frame for table, frame in facts.items() if not frame.is_empty()}
         for table, frame in facts.items():
-            (self.insert_sparse if table is ALLOCATIONS else self.insert)(table.name, frame)
+            (self.insert_in_slices if table is ALLOCATIONS else self.insert)(table.name, frame)
         self.insert(SPANS.name, spans_of(facts))
         self.insert(STREAMS.name, streams)
         self.insert(CHANGES.name, changes_of({**facts, STREAMS: streams}, heard))
@@ -157,8 +157,8 @@ class Store:
         with clickhouse_errors(f"cannot write to the store's table {table_name}"):
             inserting.insert(self._client, table_name, frame)
 
-    def insert_sparse(self, table_name: str, frame: pl.DataFrame) -> None:
-        """Wide rows with many empty columns, which are not sent. It is not one step."""
+    def insert_in_slices(self, table_name: str, frame: pl.DataFrame) -> None:
+        """For very many wide rows. It is not one step."""
         for rows in frame.iter_slices(_WIDE_ROWS_IN_AN_INSERT):
             self.insert(table_name, rows)
 
