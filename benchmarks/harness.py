@@ -9,13 +9,18 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cache
 from pathlib import Path
 
 FLOPLEDGER = str(Path(sys.executable).with_name("flopledger"))
 HEADER = (
     "| Work | Ours | Peak memory | Baseline | Result | Target | Met |\n"
+    "|---|---|---|---|---|---|---|"
+)
+GROWTH = 10
+GROWTH_HEADER = (
+    f"| Work | Usual size | {GROWTH} times it | Time | CPU | Memory | No faster than the input |\n"
     "|---|---|---|---|---|---|---|"
 )
 # A child starts with its parent's peak memory, so a small process stands between them.
@@ -35,6 +40,9 @@ class Cost:
     wall_s: float
     cpu_s: float
     peak_mb: float
+
+    def __str__(self) -> str:
+        return f"{self.wall_s:.1f} s, {self.cpu_s:.1f} CPU-s, {self.peak_mb:,.0f} MB"
 
 
 @dataclass(frozen=True)
@@ -110,8 +118,25 @@ def row(
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def parser(description: str | None, repeats: int = 3) -> argparse.ArgumentParser:
+def growth(costs_at: Callable[[float], Mapping[str, Cost]], scale: float) -> None:
+    """`costs_at` makes the input of a scale, runs ours once, and checks the answers."""
+    usual, grown = costs_at(scale), costs_at(scale * GROWTH)
+    print(GROWTH_HEADER)
+    for work, cost in usual.items():
+        pairs = zip(astuple(cost), astuple(grown[work]), strict=True)
+        ratios = [after / before for before, after in pairs]
+        verdict = "yes" if max(ratios) <= GROWTH else "**no**"
+        cells = (work, cost, grown[work], *(f"{ratio:.1f} ×" for ratio in ratios), verdict)
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def parser(
+    description: str | None, repeats: int = 3, *, has_growth: bool = False
+) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(description=description)
     flags.add_argument("--scale", type=float, default=1, help="times the usual size")
     flags.add_argument("--repeats", type=int, default=repeats)
+    if has_growth:
+        what = f"ours alone, once at this size and once at {GROWTH} times it"
+        flags.add_argument("--growth", action="store_true", help=what)
     return flags

@@ -8,9 +8,12 @@ imports. Storing ends when the records are durable in a new store, before any an
 import json
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from harness import FLOPLEDGER, Cost, alternate, check, parser, row, run, run_python
+from harness import FLOPLEDGER, Cost, alternate, check, growth, parser, row, run, run_python
 
 RANKS, STEPS = 4096, 60
 LEAST_RATE, MOST_TIMES = 0.4, 4
@@ -34,48 +37,74 @@ with open_store(sys.argv[2], create=True) as store:
 """
 
 
+@dataclass(frozen=True)
+class Job:
+    files: Path
+    ranks: int
+    steps: int
+    records: int
+    slow_rank: int
+    slowdown: float
+
+
 def counted(records: int, code: str, *arguments: object) -> Cost:
     cost, printed = run_python(code, *arguments)
     check(int(printed) == records, f"{printed.strip()} of {records} records")
     return cost
 
 
-def stored(records: int, files: Path, store: Path) -> Cost:
-    cost = counted(records, STORE, files, store)
+def stored(job: Job) -> Cost:
+    store = job.files.with_name("store")
+    cost = counted(job.records, STORE, job.files, store)
     shutil.rmtree(store)
     return cost
 
 
-def reported(files: Path, slow_rank: int, slowdown: float) -> Cost:
-    cost, printed = run(FLOPLEDGER, "report", "--json", files)
-    (job,) = json.loads(printed)["jobs"]
-    blamed = [(one["kind"], one["ranks"]) for one in job["findings"] if one["ranks"]]
-    check(blamed == [("slow_rank", [slow_rank])], f"{blamed}, and not rank {slow_rank}")
-    check(abs(job["slowdown"] / slowdown - 1) < 0.03, f"{job['slowdown']}, and not {slowdown}")
+def reported(job: Job) -> Cost:
+    cost, printed = run(FLOPLEDGER, "report", "--json", job.files)
+    (found,) = json.loads(printed)["jobs"]
+    blamed = [(one["kind"], one["ranks"]) for one in found["findings"] if one["ranks"]]
+    check(blamed == [("slow_rank", [job.slow_rank])], f"{blamed}, and not rank {job.slow_rank}")
+    slowdown = found["slowdown"]
+    check(abs(slowdown / job.slowdown - 1) < 0.03, f"{slowdown}, and not {job.slowdown}")
     return cost
 
 
-def main() -> None:
-    flags = parser(__doc__, repeats=2).parse_args()
-    ranks = max(round(RANKS * min(flags.scale, 1) / 64), 1) * 64
-    steps, slow_rank = round(STEPS * max(flags.scale, 1)), ranks // 3
+@contextmanager
+def simulated(scale: float) -> Iterator[Job]:
+    ranks = max(round(RANKS * min(scale, 1) / 64), 1) * 64
+    steps, slow_rank = round(STEPS * max(scale, 1)), ranks // 3
     with tempfile.TemporaryDirectory() as folder:
         files, truth = Path(folder, "files"), Path(folder, "truth.json")
         shape = ("--gpus", ranks, "--steps", steps, "--fault", f"slow_rank:rank={slow_rank}")
         run(FLOPLEDGER, "simulate", files, *shape, "--formats", "inspector", "--truth", truth)
         slowdown = json.loads(truth.read_text())["jobs"][0]["slowdown"]
         records = sum(file.read_bytes().count(b"\n") for file in files.glob("*/*"))
+        yield Job(files, ranks, steps, records, slow_rank, slowdown)
+
+
+def costs_at(scale: float) -> dict[str, Cost]:
+    with simulated(scale) as job:
+        return {"Inspector files, stored": stored(job), "`report` on them": reported(job)}
+
+
+def main() -> None:
+    flags = parser(__doc__, repeats=2, has_growth=True).parse_args()
+    if flags.growth:
+        growth(costs_at, flags.scale)
+        return
+    with simulated(flags.scale) as job:
         reading, storing, reporting = alternate(
             flags.repeats,
-            lambda: counted(records, READ, files, max(round(flags.scale), 1)),
-            lambda: stored(records, files, Path(folder, "store")),
-            lambda: reported(files, slow_rank, slowdown),
+            lambda: counted(job.records, READ, job.files, max(round(flags.scale), 1)),
+            lambda: stored(job),
+            lambda: reported(job),
         )
     baseline = f"Polars only reads them: {reading}, {reading.peak_mb:,.0f} MB"
     rate, times = reading.wall_s / storing.wall_s, reporting.wall_s / reading.wall_s
     row(
-        f"Inspector records from files, stored ({records:,} in {ranks:,} files)",
-        f"{storing}, {records / storing.wall_s:,.0f} a second",
+        f"Inspector records from files, stored ({job.records:,} in {job.ranks:,} files)",
+        f"{storing}, {job.records / storing.wall_s:,.0f} a second",
         peak_mb=storing.peak_mb,
         baseline=baseline,
         result=f"{rate:.2f} × the rate",
@@ -83,7 +112,7 @@ def main() -> None:
         is_met=rate >= LEAST_RATE,
     )
     row(
-        f"`report` on Inspector files of {ranks:,} ranks and {steps:,} steps",
+        f"`report` on Inspector files of {job.ranks:,} ranks and {job.steps:,} steps",
         reporting,
         peak_mb=reporting.peak_mb,
         baseline=baseline,

@@ -12,12 +12,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from kineto_traces import write_traces
 
-from harness import FLOPLEDGER, Cost, alternate, check, parser, row, run
+from harness import FLOPLEDGER, Cost, alternate, check, growth, parser, row, run
 
 RANKS, STEPS, SLOW_RANK = 8, 16, 5
 TARGET = 5
@@ -66,14 +68,27 @@ def by_peer(python: str, folder: Path) -> Cost:
     return cost
 
 
+@contextmanager
+def written(scale: float) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as name:
+        write_traces(Path(name), RANKS, max(round(STEPS * scale), 8), SLOW_RANK)
+        yield Path(name)
+
+
+def costs_at(scale: float) -> dict[str, Cost]:
+    with written(scale) as folder:
+        return {"Profiler traces, from files to verdict": reported(folder)}
+
+
 def main() -> None:
-    arguments = parser(__doc__, repeats=2)
+    arguments = parser(__doc__, repeats=2, has_growth=True)
     arguments.add_argument("--hta", default=os.environ.get("FLOPLEDGER_BENCH_HTA"))
     flags = arguments.parse_args()
+    if flags.growth:
+        growth(costs_at, flags.scale)
+        return
     hta = flags.hta or installed_peer()
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        write_traces(folder, RANKS, max(round(STEPS * flags.scale), 8), SLOW_RANK)
+    with written(flags.scale) as folder:
         size_mb = sum(file.stat().st_size for file in folder.iterdir()) / 1e6
         peers = [partial(by_peer, hta, folder)] if hta else []
         ours, *others = alternate(flags.repeats, partial(reported, folder), *peers)

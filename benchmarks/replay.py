@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness import Cost, alternate, check, parser, row, run, run_python
+from harness import Cost, alternate, check, growth, parser, row, run, run_python
 
 GPUS = 16_384
 TARGET_S, TARGET_MB = 5, 2000
@@ -49,10 +49,32 @@ def timed(code: str, path: Path, gpus: int, answers: list[Any]) -> Cost:
     return replace(cost, wall_s=wall_s, cpu_s=cpu_s)
 
 
-def measure(kind: str, path: Path, scale: float, repeats: int) -> None:
+def write(kind: str, path: Path, scale: float) -> tuple[int, dict[str, Any]]:
+    """The job's GPUs, and the truth."""
     gpus = max(round(GPUS * scale / 128), 1) * 128
     writer = Path(__file__).with_name("pipelined_job.py")
-    truth = json.loads(run(sys.executable, writer, path, gpus, kind)[1])
+    return gpus, json.loads(run(sys.executable, writer, path, gpus, kind)[1])
+
+
+def check_verdicts(verdicts: list[Any], truth: dict[str, Any]) -> None:
+    for findings in verdicts:
+        blamed = [finding[:2] for finding in findings]
+        check(blamed == [["slow_rank", [truth["rank"]]]], f"{findings}, and not {truth}")
+        check(abs(findings[0][2] / truth["slowdown"] - 1) < 0.03, f"{findings}, and not {truth}")
+
+
+def costs_at(kinds: list[str], path: Path, scale: float) -> dict[str, Cost]:
+    costs = {}
+    for kind in kinds:
+        gpus, truth = write(kind, path, scale)
+        verdicts: list[Any] = []
+        costs[f"What-if replay, from {INPUTS[kind]}"] = timed(JUDGE, path, gpus, verdicts)
+        check_verdicts(verdicts, truth)
+    return costs
+
+
+def compare(kind: str, path: Path, scale: float, repeats: int) -> None:
+    gpus, truth = write(kind, path, scale)
     verdicts: list[Any] = []
     counts: list[int] = []
     ours, sorting = alternate(
@@ -60,10 +82,7 @@ def measure(kind: str, path: Path, scale: float, repeats: int) -> None:
         partial(timed, JUDGE, path, gpus, verdicts),
         partial(timed, SORT, path, gpus, counts),
     )
-    for findings in verdicts:
-        blamed = [finding[:2] for finding in findings]
-        check(blamed == [["slow_rank", [truth["rank"]]]], f"{findings}, and not {truth}")
-        check(abs(findings[0][2] / truth["slowdown"] - 1) < 0.03, f"{findings}, and not {truth}")
+    check_verdicts(verdicts, truth)
     limit_s, limit_mb = TARGET_S * max(scale, 1), TARGET_MB * max(scale, 1)
     row(
         f"What-if replay, {gpus:,} GPUs, from {INPUTS[kind]} ({counts[0]:,} rows)",
@@ -78,10 +97,17 @@ def measure(kind: str, path: Path, scale: float, repeats: int) -> None:
 
 
 def main() -> None:
-    flags = parser(__doc__).parse_args()
+    options = parser(__doc__, has_growth=True)
+    options.add_argument("--only", choices=INPUTS)
+    flags = options.parse_args()
+    kinds = [flags.only] if flags.only else list(INPUTS)
     with tempfile.TemporaryDirectory() as folder:
-        for kind in INPUTS:
-            measure(kind, Path(folder, "rows.parquet"), flags.scale, flags.repeats)
+        path = Path(folder, "rows.parquet")
+        if flags.growth:
+            growth(partial(costs_at, kinds, path), flags.scale)
+            return
+        for kind in kinds:
+            compare(kind, path, flags.scale, flags.repeats)
 
 
 if __name__ == "__main__":
