@@ -14,7 +14,7 @@ import orjson
 import polars as pl
 
 from flopledger.app import windowing
-from flopledger.app.analyst import Analyst, analyse_all
+from flopledger.app.analysis.analyst import Analyst, analyse_all
 from flopledger.app.cli.settings import section
 from flopledger.app.progress import ImportProgress
 from flopledger.core.errors import FlopledgerError

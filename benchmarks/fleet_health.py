@@ -13,7 +13,7 @@ import time
 import polars as pl
 
 from flopledger.analytics.assembly.evidence import Evidence
-from flopledger.app.fleet_health import FleetHealth
+from flopledger.app.analysis.fleet_health import FleetHealth
 from flopledger.core.facts import GPU_DEVICES, GPU_SAMPLES, GPU_XIDS, SPANS, STREAMS
 from flopledger.core.frames import US_PER_S
 from flopledger.core.places import NO_PLACES

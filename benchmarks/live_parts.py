@@ -16,9 +16,9 @@ from cluster_load import COLLECTIVES, GPUS_PER_HOST, LOGS, METRICS, Load, Shape
 from live_cluster import HOSTS, INTERVAL_S, check_store
 from prometheus_client import CollectorRegistry
 
-from flopledger.app.analyst import Analyst
-from flopledger.app.redoing import Pace
-from flopledger.app.summariser import Summariser
+from flopledger.app.analysis.analyst import Analyst
+from flopledger.app.analysis.redoing import Pace
+from flopledger.app.analysis.summariser import Summariser
 from flopledger.ingest.formats import FORMATS
 from flopledger.ingest.otlp.committer import Committer
 from flopledger.ingest.otlp.receiver import Receiver

@@ -25,7 +25,7 @@ from flopledger.alerts.notice import Notice
 from flopledger.alerts.replay import replay
 from flopledger.alerts.rules.own import LIMITS
 from flopledger.alerts.settings import AlertSettings, read_settings
-from flopledger.app.analyst import Analyst
+from flopledger.app.analysis.analyst import Analyst
 from flopledger.core.options import Options
 from flopledger.ingest.formats import line_formats
 from flopledger.ingest.importer import import_paths

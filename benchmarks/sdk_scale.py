@@ -11,7 +11,7 @@ import time
 
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
-from flopledger.app.analyst import Analyst
+from flopledger.app.analysis.analyst import Analyst
 from flopledger.ingest.otlp.committer import Committer
 from flopledger.ingest.otlp.logs import read_logs
 from flopledger.sql.store import open_store

@@ -19,7 +19,7 @@ from flopledger.alerts.evaluation import Evaluator
 from flopledger.alerts.rules.own import LIMITS
 from flopledger.alerts.settings import AlertSettings
 from flopledger.alerts.silences import Silence
-from flopledger.app.analyst import PATIENCE_STATE
+from flopledger.app.analysis.analyst import PATIENCE_STATE
 from flopledger.app.service.reader import SharedStore
 from flopledger.core.errors import FlopledgerError, StoreError
 from flopledger.core.frames import US_PER_S

@@ -12,12 +12,12 @@ from contextlib import ExitStack, closing, suppress
 from prometheus_client import CollectorRegistry, ProcessCollector
 from starlette.applications import Starlette
 
-from flopledger.app.analyst import DEFAULTS_STATE
+from flopledger.app.analysis.analyst import DEFAULTS_STATE
+from flopledger.app.analysis.loop import AnalysisLoop
 from flopledger.app.service.alerting import Alerting, silence_route
 from flopledger.app.service.dashboard_port import dashboard_port
 from flopledger.app.service.facts_api import facts_routes
 from flopledger.app.service.health import RunningJobs, health_routes
-from flopledger.app.service.loop import AnalysisLoop
 from flopledger.app.service.ports import grpc_port, http_port
 from flopledger.app.service.reader import SharedStore
 from flopledger.app.service.settings import ServiceSettings

@@ -9,7 +9,7 @@ from flopledger.analytics import pipeline
 from flopledger.analytics.assembly import scheduler
 from flopledger.analytics.assembly.side_by_side import separate_jobs
 from flopledger.analytics.assembly.telemetry import Piece
-from flopledger.app.analyst import Analyst
+from flopledger.app.analysis.analyst import Analyst
 from flopledger.core.facts import JOB_EVENTS, STREAMS
 from flopledger.core.results import JOBS
 from flopledger.sql.store import open_store

@@ -11,7 +11,7 @@ from polars.testing import assert_frame_equal
 
 from flopledger.analytics.pipeline import analyse
 from flopledger.analytics.window import Window, in_window
-from flopledger.app.analyst import Analyst
+from flopledger.app.analysis.analyst import Analyst
 from flopledger.core.facts import JOB_EVENTS, STREAMS
 from flopledger.core.results import ATTEMPTS, LEDGER, LEDGER_PERIODS
 from flopledger.sql.store import open_store

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from flopledger.app.analyst import Analyst
+from flopledger.app.analysis.analyst import Analyst
 from flopledger.core.frames import US_PER_S
 from flopledger.ingest.otlp.committer import Committer
 from flopledger.ingest.otlp.logs import read_logs

@@ -3,7 +3,7 @@
 import polars as pl
 from polars.testing import assert_frame_equal
 
-from flopledger.app.analyst import Analyst
+from flopledger.app.analysis.analyst import Analyst
 from flopledger.core.results import FINDINGS, JOBS
 from flopledger.core.sdk import SDK_STEPS, SDK_TABLES
 from flopledger.ingest.formats import sdk

@@ -11,7 +11,7 @@ import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
 from flopledger.app import annotating
-from flopledger.app.analyst import Analyst, analyse_all
+from flopledger.app.analysis.analyst import Analyst, analyse_all
 from flopledger.core.errors import FlopledgerError, StoreError
 from flopledger.core.facts import GPU_SAMPLES
 from flopledger.core.options import Options
@@ -157,7 +157,7 @@ def test_workers_share_the_jobs_and_spare_one_anothers(cluster):
 
 
 def test_one_jobs_failure_spares_the_others_and_is_tried_again(cluster, monkeypatch):
-    from flopledger.app import redoing
+    from flopledger.app.analysis import redoing
 
     def result_of(job, *more, real=redoing.result_of):
         return 1 / 0 if job.job_id == "bad" else real(job, *more)

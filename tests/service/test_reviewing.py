@@ -6,8 +6,8 @@ import time
 import pytest
 from polars.testing import assert_frame_equal
 
-from flopledger.app import reviewing
-from flopledger.app.analyst import Analyst, analyse_all
+from flopledger.app.analysis import reviewing
+from flopledger.app.analysis.analyst import Analyst, analyse_all
 from flopledger.core.errors import StoreError
 from flopledger.core.health import RELIABILITY
 from flopledger.core.options import Options

@@ -7,8 +7,8 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from flopledger.app import shelf
-from flopledger.app.analyst import DEFAULTS_STATE, Analyst, analyse_all
+from flopledger.app.analysis import shelf
+from flopledger.app.analysis.analyst import DEFAULTS_STATE, Analyst, analyse_all
 from flopledger.core.facts import STREAMS
 from flopledger.core.options import ANNOTATION, Options
 from flopledger.core.results import ATTEMPTS, FINDINGS, JOBS, LEDGER, LEDGER_PERIODS

@@ -11,7 +11,7 @@ import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2_grpc import LogsServiceStub
 from servers import engine_server
 
-from flopledger.app.analyst import analyse_all
+from flopledger.app.analysis.analyst import analyse_all
 from flopledger.core.results import JOBS
 from flopledger.sql.store import open_store
 

@@ -13,11 +13,10 @@ from polars.testing import assert_frame_equal
 from prometheus_client import CollectorRegistry
 
 from flopledger.analytics.segments import book
-from flopledger.app import job_books, recent_samples, redoing, summariser, turns
-from flopledger.app.analyst import Analyst, analyse_all
-from flopledger.app.redoing import Pace
-from flopledger.app.service import loop
-from flopledger.app.summariser import Summariser
+from flopledger.app.analysis import job_books, loop, recent_samples, redoing, summariser, turns
+from flopledger.app.analysis.analyst import Analyst, analyse_all
+from flopledger.app.analysis.redoing import Pace
+from flopledger.app.analysis.summariser import Summariser
 from flopledger.core.errors import StoreError
 from flopledger.core.facts import GPU_DEVICES, GPU_SAMPLES, STREAMS
 from flopledger.core.health import GPU_SIGNALS

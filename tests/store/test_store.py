@@ -5,7 +5,7 @@ import sys
 import polars as pl
 import pytest
 
-from flopledger.app.analyst import analyse_all
+from flopledger.app.analysis.analyst import analyse_all
 from flopledger.core.errors import StoreError
 from flopledger.core.facts import FACT_TABLES, JOB_EVENTS, STREAMS
 from flopledger.core.results import GPUS, JOBS, LEDGER, RESULT_TABLES

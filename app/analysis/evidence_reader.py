@@ -7,7 +7,7 @@ import polars as pl
 
 from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.running import Present
-from flopledger.app.turns import Turns
+from flopledger.app.analysis.turns import Turns
 from flopledger.core.facts import ALLOCATIONS, JOB_EVENTS, LOG_FACTS, STREAMS
 from flopledger.core.frames import Table
 from flopledger.core.sdk import SDK_RANKS

@@ -12,8 +12,8 @@ from flopledger.analytics.assembly.running import Present
 from flopledger.analytics.job_telemetry import Summaries
 from flopledger.analytics.pipeline import result_of
 from flopledger.analytics.stages.case import JobResult
-from flopledger.app.summariser import Answer, Summariser
-from flopledger.app.telemetry_reader import TelemetryReader
+from flopledger.app.analysis.summariser import Answer, Summariser
+from flopledger.app.analysis.telemetry_reader import TelemetryReader
 from flopledger.core.errors import StoreError
 from flopledger.core.facts import RECORDER_GROUPS
 from flopledger.core.frames import US_PER_S, Frames

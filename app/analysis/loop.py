@@ -11,10 +11,10 @@ from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from flopledger.app.analyst import Analyst
-from flopledger.app.redoing import Pace, Pass
-from flopledger.app.reviewing import Reviewer
-from flopledger.app.summariser import LANES, Summariser
+from flopledger.app.analysis.analyst import Analyst
+from flopledger.app.analysis.redoing import Pace, Pass
+from flopledger.app.analysis.reviewing import Reviewer
+from flopledger.app.analysis.summariser import LANES, Summariser
 from flopledger.core.errors import StoreError
 from flopledger.sql import publishing, upkeep
 from flopledger.sql.store import Store

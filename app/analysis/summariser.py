@@ -10,10 +10,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.job_telemetry import NO_SUMMARIES, Summaries
 from flopledger.analytics.series.terms import ALL_TIME
-from flopledger.app.job_books import Sampled, SampleKeeper, Traced, TraceKeeper
-from flopledger.app.news import News
-from flopledger.app.recent_samples import RecentSamples
-from flopledger.app.telemetry_reader import TelemetryReader
+from flopledger.app.analysis.job_books import Sampled, SampleKeeper, Traced, TraceKeeper
+from flopledger.app.analysis.news import News
+from flopledger.app.analysis.recent_samples import RecentSamples
+from flopledger.app.analysis.telemetry_reader import TelemetryReader
 from flopledger.core.facts import COLLECTIVES, GPU_SAMPLES
 from flopledger.core.frames import US_PER_S
 from flopledger.sql.store import Store

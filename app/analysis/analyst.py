@@ -21,15 +21,15 @@ from flopledger.analytics.job_telemetry import Summaries
 from flopledger.analytics.pipeline import NO_OPTIONS, analyse, options_of, result_frames
 from flopledger.analytics.progress.hearing import REMEMBERED_US, Hearing
 from flopledger.analytics.stages.case import JobResult
-from flopledger.app.evidence_reader import EvidenceReader
-from flopledger.app.fleet_health import FleetHealth
-from flopledger.app.news import News, with_files_samples
-from flopledger.app.redoing import THOROUGH, Due, Pace, Pass, Redoing
-from flopledger.app.restating import Restatement, restate
-from flopledger.app.reviewing import Reviewer
-from flopledger.app.shelf import Shelf
-from flopledger.app.summariser import Summariser
-from flopledger.app.telemetry_reader import TelemetryReader
+from flopledger.app.analysis.evidence_reader import EvidenceReader
+from flopledger.app.analysis.fleet_health import FleetHealth
+from flopledger.app.analysis.news import News, with_files_samples
+from flopledger.app.analysis.redoing import THOROUGH, Due, Pace, Pass, Redoing
+from flopledger.app.analysis.restating import Restatement, restate
+from flopledger.app.analysis.reviewing import Reviewer
+from flopledger.app.analysis.shelf import Shelf
+from flopledger.app.analysis.summariser import Summariser
+from flopledger.app.analysis.telemetry_reader import TelemetryReader
 from flopledger.core.errors import StoreError
 from flopledger.core.facts import (
     ALLOCATIONS,

@@ -8,8 +8,8 @@ from flopledger.analytics.assembly.model import Stream
 from flopledger.analytics.health.book import FaultBook
 from flopledger.analytics.health.fleet import Fleet
 from flopledger.analytics.health.host_names import gpu_places
-from flopledger.app.reviewing import Reviewer
-from flopledger.app.sifting import Sifter
+from flopledger.app.analysis.reviewing import Reviewer
+from flopledger.app.analysis.sifting import Sifter
 from flopledger.core.facts import (
     CHECK_RUNS,
     GPU_DEVICES,

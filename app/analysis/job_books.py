@@ -17,8 +17,8 @@ from flopledger.analytics.series.book import Series, SeriesBook
 from flopledger.analytics.series.summary import Summary
 from flopledger.analytics.spans import Span
 from flopledger.analytics.stragglers.witnesses import READ_COLUMNS, gpu_readings
-from flopledger.app.news import pooled
-from flopledger.app.recent_samples import RecentSamples
+from flopledger.app.analysis.news import pooled
+from flopledger.app.analysis.recent_samples import RecentSamples
 from flopledger.core.frames import S_PER_HOUR, US_PER_S, with_epoch_us
 from flopledger.sql.store import Store
 from flopledger.sql.telemetry_reads import read_samples, read_traced_seconds
