@@ -37,7 +37,10 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="flopledger", prog_name="flopledger")
 def main() -> None:
-    """Where a training job's GPU-hours went, which rank lost them, and what that cost."""
+    """Where a training job's GPU-hours went, which rank lost them, and what that cost.
+
+    Start with `flopledger report FOLDER` on a run's logs, or with `flopledger demo`.
+    """
 
 
 main.add_command(files.report)

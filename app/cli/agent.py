@@ -32,7 +32,7 @@ def _command(context: click.Context, parameter: click.Parameter, text: str | Non
         raise click.BadParameter(str(error)) from None
 
 
-@click.command()
+@click.command(short_help="Send Slurm's or Kubernetes' jobs to the service.")
 @setting(
     "--endpoint",
     default="http://127.0.0.1:4318",
@@ -59,25 +59,25 @@ def _command(context: click.Context, parameter: click.Parameter, text: str | Non
     type=click.FloatRange(0, 3650),
     default=30,
     metavar="N",
-    help="Slurm history to send.",
+    help="The days of Slurm's history to send.",
 )
 @setting(
     "--kubeconfig",
     type=click.Path(dir_okay=False, exists=True, path_type=Path),
-    help="[default: the pod's own account, $KUBECONFIG or ~/.kube/config]",
+    help="How to reach Kubernetes. [default: the pod's own account, $KUBECONFIG or ~/.kube/config]",
 )
 @setting("--namespace", metavar="NAME", help="Read only this Kubernetes namespace.")
 @setting(
     "--kubernetes-cluster",
     metavar="NAME",
     default="kubernetes",
-    help="The name to file its jobs under.",
+    help="The cluster's name, for Kubernetes' jobs.",
 )
 @setting(
     "--watch",
     multiple=True,
     metavar="FOLDER",
-    help="Import dumps from it. May be a pattern, and may repeat.",
+    help="Import dumps and RAS snapshots from this folder or pattern. May repeat.",
 )
 @setting(
     "--follow", multiple=True, metavar="PATTERN", help="Follow these trainer logs. May repeat."
@@ -92,7 +92,11 @@ def _command(context: click.Context, parameter: click.Parameter, text: str | Non
 @setting(
     "--prometheus", metavar="URL", callback=_url, help="Read GPU series from this Prometheus API."
 )
-@setting("--prometheus-token", metavar="TOKEN", help="Prefer $FLOPLEDGER_PROMETHEUS_TOKEN.")
+@setting(
+    "--prometheus-token",
+    metavar="TOKEN",
+    help="Its bearer token. Prefer $FLOPLEDGER_PROMETHEUS_TOKEN.",
+)
 @setting(
     "--prometheus-selector", metavar="LABELS", help="Only these series, as in 'cluster=\"a\"'."
 )
@@ -101,14 +105,14 @@ def _command(context: click.Context, parameter: click.Parameter, text: str | Non
     type=click.FloatRange(0, 10**5),
     default=1,
     metavar="N",
-    help="History to send.",
+    help="The hours of Prometheus's history to send.",
 )
 @setting(
     "--prometheus-delay",
     type=click.FloatRange(0, 86_400),
     default=60,
     metavar="SECONDS",
-    help="How long a sample takes to show there.",
+    help="How long a sample takes to show in Prometheus.",
 )
 @setting(
     "--state-dir",
@@ -122,7 +126,7 @@ def _command(context: click.Context, parameter: click.Parameter, text: str | Non
     type=click.FloatRange(0.1, 86_400),
     default=30,
     metavar="SECONDS",
-    help="Between polls.",
+    help="The time between polls.",
 )
 @click.option("--once", is_flag=True, help="Catch up, deliver and exit.")
 @config_flag

@@ -28,9 +28,11 @@ def receiver_flags(command: F) -> F:
         setting(
             "--webhook-secret",
             metavar="KEY",
-            help="Signs them, as Standard Webhooks. Prefer $FLOPLEDGER_WEBHOOK_SECRET.",
+            help="Signs the webhook, as Standard Webhooks. Prefer $FLOPLEDGER_WEBHOOK_SECRET.",
         ),
-        setting("--webhook", metavar="URL", help="Gets every alert, in Alertmanager's format."),
+        setting(
+            "--webhook", metavar="URL", help="Send every alert there, in Alertmanager's format."
+        ),
     ):
         command = flag(command)
     return command
@@ -84,13 +86,15 @@ def _time_us(context: click.Context, parameter: click.Parameter, text: str | Non
     return max(round(stated.replace(tzinfo=stated.tzinfo or UTC).timestamp() * 1e6), 0)
 
 
-@click.group()
+@click.group(short_help="List, silence, test and replay alerts.")
 def alerts() -> None:
     """List, silence, test and replay the alerts that `serve` sends."""
 
 
-@alerts.command("list")
-@click.option("--all", "every", is_flag=True, help="Closed incidents and expired silences too.")
+@alerts.command("list", short_help="Show open incidents and silences.")
+@click.option(
+    "--all", "every", is_flag=True, help="Show closed incidents and expired silences too."
+)
 @_json_flag
 @store_flag
 @config_flag
@@ -101,17 +105,23 @@ def list_(every: bool, as_json: bool, store: str) -> None:
     alerting.show(store, every=every, as_json=as_json)
 
 
-@alerts.command()
+@alerts.command(short_help="Hold back pages for a while.")
 @click.argument("incident", required=False)
-@click.option("--job", "job_id", metavar="ID")
-@click.option("--host", metavar="NAME")
-@click.option("--rule", "alertname", metavar="NAME")
-@click.option("--team", metavar="NAME")
-@click.option("--cluster", metavar="NAME")
+@click.option("--job", "job_id", metavar="ID", help="Match the incidents of this job.")
+@click.option("--host", metavar="NAME", help="Match those of this node.")
+@click.option("--rule", "alertname", metavar="NAME", help="Match those of this rule.")
+@click.option("--team", metavar="NAME", help="Match those of this team.")
+@click.option("--cluster", metavar="NAME", help="Match those of this cluster.")
 @click.option(
-    "--for", "seconds", default="2h", show_default=True, callback=_duration, metavar="LENGTH"
+    "--for",
+    "seconds",
+    default="2h",
+    show_default=True,
+    callback=_duration,
+    metavar="LENGTH",
+    help="How long it lasts, up to 90d.",
 )
-@click.option("--reason", default="", metavar="TEXT")
+@click.option("--reason", default="", metavar="TEXT", help="Why, for whoever lists the silences.")
 @click.option("--expire", metavar="SILENCE", help="End this silence now.")
 @store_flag
 @config_flag
@@ -136,10 +146,10 @@ def silence(
         alerting.start_silence(store, incident, matchers, seconds, reason)
 
 
-@alerts.command()
+@alerts.command(short_help="Send a sample alert to the receivers.")
 @click.argument("receivers", nargs=-1, metavar="[RECEIVER]...")
 @receiver_flags
-@setting("--public-url", metavar="URL", help="For the link.")
+@setting("--public-url", metavar="URL", help="The dashboard's address, for the link.")
 @config_flag
 def test(receivers: tuple[str, ...], **flags: Any) -> None:
     """Send a sample alert and then its resolution, to every receiver or those named."""
@@ -148,15 +158,18 @@ def test(receivers: tuple[str, ...], **flags: Any) -> None:
     alerting.send_sample(*_as_served(flags), receivers)
 
 
-@alerts.command()
+@alerts.command(short_help="Show what the rules would have sent.")
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path), metavar="[PATH]...")
 @click.option(
-    "--since", callback=_time_us, metavar="TIME", help="Such as 7d or 2026-05-01, in UTC."
+    "--since",
+    callback=_time_us,
+    metavar="TIME",
+    help="From this time in UTC, or as long ago as 7d.",
 )
-@click.option("--until", callback=_time_us, metavar="TIME")
+@click.option("--until", callback=_time_us, metavar="TIME", help="Up to this time. [default: now]")
 @_json_flag
 @receiver_flags
-@setting("--public-url", metavar="URL", help="For the links.")
+@setting("--public-url", metavar="URL", help="The dashboard's address, for the links.")
 @store_flag
 @config_flag
 @job_flags

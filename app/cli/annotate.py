@@ -19,7 +19,7 @@ def _name(context: click.Context, parameter: click.Parameter, text: str | None) 
     return text.strip()
 
 
-@click.command()
+@click.command(short_help="Add a run, model or provider to stored jobs.")
 @click.argument("jobs", nargs=-1, required=True, metavar="JOB...")
 @click.option("--run", callback=_name, metavar="ID", help="Jobs with the same run become one job.")
 @click.option("--provider", callback=_name, metavar="NAME", help="Who supplies the GPUs.")

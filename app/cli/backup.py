@@ -30,7 +30,7 @@ def backup(file: Path, store: str) -> None:
     backups.back_up(store, file)
 
 
-@click.command()
+@click.command(short_help="Make a store from a backup.")
 @click.argument("file", type=_FILE, callback=_not_a_pipe)
 @click.option("--check", is_flag=True, help="Only test that FILE is whole, and write nothing.")
 @store_flag

@@ -25,7 +25,10 @@ def _own(parameter: click.Parameter) -> click.Parameter:
     return twin
 
 
-@click.command(params=[_own(one) for one in serve.params if one.name in _TAKEN])
+@click.command(
+    short_help="Serve a simulated cluster, to look around.",
+    params=[_own(one) for one in serve.params if one.name in _TAKEN],
+)
 @click.option("--store", metavar="DIR|URL", help="An empty store. [default: a temporary one]")
 def demo(store: str | None, **flags: Any) -> None:
     """Serve a simulated cluster: a week on two providers, and running jobs with faults."""

@@ -6,7 +6,7 @@ from flopledger.app.cli.flags import store_flag
 from flopledger.app.cli.settings import config_flag
 
 
-@click.command()
+@click.command(short_help="Show which sources are arriving, and which are missing.")
 @click.option("--job", metavar="ID", help="Check the sources of this job only.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @store_flag

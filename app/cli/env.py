@@ -53,7 +53,7 @@ def _folder(context: click.Context, parameter: click.Parameter, text: str | None
     return text and (text.rstrip("/") or "/")
 
 
-@click.command()
+@click.command(short_help="Print the lines that turn on tracing in a job.")
 @setting(
     "--trace-dir",
     default="/var/log/flopledger",

@@ -19,7 +19,7 @@ def _was_typed(context: click.Context, name: str) -> bool:
     return context.get_parameter_source(name) is ParameterSource.COMMANDLINE
 
 
-@click.command()
+@click.command(short_help="Say where the GPU-hours went, from files or the store.")
 @click.argument("paths", nargs=-1, type=_PATH)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every job and GPU.")
 @click.option("--all", "every_job", is_flag=True, help="Show every job and GPU in full.")
@@ -92,7 +92,7 @@ def report(
         report_files(paths, options, window, ahead, as_json=as_json, every_job=every_job)
 
 
-@click.command("import")
+@click.command("import", short_help="Add files to the store.")
 @click.argument("paths", nargs=-1, required=True, type=_PATH)
 @job_flags
 @store_flag

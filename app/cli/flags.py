@@ -190,7 +190,7 @@ _JOB_FLAGS = (
     click.option(
         "--decimal-mark",
         type=click.Choice(DECIMAL_MARKS),
-        help="That of a table whose numbers, such as 1,234, do not show it.",
+        help="The decimal mark of a table whose numbers, such as 1,234, do not show it.",
     ),
 )
 

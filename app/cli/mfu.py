@@ -14,7 +14,7 @@ from flopledger.core.models import PRESETS
 from flopledger.core.options import Options
 
 
-@click.command()
+@click.command(short_help="Compute MFU from a model and a rate of tokens.")
 @click.option("--tokens-per-gpu-s", type=AMOUNT, metavar="X", help="Tokens a second on one GPU.")
 @click.option(
     "--step-s",

@@ -40,20 +40,23 @@ def _url(context: click.Context, parameter: click.Parameter, text: str | None) -
     return text or None
 
 
-@click.command()
+@click.command(short_help="Run the live service: OTLP, dashboards, SQL and alerts.")
 @store_flag
 @config_flag
 @setting(
-    "--listen", default="127.0.0.1", metavar="ADDRESS", help="Any but loopback needs both tokens."
+    "--listen",
+    default="127.0.0.1",
+    metavar="ADDRESS",
+    help="The address of every port. Any but loopback needs both tokens.",
 )
 @setting(
     "--otlp-http-port",
     type=_PORT,
     default=4318,
     metavar="PORT",
-    help="Also /healthz, /readyz and /metrics.",
+    help="OTLP over HTTP, and /healthz, /readyz and /metrics.",
 )
-@setting("--otlp-grpc-port", type=_PORT, default=4317, metavar="PORT")
+@setting("--otlp-grpc-port", type=_PORT, default=4317, metavar="PORT", help="OTLP over gRPC.")
 @setting(
     "--sql-port",
     type=_PORT,
@@ -61,7 +64,7 @@ def _url(context: click.Context, parameter: click.Parameter, text: str | None) -
     metavar="PORT",
     help="ClickHouse's HTTP protocol, read-only.",
 )
-@setting("--dashboard-port", type=_PORT, default=8501, metavar="PORT")
+@setting("--dashboard-port", type=_PORT, default=8501, metavar="PORT", help="The dashboards.")
 @setting(
     "--public-url",
     callback=_url,
@@ -73,7 +76,7 @@ def _url(context: click.Context, parameter: click.Parameter, text: str | None) -
     type=click.FloatRange(0.1, 86400),
     default=15,
     metavar="SECONDS",
-    help="Between analysis passes.",
+    help="The time between analysis passes.",
 )
 @setting(
     "--retention-days",

@@ -16,7 +16,10 @@ _ONE_JOB = "layout steps step_s hardware faults checkpoint_every traced noise"
 _UNUSED = {"job": "days", "fleet": _ONE_JOB, "showcase": f"{_ONE_JOB} days gpus"}
 
 
-@click.command(epilog=f"\b\nKinds of fault, with the default size and what it means:\n{_KINDS}")
+@click.command(
+    short_help="Make logs and telemetry with planted faults.",
+    epilog=f"\b\nKinds of fault, with the default size and what it means:\n{_KINDS}",
+)
 @click.argument("folder", required=False, type=click.Path(file_okay=False, path_type=Path))
 @click.option("--endpoint", metavar="URL", help="Send OTLP/HTTP there, in place of FOLDER.")
 @click.option(
@@ -26,18 +29,40 @@ _UNUSED = {"job": "days", "fleet": _ONE_JOB, "showcase": f"{_ONE_JOB} days gpus"
     show_default=True,
     help="One job; days of a fleet; or running jobs, each with a different fault.",
 )
-@click.option("--seed", type=click.IntRange(0), default=0, show_default=True)
-@click.option("--gpus", type=click.IntRange(8, 16_384), help="[default: 64; a fleet has 4096]")
-@click.option("--days", type=AMOUNT, default=7, show_default=True, help="Of a fleet.")
+@click.option(
+    "--seed",
+    type=click.IntRange(0),
+    default=0,
+    show_default=True,
+    help="The same seed gives the same files.",
+)
+@click.option(
+    "--gpus",
+    type=click.IntRange(8, 16_384),
+    help="The number of GPUs. [default: 64; a fleet has 4096]",
+)
+@click.option(
+    "--days", type=AMOUNT, default=7, show_default=True, help="The length of a fleet's history."
+)
 @click.option(
     "--layout",
     default="tp",
     show_default=True,
     help="A name such as fsdp, tp_pp or ep, or sizes such as tensor=8,pipeline=4,microbatches=16.",
 )
-@click.option("--steps", type=click.IntRange(0), default=40, show_default=True)
-@click.option("--step-s", type=AMOUNT, default=4, show_default=True, help="Roughly.")
-@click.option("--hardware", type=click.Choice(["h100", "gb200"]), default="h100", show_default=True)
+@click.option(
+    "--steps", type=click.IntRange(0), default=40, show_default=True, help="The job's steps."
+)
+@click.option(
+    "--step-s", type=AMOUNT, default=4, show_default=True, help="Seconds a step, roughly."
+)
+@click.option(
+    "--hardware",
+    type=click.Choice(["h100", "gb200"]),
+    default="h100",
+    show_default=True,
+    help="NVLink domains have 8 GPUs on h100, and 64 on gb200.",
+)
 @click.option(
     "--fault",
     "faults",
@@ -45,16 +70,28 @@ _UNUSED = {"job": "days", "fleet": _ONE_JOB, "showcase": f"{_ONE_JOB} days gpus"
     metavar="KIND[:KEY=VALUE,...]",
     help="Plant one; repeatable. The keys are size, rank, step, last_step, scope and attempt.",
 )
-@click.option("--checkpoint-every", type=_COUNT, metavar="STEPS")
+@click.option("--checkpoint-every", type=_COUNT, metavar="STEPS", help="Save this often.")
 @click.option("--traced", metavar="FIRST:LAST", help="The steps with collectives. [default: all]")
-@click.option("--noise", type=click.FloatRange(0, 10), default=1, help="Times the measured noise.")
+@click.option(
+    "--noise", type=click.FloatRange(0, 10), default=1, help="Multiply the measured noise by this."
+)
 @click.option("--formats", metavar="NAME,...", help="Write only these; see docs/simulator.md.")
 @click.option("--lost", "lost_share", type=_SHARE, help="The share of Inspector records lost.")
 @click.option("--skew-s", type=click.FloatRange(0, 3600), help="How far hosts' clocks are off.")
-@click.option("--nccl", type=click.Choice(["2.30", "2.28"]), help="Whose Inspector writes.")
-@click.option("--verbose-records", "verbose", is_flag=True, default=None, help="Inspector's.")
+@click.option(
+    "--nccl",
+    type=click.Choice(["2.30", "2.28"]),
+    help="The NCCL release whose Inspector is imitated.",
+)
+@click.option(
+    "--verbose-records",
+    "verbose",
+    is_flag=True,
+    default=None,
+    help="Write the Inspector's verbose records.",
+)
 @click.option("--scrape-s", type=_COUNT, help="Seconds between scrapes of GPU counters.")
-@click.option("--log-every", type=_COUNT, metavar="STEPS")
+@click.option("--log-every", type=_COUNT, metavar="STEPS", help="Log a step this often.")
 @click.option("--real-time", is_flag=True, help="Begin now, and write each record when it is due.")
 @click.option(
     "--truth",

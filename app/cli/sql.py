@@ -17,7 +17,7 @@ def _by_name(
     return dict(pair.split("=", 1) for pair in pairs)
 
 
-@click.command()
+@click.command(short_help="Run a read-only query on the store.")
 @click.argument("query")
 @click.option(
     "--format",
