@@ -11,8 +11,10 @@ from flopledger.core.errors import FlopledgerError
 from flopledger.core.facts import LIVE_TRAINER
 from flopledger.core.hosts import short_host
 from flopledger.core.results import JOBS
+from flopledger.core.sdk import SDK_FORMAT
 from flopledger.dashboards.checkup import render_checkup
 from flopledger.ingest.formats import FORMATS
+from flopledger.ingest.otlp import fabric
 from flopledger.sql import health
 from flopledger.sql.publishing import read_state
 from flopledger.sql.store import Store, open_store
@@ -31,18 +33,21 @@ class _Source:
     how: str
     is_steady: bool
     """It sends all the time, so silence means that it has stopped."""
+    is_extra: bool = False
+    """Most clusters do without it, so it is listed only once it has been seen."""
 
 
-_SOURCES = (
+_SDK, _LOGS = "trainer SDK", "trainer logs"
+SOURCES = (
     _Source(
         "job events",
-        ("event_table", "sacct"),
+        ("event_table", "sacct", "scontrol", "slurm_json", "kubernetes"),
         "the billed time, the queue, and which hosts' telemetry is whose",
-        "Run `flopledger agent` beside Slurm or Kubernetes (docs/agent.md).",
+        "Run `flopledger agent` beside Slurm or Kubernetes (docs/slurm.md, docs/kubernetes.md).",
         is_steady=False,
     ),
     _Source(
-        "trainer logs",
+        _LOGS,
         (
             LIVE_TRAINER,
             "log_pattern",
@@ -51,8 +56,17 @@ _SOURCES = (
             *(found.name for found in FORMATS if found.parse_line),
         ),
         "exact goodput and MFU",
-        "Have the collector tail them (docs/collector.md), or run `flopledger agent --tenant`.",
+        "Have the collector tail them (docs/collector.md), run `flopledger agent --tenant` "
+        "(docs/tenant.md), or add the SDK to the trainer (docs/sdk.md).",
         is_steady=True,
+    ),
+    _Source(
+        _SDK,
+        (SDK_FORMAT,),
+        "exact steps and phases on every rank",
+        "Check FLOPLEDGER_ENDPOINT and the token in the trainer's environment (docs/sdk.md).",
+        is_steady=True,
+        is_extra=True,
     ),
     _Source(
         "GPU metrics",
@@ -72,14 +86,14 @@ _SOURCES = (
     ),
     _Source(
         "collectives",
-        ("nccl_inspector",),
+        ("nccl_inspector", "profiler_trace", "bytedance_trace"),
         "the slow rank, and what it costs",
         "Add the lines from `flopledger env` to the job, and have the collector tail its files.",
         is_steady=True,
     ),
     _Source(
         "hang dumps",
-        ("flight_recorder",),
+        ("flight_recorder", "nccl_ras"),
         "the rank behind a hang",
         "Add the lines from `flopledger env` to the job, and have the agent watch its dump folder.",
         is_steady=False,
@@ -90,6 +104,46 @@ _SOURCES = (
         "each Xid, where DCGM shows only the latest",
         "Have the collector tail the kernel log (docs/collector.md).",
         is_steady=False,
+    ),
+    _Source(
+        "NCCL logs",
+        ("nccl_log", "nccl_inspector_metrics"),
+        "each rank's host, and the watchdog's timeouts",
+        "Set NCCL_DEBUG=INFO in the job (docs/formats.md).",
+        is_steady=False,
+        is_extra=True,
+    ),
+    _Source(
+        "port counters",
+        ("node_exporter", fabric.FORMAT_NAME),
+        "evidence about a slow link",
+        "Have the collector scrape node-exporter (docs/collector.md).",
+        is_steady=True,
+        is_extra=True,
+    ),
+    _Source(
+        "node lists",
+        ("sinfo", "inventory"),
+        "racks, outages and drain commands",
+        "Import `sinfo -N -l` or an inventory (docs/formats.md).",
+        is_steady=False,
+        is_extra=True,
+    ),
+    _Source(
+        "node checks",
+        ("nccl_tests", "dcgm_diag"),
+        "nodes that fail or are slow under test",
+        "Import the output of nccl-tests or `dcgmi diag -j` (docs/findings.md).",
+        is_steady=False,
+        is_extra=True,
+    ),
+    _Source(
+        "prices",
+        ("contract_table",),
+        "cost, and the paid hours that no job held",
+        "Import a table of prices (docs/cost.md).",
+        is_steady=False,
+        is_extra=True,
     ),
 )
 
@@ -114,7 +168,12 @@ def check_sources(store: Store, job_id: str | None = None) -> dict[str, Any]:
     streams, is_running = health.stream_ages(store), True
     if job_id is not None:
         streams, is_running = _streams_of(store, job_id, streams)
-    return {"job_id": job_id, "sources": [_check(one, streams, is_running) for one in _SOURCES]}
+    found = {one.name: _check(one, streams, is_running) for one in SOURCES}
+    unneeded = {one.name for one in SOURCES if one.is_extra}
+    if found[_SDK]["streams"]:
+        unneeded.add(_LOGS)
+    listed = [one for name, one in found.items() if one["streams"] or name not in unneeded]
+    return {"job_id": job_id, "sources": listed}
 
 
 def _streams_of(store: Store, job_id: str, streams: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
