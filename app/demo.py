@@ -30,7 +30,7 @@ _PRICES = {"provider-a": 2.90, "provider-b": 2.20}
 _LIVE_PRICE = 2.50
 _TICK_S = 3
 # Traces and counters for a whole week would take minutes to analyse. The running jobs have them.
-_PAST = replace(SPARSE, formats=("events", "kernel_log", "inventory"), log_every=20)
+_PAST = replace(SPARSE, formats=("sacct", "events", "kernel_log", "inventory"), log_every=20)
 
 log = logging.getLogger(__name__)
 
