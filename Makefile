@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BENCHMARKS := command_line otlp_ingest storage inspector_files replay profiler_traces \
 	sacct_import history pages live_cluster
 
-.PHONY: install demo test test-system lint bench clean
+.PHONY: install demo test test-system test-bounds lint bench clean
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -26,6 +26,11 @@ test: install
 
 test-system: install
 	$(BIN)/pytest -m system -n 3 --dist loadfile --no-loadscope-reorder
+
+# New environments at both ends of the dependencies' bounds. uv fetches a Python that is missing.
+test-bounds: $(BIN)/uv
+	.ci/test-bounds lowest-direct 3.11 -n auto --maxprocesses 4
+	.ci/test-bounds highest 3.14 -n auto --maxprocesses 4
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,31 +1,34 @@
 """The product runs once installed, far from its checkout."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
+import live
+from live import Demo, Service, events_request, wait_for
 from support import ROOT, worked_example, write_events
 
 pytestmark = pytest.mark.system
 
 # It links the dependencies from its cache, where pip would take minutes to unpack them.
 UV = Path(sys.executable).with_name("uv")
+FOLDERS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
 
 
 def call(*command, cwd):
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    kept = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=cwd, env=kept, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
-@pytest.fixture
-def repository(tmp_path):
-    """The working tree as a commit, with none of its build products."""
-    copy = tmp_path / "repository"
+def commit_of_the_working_tree(copy):
     listed = call("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT)
     for name in (name for name in listed.splitlines() if (ROOT / name).is_file()):
         (copy / name).parent.mkdir(parents=True, exist_ok=True)
@@ -36,21 +39,74 @@ def repository(tmp_path):
     return copy
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_report_runs_after_an_install(tmp_path, repository, source):
-    call(UV, "venv", "--python", sys.executable, "env", cwd=tmp_path)
-    python = tmp_path / "env" / "bin" / "python"
-    requirement = f"git+{repository.as_uri()}"
-    if source == "wheel":
-        build = "-m", "pip", "wheel", "--no-deps", "-w", "wheels", repository
-        call(sys.executable, *build, cwd=tmp_path)
-        (requirement,) = (tmp_path / "wheels").iterdir()
-    call(UV, "pip", "install", "--python", python, requirement, cwd=tmp_path)
-    shutil.rmtree(repository)
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return {path.relative_to(folder): path.read_bytes() for path in files}
 
+
+def install(requirement, folder, repository):
+    """Its `flopledger`, once every file of the packaged folders is known to be there."""
+    call(UV, "venv", "--python", sys.executable, folder, cwd=folder.parent)
+    python = folder / "bin" / "python"
+    call(UV, "pip", "install", "--python", python, requirement, cwd=folder)
+    (site,) = folder.glob("lib/*/site-packages")
+    for package, source in FOLDERS.items():
+        installed, written = (
+            contents(site.joinpath(*package.split("."))),
+            contents(repository / source),
+        )
+        assert installed.keys() == written.keys()
+        assert installed == written
+        assert not (site / Path(source).name).exists()
+    assert list(site.glob("flopledger-*.dist-info/licenses/LICENSE"))
+    return python.with_name("flopledger")
+
+
+@pytest.fixture(scope="module")
+def commands(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installs")
+    repository = commit_of_the_working_tree(folder / "repository")
+    # uv builds the wheel from the source distribution.
+    call(UV, "build", "--python", sys.executable, "--out-dir", "dist", repository, cwd=folder)
+    (wheel,) = folder.glob("dist/*.whl")
+    installed = {
+        "wheel": install(wheel, folder / "wheel", repository),
+        "git": install(f"git+{repository.as_uri()}", folder / "git", repository),
+    }
+    shutil.rmtree(repository)
+    yield installed
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def command(request, commands, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setattr(live, "FLOPLEDGER", [str(commands[request.param])])
+    return commands[request.param]
+
+
+@pytest.mark.parametrize("command", ["wheel", "git"], indirect=True)
+def test_report(command, tmp_path):
     events = write_events(tmp_path / "events.csv", worked_example())
-    output = call(python.with_name("flopledger"), "report", "--json", events, cwd=tmp_path)
+    output = call(command, "report", "--json", events, cwd=tmp_path)
     assert round(json.loads(output)["jobs"][0]["goodput"], 4) == 0.4673
-    bare = "import importlib.util as u; print(u.find_spec('ingest'), u.find_spec('sql'))"
-    assert call(python, "-c", bare, cwd=tmp_path) == "None None\n"
-    shutil.rmtree(tmp_path / "env")
+
+
+# The two installs hold the same files, so each of the slow commands runs from one.
+@pytest.mark.parametrize("command", ["git"], indirect=True)
+def test_serve(command, tmp_path):
+    with Service(tmp_path / "store") as service:
+        service.send(events_request(worked_example()))
+        assert service.rows("SELECT round(goodput, 4) AS g FROM jobs") == [{"g": 0.4673}]
+
+
+@pytest.mark.parametrize("command", ["wheel"], indirect=True)
+def test_demo(command, tmp_path):
+    with Demo(tmp_path / "store") as demo:
+        hours = (
+            "SELECT sum(slurm_gpu_hours) AS by_slurm, sum(listed_gpu_hours) AS ours "
+            "FROM reconciliation_daily HAVING by_slurm > 0 AND abs(ours - by_slurm) < 0.01"
+        )
+        wait_for(lambda: demo.rows(hours), "the week to match Slurm's accounting", 300, every_s=2)
+        assert demo.get(demo.dashboard_url).status == 200
