@@ -232,7 +232,7 @@ class Tracker:
             action=" ".join(filter(None, (lead.action, suspects.remedy))),
             evidence=(*lead.evidence, *(f"Also {s.rule}: {s.summary}" for s in symptoms[1:])),
             suspects=suspects,
-            gpu_hours_lost_per_hour=lead.gpu_hours_lost_per_hour,
+            lost_gpu_hours_per_hour=lead.lost_gpu_hours_per_hour,
             public_url=self._public_url,
         )
 
@@ -250,11 +250,11 @@ class Tracker:
 
 def _worth(symptom: Symptom) -> tuple[bool, float, int]:
     """Of one rule's symptoms of one subject, the last in this order stands for all."""
-    return symptom.is_live, symptom.gpu_hours_lost_per_hour or 0, symptom.seen_us
+    return symptom.is_live, symptom.lost_gpu_hours_per_hour or 0, symptom.seen_us
 
 
 def _gist(notice: Notice) -> tuple[object, ...]:
-    return notice.summary, notice.suspects, notice.gpu_hours_lost_per_hour
+    return notice.summary, notice.suspects, notice.lost_gpu_hours_per_hour
 
 
 def _take_in(incident: Incident, active: dict[str, Symptom], now_us: int) -> None:

@@ -32,7 +32,7 @@ class Notice(Struct, frozen=True, kw_only=True):
     action: str
     evidence: tuple[str, ...] = ()
     suspects: Suspects = Suspects()
-    gpu_hours_lost_per_hour: float | None = None
+    lost_gpu_hours_per_hour: float | None = None
     resolution: str | None = None
     public_url: str = ""
 
@@ -79,7 +79,7 @@ class Notice(Struct, frozen=True, kw_only=True):
         if self.resolution:
             return f"{self.symptom} resolved: {who}. {self.resolution}"
         parts = [f"{self.symptom}: {who}. {clipped(self.summary, 350)}"]
-        if self.gpu_hours_lost_per_hour is not None:
+        if self.lost_gpu_hours_per_hour is not None:
             parts.append(f"Losing {self._rate} GPU-hours each hour.")
         if self.suspects:
             parts.append(f"Suspect: {self.suspects.text}.")
@@ -87,7 +87,7 @@ class Notice(Struct, frozen=True, kw_only=True):
 
     @property
     def annotations(self) -> dict[str, str]:
-        suspects, rate = self.suspects, self.gpu_hours_lost_per_hour
+        suspects, rate = self.suspects, self.lost_gpu_hours_per_hour
         evidence = [line for line in (suspects.reason, *self.evidence) if line]
         texts = {
             "summary": self.headline,
@@ -98,7 +98,7 @@ class Notice(Struct, frozen=True, kw_only=True):
             "since": rfc3339(self.start_us),
             "user": clipped(self.subject.user or "", _NAME_BYTES),
             "team": clipped(self.subject.team or "", _NAME_BYTES),
-            "gpu_hours_lost_per_hour": "" if rate is None else f"{rate:.6g}",
+            "lost_gpu_hours_per_hour": "" if rate is None else f"{rate:.6g}",
             "suspect": self.suspects.text,
             "suspects_json": self._suspects_json(),
             "resolution": self.resolution or "",
@@ -119,7 +119,7 @@ class Notice(Struct, frozen=True, kw_only=True):
 
     @property
     def _rate(self) -> str:
-        rate = self.gpu_hours_lost_per_hour
+        rate = self.lost_gpu_hours_per_hour
         return "unknown" if rate is None else f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
     def _suspects_json(self) -> str:

@@ -22,7 +22,7 @@ _INCIDENTS = Table(
         **dict.fromkeys(("symptoms", "suspect_hosts", "suspect_gpus", "notify"), pl.List(TEXT)),
         "revision": INT,
         "suspect_ranks": pl.List(INT),
-        "gpu_hours_lost_per_hour": REAL,
+        "lost_gpu_hours_per_hour": REAL,
     },
 )
 _OUTCOMES = Table(
@@ -125,7 +125,7 @@ def _row(incident: Incident) -> dict[str, Any]:
         "suspect_ranks": list(shown.suspects.ranks),
         "suspect_hosts": list(shown.suspects.hosts),
         "suspect_gpus": list(shown.suspects.gpus),
-        "gpu_hours_lost_per_hour": shown.gpu_hours_lost_per_hour,
+        "lost_gpu_hours_per_hour": shown.lost_gpu_hours_per_hour,
         "action": shown.action,
         "resolution": incident.resolution,
         "silenced_until": incident.silenced_until_us,

@@ -63,7 +63,7 @@ class Symptom(Struct, frozen=True, kw_only=True):
     action: str
     evidence: tuple[str, ...] = ()
     suspects: Suspects = Suspects()
-    gpu_hours_lost_per_hour: float | None = None
+    lost_gpu_hours_per_hour: float | None = None
     is_live: bool = True
     needs_progress: bool
     """Only progress clears it. Otherwise the rule reports it until there is evidence of its end."""

@@ -34,7 +34,7 @@ class Settings:
     """One field for each flag of the same name."""
 
     endpoint: str
-    token: str | None = field(repr=False)
+    write_token: str | None = field(repr=False)
     slurm: bool | None
     kubernetes: bool | None
     tenant: bool
@@ -50,9 +50,9 @@ class Settings:
     prometheus_token: str | None = field(repr=False)
     prometheus_selector: str | None
     prometheus_backfill_hours: float
-    prometheus_delay: float
+    prometheus_delay_s: float
     state_dir: Path
-    interval: float
+    poll_interval_s: float
     once: bool
 
 
@@ -67,7 +67,7 @@ def run(settings: Settings) -> None:
                 "nothing to read: sacct is not on PATH, and none of --kubernetes, --prometheus, "
                 "--follow, --watch or --ncclras was given"
             )
-        pollers = [*sources, Delivery(state, settings.endpoint, _stripped(settings.token))]
+        pollers = [*sources, Delivery(state, settings.endpoint, _stripped(settings.write_token))]
         if settings.once:
             if faults := loop.run_once(pollers):
                 raise AgentError("\n".join([*faults, f"What was read is kept in {state.folder}."]))
@@ -76,7 +76,7 @@ def run(settings: Settings) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
         _log.info("reading %s", ", ".join(source.name for source in sources))
-        loop.run_until(stop, pollers, settings.interval)
+        loop.run_until(stop, pollers, settings.poll_interval_s)
 
 
 def _stripped(token: str | None) -> str | None:
@@ -86,7 +86,7 @@ def _stripped(token: str | None) -> str | None:
 
 def _sources(settings: Settings, state: State) -> list[loop.Poller]:
     sources: list[loop.Poller] = []
-    token = _stripped(settings.token)
+    token = _stripped(settings.write_token)
 
     def import_files(paths: Sequence[Path], options: Options) -> list[Input]:
         service = RemoteFacts(settings.endpoint, token, os.environ.get("REQUESTS_CA_BUNDLE"))
@@ -119,7 +119,7 @@ def _sources(settings: Settings, state: State) -> list[loop.Poller]:
                 _stripped(settings.prometheus_token),
                 settings.prometheus_selector,
                 settings.prometheus_backfill_hours,
-                settings.prometheus_delay,
+                settings.prometheus_delay_s,
             )
         )
     if settings.watch:

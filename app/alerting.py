@@ -79,7 +79,7 @@ def _incident_lines(row: Mapping[str, Any]) -> list[str]:
         "the fleet",
     )
     suspects = Suspects(row["suspect_ranks"], row["suspect_hosts"], row["suspect_gpus"])
-    rate, is_open = row["gpu_hours_lost_per_hour"], row["status"] == "firing"
+    rate, is_open = row["lost_gpu_hours_per_hour"], row["status"] == "firing"
     failures = f", {row['failed_deliveries']} not ({row['delivery_error']})"
     texts = {
         "Symptom": row["summary"],
@@ -196,7 +196,7 @@ def _try_sample(receiver: Receiver, public_url: str) -> str | None:
         time_us=at_us,
         summary="This is a sample from `flopledger alerts test`.",
         action="Nothing is wrong.",
-        gpu_hours_lost_per_hour=0,
+        lost_gpu_hours_per_hour=0,
         public_url=public_url,
     )
     resolved = structs.replace(opened, revision=2, kind="resolved", resolution="It was a sample.")

@@ -147,7 +147,7 @@ def one_job(name: str) -> bytes:
 def passes(folder: Path, jobs: int) -> Passes:
     """From asking for a pass until it and the alert rules after it are done."""
     began_s = time.perf_counter()
-    with ours(folder, "--interval=3600", roles=ROLES) as server:
+    with ours(folder, "--analysis-interval-s=3600", roles=ROLES) as server:
         start_s, remote = time.perf_counter() - began_s, _remote(server)
         remote.await_analysis()
         first_s, costs = time.perf_counter() - began_s, []

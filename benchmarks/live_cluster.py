@@ -115,7 +115,7 @@ def service(store: Path, webhook_url: str) -> Iterator[Watch]:
         ports = [one.getsockname()[1] for one in held]
     names = ("otlp-http", "otlp-grpc", "sql", "dashboard")
     flags = [f"--{name}-port={port}" for name, port in zip(names, ports, strict=True)]
-    flags += [f"--store={store}", f"--webhook={webhook_url}", f"--interval={INTERVAL_S}"]
+    flags += [f"--store={store}", f"--webhook={webhook_url}", f"--analysis-interval-s={INTERVAL_S}"]
     process = subprocess.Popen([FLOPLEDGER, "serve", *flags])
     try:
         url, deadline_s = f"http://127.0.0.1:{ports[0]}", time.time() + 120

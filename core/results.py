@@ -6,6 +6,9 @@ import polars as pl
 
 from flopledger.core.frames import FLAG, INT, REAL, TEXT, TIME, Table
 
+DEFINITIONS = 1
+"""A release raises it when the same facts give other results. Stored jobs are then redone."""
+
 
 class Entry(StrEnum):
     """Every allocated GPU-second has exactly one of these."""
@@ -54,6 +57,9 @@ class Cause(StrEnum):
     CRASH = "crash"
     UNKNOWN = "unknown"
 
+
+JOB_LABELS = ("cluster", "user", "team", "provider")
+"""The columns of `jobs` that say whose it is. No other figure but its cost depends on them."""
 
 JOBS = Table(
     "jobs",
@@ -121,6 +127,7 @@ JOBS = Table(
         "inputs": pl.List(TEXT),
         "missing_inputs": pl.List(TEXT),
         "notes": pl.List(TEXT),
+        "definitions": INT,
     },
 )
 
@@ -145,7 +152,7 @@ ATTEMPTS = Table(
         "is_interruption": FLAG,
         "detection_s": REAL,
         "queue_s": REAL,
-        "steps_redone": INT,
+        "repeated_steps": INT,
     },
 )
 

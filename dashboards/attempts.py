@@ -60,7 +60,7 @@ def _cells(attempt: Row) -> list[str]:
         (attempt["gpu_hours"], number),
         (attempt["queue_s"], duration),
         (attempt["detection_s"], duration),
-        (attempt["steps_redone"], "{:,}".format),
+        (attempt["repeated_steps"], "{:,}".format),
     )
     return ["-" if value is None else show(value) for value, show in shown]
 

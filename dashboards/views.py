@@ -123,8 +123,3 @@ def _moment(text: str | None) -> datetime | None:
 
 def midnight(day: date) -> datetime:
     return datetime(day.year, day.month, day.day, tzinfo=UTC)
-
-
-def short_host_sql(name: str) -> str:
-    """A host's name as `nodes` has it."""
-    return f"if(match({name}, '^[0-9]+[.]'), {name}, lower(splitByChar('.', {name})[1]))"

@@ -18,8 +18,8 @@ from flopledger.core.health import (
     WINDOW_US,
 )
 from flopledger.core.results import FINDINGS, LEDGER
-from flopledger.sql.publishing import current_among
 from flopledger.sql.store import Store
+from flopledger.sql.views import current_among
 
 _COMMITTED = "stream IN (SELECT stream FROM streams)"
 _KEYS_IN_A_QUERY = 500

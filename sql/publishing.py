@@ -10,6 +10,7 @@ from flopledger.core.facts import CHANGES
 from flopledger.core.frames import ID, TEXT, Frames, with_epoch_us
 from flopledger.core.results import RESULT_TABLES
 from flopledger.sql.store import Store
+from flopledger.sql.views import current_among
 
 RETRACTED = 0
 MADE_IN_BULK = 2
@@ -38,12 +39,6 @@ def read_pointers_of(store: Store, job_ids: Collection[str]) -> dict[str, Pointe
         keys = listed[at : at + _KEYS_IN_A_QUERY]
         pointers.update(read_pointers(store, "job_id IN %(keys)s", keys=keys))
     return pointers
-
-
-def current_among(condition: str = "1") -> str:
-    """SQL: a row of results is of its job's current run. `condition` narrows the jobs."""
-    key = "cityHash64(job_id, run)"
-    return f"{key} IN (SELECT {key} FROM result_pointers FINAL WHERE {condition})"
 
 
 def latest_run(store: Store) -> int:

@@ -1,4 +1,4 @@
-"""Bring a store's tables up to this program's format."""
+"""Bring a store's tables and views up to this program's format."""
 
 import re
 from functools import cache
@@ -8,6 +8,7 @@ from clickhouse_connect.driver.binding import quote_identifier
 from clickhouse_connect.driver.client import Client
 
 from flopledger.core.errors import StoreError
+from flopledger.sql import views
 from flopledger.sql.cluster import Cluster
 
 _VERSIONS_TABLE = (
@@ -72,10 +73,11 @@ def pending_statements(applied: int, cluster: Cluster | None) -> list[str]:
     statements = [] if applied else [_VERSIONS_TABLE]
     for version, script in migrations().items():
         if version > applied:
-            statements += [
-                *_statements(script),
-                f"INSERT INTO schema_migrations VALUES ({version})",
-            ]
+            statements += _statements(script)
+            # Before the last version is recorded, so that a kill cannot leave the old views.
+            if version == format_version():
+                statements += views.definitions().values()
+            statements.append(f"INSERT INTO schema_migrations VALUES ({version})")
     return (
         [one for text in statements for one in cluster.statements(text)] if cluster else statements
     )

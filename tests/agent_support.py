@@ -40,7 +40,7 @@ def agent_once(service, state_dir, *flags, environment=(), status=0):
     """Run the real command, and give what it said."""
     done = subprocess.run(
         agent_command(service, state_dir, "--once", *flags),
-        env=os.environ | {"FLOPLEDGER_TOKEN": service.write_token or ""} | dict(environment),
+        env=os.environ | {"FLOPLEDGER_WRITE_TOKEN": service.write_token or ""} | dict(environment),
         capture_output=True,
         text=True,
         timeout=180,

@@ -36,7 +36,7 @@ def notice(**changes):
         "summary": "No progress since 20:26.",
         "action": "Run `scontrol requeue 4711`.",
         "suspects": Suspects((5,), ("n1",), ("GPU-5",), commands=("kubectl cordon n1",)),
-        "gpu_hours_lost_per_hour": 512.0,
+        "lost_gpu_hours_per_hour": 512.0,
         "public_url": "https://ledger.example/ui/",
     }
     return Notice(**fields | changes)

@@ -56,7 +56,7 @@ class _OfFindings(JobRule, frozen=True, kw_only=True):
                 action="" if suspects else finding["action"],
                 evidence=tuple(finding["evidence"]),
                 suspects=structs.replace(suspects, reason="") if suspects else Suspects(),
-                gpu_hours_lost_per_hour=rate,
+                lost_gpu_hours_per_hour=rate,
                 needs_progress=bool(run.worked_us),
             )
 
@@ -198,7 +198,7 @@ class LowGoodput(JobRule, frozen=True, kw_only=True):
             summary=f"Goodput over {length(self.window_s)} is {goodput:.0%}; "
             f"{worst} takes {window[worst] / window.total():.0%}.",
             action=_ADVICE.get(Entry(worst), "Shorten its start-up, and see why its attempts end."),
-            gpu_hours_lost_per_hour=gpus and gpus * (1 - goodput),
+            lost_gpu_hours_per_hour=gpus and gpus * (1 - goodput),
         )
 
 

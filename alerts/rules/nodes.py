@@ -31,7 +31,7 @@ class _NodeRule(Rule, frozen=True, kw_only=True):
             action="",
             evidence=tuple(row["evidence"]),
             suspects=structs.replace(scene.suspects(row, [host]), reason=""),
-            gpu_hours_lost_per_hour=scene.gpus_of(host),
+            lost_gpu_hours_per_hour=scene.gpus_of(host),
             is_live=is_live or scene.is_replay,
         )
 

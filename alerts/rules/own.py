@@ -18,7 +18,7 @@ from flopledger.sql.limits import Limits
 from flopledger.sql.read_only import Reader
 
 LIMITS = Limits(seconds=10, rows=1000, result_mb=8, threads=2)
-_KNOWN = ("job_id", "host", "cluster", "summary", "action", "gpu_hours_lost_per_hour")
+_KNOWN = ("job_id", "host", "cluster", "summary", "action", "lost_gpu_hours_per_hour")
 
 
 class OwnRule(Rule, frozen=True, kw_only=True):
@@ -97,7 +97,7 @@ class Watcher:
                 action=_text(row, "action") or "",
                 evidence=tuple(others),
                 suspects=Suspects(hosts=(host,)) if job_id and host else Suspects(),
-                gpu_hours_lost_per_hour=_number(row.get("gpu_hours_lost_per_hour")),
+                lost_gpu_hours_per_hour=_number(row.get("lost_gpu_hours_per_hour")),
                 is_live=scene.is_replay or not job or job["is_live"],
             )
 
@@ -108,5 +108,5 @@ def _text(row: Row, name: str) -> str | None:
 
 def _number(value: Any) -> float | None:
     if value is not None and not isinstance(value, int | float):
-        raise FlopledgerError("its column gpu_hours_lost_per_hour must be a number")
+        raise FlopledgerError("its column lost_gpu_hours_per_hour must be a number")
     return None if value is None or not math.isfinite(value) else float(value)

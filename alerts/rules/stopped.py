@@ -55,7 +55,7 @@ class JobStalled(JobRule, frozen=True, kw_only=True):
                 action="" if suspects.remedy else _restart_advice(run.job["job_id"]),
                 evidence=(f"It was allowed {allowed} for {stretch['allowed_for']}.",),
                 suspects=suspects,
-                gpu_hours_lost_per_hour=attempt["gpus"],
+                lost_gpu_hours_per_hour=attempt["gpus"],
             )
 
 
@@ -99,7 +99,7 @@ class RunDown(JobRule, frozen=True, kw_only=True):
                 action="" if suspects.remedy else _after_a_death(run, attempt),
                 evidence=tuple(filter(None, [attempt["cause_detail"]])),
                 suspects=suspects,
-                gpu_hours_lost_per_hour=attempt["gpus"],
+                lost_gpu_hours_per_hour=attempt["gpus"],
             )
 
 
@@ -138,7 +138,7 @@ class CrashLoop(JobRule, frozen=True, kw_only=True):
                     for one in reversed(streak[-3:])
                 ),
                 suspects=_culprit(run, scene, attempt, attempt["start_us"], end_us),
-                gpu_hours_lost_per_hour=attempt["gpus"],
+                lost_gpu_hours_per_hour=attempt["gpus"],
             )
 
 

@@ -7,7 +7,9 @@ import polars as pl
 from flopledger.analytics.assembly.model import Attempt, Authority, Phase
 from flopledger.analytics.assembly.requeues import cut_at_requeues
 from flopledger.analytics.assembly.twins import without_twins
+from flopledger.core.frames import S_PER_HOUR, US_PER_S
 
+_ZONES_APART_US = 26 * S_PER_HOUR * US_PER_S  # from UTC-12 to UTC+14
 _NOT_PLACED = (
     "A log's times lie outside its job's allocations, so the time around its steps is unknown. "
     "If the inputs use different time zones, pass --tz."
@@ -59,6 +61,10 @@ def _could_hold(holder: Attempt, guest: Attempt) -> bool:
     """A log's times may be in another zone. Events at other times are of another attempt."""
     if not holder.steps.is_empty() and "trainer" not in guest.settings:
         return False
+    if guest.authority is not Authority.EVIDENCE and guest.is_dated and holder.is_dated:
+        apart_us = abs((guest.start_us or 0) - (holder.start_us or 0))
+        if apart_us > (holder.duration_us or 0) + _ZONES_APART_US:
+            return False
     return (holder.duration_us or 0) >= (guest.duration_us or 1) * 0.99
 
 

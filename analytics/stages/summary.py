@@ -7,12 +7,13 @@ from flopledger.analytics.setup import job_settings
 from flopledger.analytics.stages.case import US_PER_HOUR, Case
 from flopledger.analytics.verdict import missing_inputs, verdict
 from flopledger.core.frames import US_PER_S
+from flopledger.core.results import DEFINITIONS, JOB_LABELS
 
 
 def describe(case: Case) -> None:
     settings, attempts, telemetry = job_settings(case.job), case.attempts, case.telemetry
     rows = case.result.attempts = [_attempt_row(case, at) for at in range(len(attempts))]
-    case.row |= {name: settings.get(name) for name in ("cluster", "user", "team", "provider")}
+    case.row |= {name: settings.get(name) for name in JOB_LABELS}
     case.row |= {
         "state": attempts[-1].state if rows else settings.get("state") or None,
         "start": rows[0]["start"] if rows else None,
@@ -26,6 +27,7 @@ def describe(case: Case) -> None:
         "collectives": telemetry.collectives,
         "collective_coverage": telemetry.collective_coverage,
         "missing_inputs": missing_inputs(case.job, telemetry, case.ledger),
+        "definitions": DEFINITIONS,
     }
     case.findings.sort(key=lambda finding: -(finding.cost_gpu_hours or 0))
     cause = case.endings[-1].cause if rows else None
@@ -59,7 +61,7 @@ def _attempt_row(case: Case, at: int) -> dict[str, Any]:
         "is_interruption": ending.is_interruption,
         "detection_s": _seconds(ending.detection_us),
         "queue_s": _seconds(_queue_us(case, at)),
-        "steps_redone": case.runs[at].steps["redone"].sum() if case.runs else None,
+        "repeated_steps": case.runs[at].steps["redone"].sum() if case.runs else None,
     }
 
 

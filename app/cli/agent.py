@@ -40,7 +40,7 @@ def _command(context: click.Context, parameter: click.Parameter, text: str | Non
     callback=_url,
     help="The service's OTLP/HTTP address.",
 )
-@setting("--token", metavar="TOKEN", help="Its write token. Prefer $FLOPLEDGER_TOKEN to the flag.")
+@setting("--write-token", metavar="TOKEN", help="Its write token. Prefer $FLOPLEDGER_WRITE_TOKEN.")
 @setting(
     "--slurm/--no-slurm",
     default=None,
@@ -108,7 +108,7 @@ def _command(context: click.Context, parameter: click.Parameter, text: str | Non
     help="The hours of Prometheus's history to send.",
 )
 @setting(
-    "--prometheus-delay",
+    "--prometheus-delay-s",
     type=click.FloatRange(0, 86_400),
     default=60,
     metavar="SECONDS",
@@ -122,7 +122,7 @@ def _command(context: click.Context, parameter: click.Parameter, text: str | Non
     help="Where it keeps its place, and what it has yet to deliver.",
 )
 @setting(
-    "--interval",
+    "--poll-interval-s",
     type=click.FloatRange(0.1, 86_400),
     default=30,
     metavar="SECONDS",

@@ -10,7 +10,7 @@ from flopledger.app.cli.serve import ROLES, serve, service_settings
 
 _TAKEN = (
     *("listen", "otlp_http_port", "otlp_grpc_port", "sql_port", "dashboard_port", "public_url"),
-    *("interval", "write_token", "read_token", "webhook", "webhook_secret"),
+    *("analysis_interval_s", "write_token", "read_token", "webhook", "webhook_secret"),
 )
 _INTERVAL_S = 5
 
@@ -20,7 +20,7 @@ def _own(parameter: click.Parameter) -> click.Parameter:
     twin = copy(parameter)
     if twin.name in ("webhook", "webhook_secret"):
         twin.envvar = None
-    if twin.name == "interval":
+    if twin.name == "analysis_interval_s":
         twin.default = _INTERVAL_S
     return twin
 

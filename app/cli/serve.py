@@ -72,7 +72,7 @@ def _url(context: click.Context, parameter: click.Parameter, text: str | None) -
     help="Where people reach the dashboard, for links.",
 )
 @setting(
-    "--interval",
+    "--analysis-interval-s",
     type=click.FloatRange(0.1, 86400),
     default=15,
     metavar="SECONDS",
@@ -142,7 +142,7 @@ def serve(**flags: Any) -> None:
 def service_settings(flags: dict[str, Any]) -> "ServiceSettings":
     from flopledger.app.service.settings import ServiceSettings
 
-    flags["interval_s"] = flags.pop("interval")
+    flags["interval_s"] = flags.pop("analysis_interval_s")
     flags["alerts"] = alert_settings(
         *map(flags.pop, ("webhook", "webhook_secret", "heartbeat_url"))
     )

@@ -42,7 +42,7 @@ def alerts(views: Views, window: Window) -> Iterator[Block]:
         yield card(f"The rule {rule['alertname']} fails: {rule['error']}", tone="bad")
     firing = views.rows(
         "SELECT *, count() OVER () AS total FROM alerts WHERE status = 'firing' ORDER BY "
-        f"indexOf(%(order)s, severity), gpu_hours_lost_per_hour DESC NULLS LAST LIMIT {_MAX_CARDS}",
+        f"indexOf(%(order)s, severity), lost_gpu_hours_per_hour DESC NULLS LAST LIMIT {_MAX_CARDS}",
         order=list(_TONES),
     )
     is_cut = firing and firing[0]["total"] > len(firing)
@@ -79,7 +79,7 @@ def alerts(views: Views, window: Window) -> Iterator[Block]:
 
 
 def _incident(alert: Row) -> Block:
-    rate, tone = alert["gpu_hours_lost_per_hour"], _TONES.get(alert["severity"], "")
+    rate, tone = alert["lost_gpu_hours_per_hour"], _TONES.get(alert["severity"], "")
     about = (
         chip(f"{alert['alertname']} · {alert['severity']}", tone),
         _subject(alert),

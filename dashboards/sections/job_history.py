@@ -74,7 +74,7 @@ def attempts(views: Views, job: Row, window: Window) -> Iterator[Block]:
         figure_column("Queue", "queue_s", duration),
         figure_column("Start-up", "startup_s", duration),
         figure_column("Noticed after", "detection_s", duration),
-        figure_column("Steps redone", "steps_redone", "{:,}".format),
+        figure_column("Steps redone", "repeated_steps", "{:,}".format),
         Column("Restart cost", lambda row: _restart_cost(views, row), "number"),
     ]
     yield table(columns, rows)

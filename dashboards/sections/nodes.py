@@ -34,8 +34,9 @@ from flopledger.dashboards.markup import (
     with_code,
 )
 from flopledger.dashboards.sections.findings import PRICED, commands_in, finding_cards
-from flopledger.dashboards.views import Views, Window, short_host_sql
+from flopledger.dashboards.views import Views, Window
 from flopledger.dashboards.wording import amount, counted, duration, in_words
+from flopledger.sql.views import short_host_sql
 
 # A sign as well as a colour, worst first.
 _HEALTH = {

@@ -32,8 +32,9 @@ from flopledger.dashboards.sections.findings import (
     more_findings,
 )
 from flopledger.dashboards.sections.job import job_title
-from flopledger.dashboards.views import Views, Window, short_host_sql
+from flopledger.dashboards.views import Views, Window
 from flopledger.dashboards.wording import amount, duration, percent
+from flopledger.sql.views import short_host_sql
 
 _SHORT_HOST = short_host_sql("ifNull(host, '')")
 GROUPINGS = {

@@ -66,7 +66,7 @@ spec:
           env:
             - {name: FLOPLEDGER_ENDPOINT, value: "http://flopledger:4318"}
             - {name: FLOPLEDGER_STATE_DIR, value: /var/lib/flopledger/agent}
-            - name: FLOPLEDGER_TOKEN
+            - name: FLOPLEDGER_WRITE_TOKEN
               valueFrom: {secretKeyRef: {name: flopledger-tokens, key: write}}
           resources:
             requests: {cpu: 100m, memory: 512Mi}

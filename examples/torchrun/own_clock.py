@@ -24,7 +24,7 @@ def own_ledger(folder: Path, slow_rank: int | None) -> dict[str, Any]:
     redone = 0
     for own, resumed_at in zip(attempts, [*firsts[1:], None], strict=True):
         redone += _book(seconds, own, resumed_at, slow_rank)
-    return {"ledger": dict(seconds), "steps_redone": redone, "length_s": sum(seconds.values())}
+    return {"ledger": dict(seconds), "repeated_steps": redone, "length_s": sum(seconds.values())}
 
 
 def _book(seconds: Counter[str], rows: list[Row], resumed_at: int | None, slow: int | None) -> int:

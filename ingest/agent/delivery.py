@@ -60,7 +60,7 @@ class Delivery:
             self._set_aside(request, response)
         elif response.status_code != 200:
             self._not_before_s = time.monotonic() + _retry_after_s(response)
-            raise refusal(response, "the service", "FLOPLEDGER_TOKEN")
+            raise refusal(response, "the service", "FLOPLEDGER_WRITE_TOKEN")
         else:
             _check_answer(response)
         self._state.delivered(request_id)

@@ -39,7 +39,7 @@ class Stalls:
     def poll(self) -> bool:
         response = ask("GET", self._url, self._token, "the service")
         if response.status_code != 200:
-            raise refusal(response, "the service", "FLOPLEDGER_TOKEN")
+            raise refusal(response, "the service", "FLOPLEDGER_WRITE_TOKEN")
         before = self._state.load(self.name)
         tries, waiting = {}, before.get("waiting", {})
         for job in response.json()["jobs"]:

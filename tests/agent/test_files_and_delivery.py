@@ -165,7 +165,7 @@ PLUGIN = """#!{python}
 import json, os, pathlib
 runs = pathlib.Path(os.environ["RUNS"])
 runs.write_text(runs.read_text() + "x")
-assert "FLOPLEDGER_TOKEN" not in os.environ
+assert "FLOPLEDGER_WRITE_TOKEN" not in os.environ
 asked = json.loads(os.environ["KUBERNETES_EXEC_INFO"])
 assert asked["apiVersion"].endswith("/v1") and not asked["spec"]["interactive"]
 print(json.dumps(asked | dict(status={{os.environ["GIVES"]: runs.read_text()}})))
@@ -187,7 +187,7 @@ def api_with_a_plugin(server, folder, gives):
 
 
 def test_a_login_plugin_is_run_once_and_again_when_its_token_expires(server, tmp_path, monkeypatch):
-    monkeypatch.setenv("FLOPLEDGER_TOKEN", "ours")
+    monkeypatch.setenv("FLOPLEDGER_WRITE_TOKEN", "ours")
     api = api_with_a_plugin(server, tmp_path, "token")
     server.answers += [(200, b"{}"), (200, b"{}"), (401, b""), (200, b"{}")]
     assert [api.job("ml", "a") for _ in range(3)] == [{}] * 3

@@ -38,7 +38,7 @@ def trained(first=1, last=10, from_s=0, gpus=8):
 
 def test_the_worked_examples_attempts_and_charges():
     job = job_from(worked_example())
-    columns = ("cause", "charged_to", "is_interruption", "queue_s", "detection_s", "steps_redone")
+    columns = ("cause", "charged_to", "is_interruption", "queue_s", "detection_s", "repeated_steps")
     assert of_attempts(job, *columns) == [
         ("node_failure", "provider", True, 100, 300, 10),
         ("completed", None, False, 120, None, 0),
@@ -113,7 +113,7 @@ def test_an_error_that_training_survived_is_no_cause():
 def test_a_shared_error_stream_gives_each_attempt_its_own_cause():
     errors = [NO_MEMORY, cancelled(110, "TASK FAILURE"), WATCHDOG, cancelled(1700, "TASK FAILURE")]
     job = job_from(logs={"a.out": trained() + trained(6, 15, 1000), "a.err": errors})
-    assert of_attempts(job, "cause", "steps_redone") == [("out_of_memory", 5), ("watchdog", 0)]
+    assert of_attempts(job, "cause", "repeated_steps") == [("out_of_memory", 5), ("watchdog", 0)]
 
 
 def test_an_error_stream_alone_explains_a_scheduled_job():
@@ -167,7 +167,7 @@ def test_a_run_may_be_named_after_its_first_job():
     first = [event("start", 0, gpus=2), *steps(1, 9, 0), event("end", 90, state="TIMEOUT")]
     again = [event("submit", 100, run="j"), event("start", 400, gpus=2), *steps(6, 9, 400)]
     job = job_from([*first, *(one | {"job": "k"} for one in again)])
-    assert of_attempts(job, "queue_s", "steps_redone") == [(None, 4), (300, 0)]
+    assert of_attempts(job, "queue_s", "repeated_steps") == [(None, 4), (300, 0)]
 
 
 @pytest.mark.parametrize(("late_s", "checkpoint"), [(0, None), (2, 2), (45, 45)])

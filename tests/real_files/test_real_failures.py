@@ -16,7 +16,7 @@ def jobs():
 
 
 def test_a_chain_of_three_logs(jobs):
-    assert of_attempts(jobs["1_train_original_12500"], "cause", "steps_redone") == [
+    assert of_attempts(jobs["1_train_original_12500"], "cause", "repeated_steps") == [
         ("completed", 0),
         ("program_error", 460),
         (None, 0),

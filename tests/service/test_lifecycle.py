@@ -98,7 +98,7 @@ def test_what_was_acknowledged_survives_a_stop_under_load(store, how):
 
 
 def test_a_running_job_on_its_own_clock_then_overload(store):
-    with Service(store, "--interval", "0.2", "--gpu", "H100") as service:
+    with Service(store, "--analysis-interval-s", "0.2", "--gpu", "H100") as service:
         log = megatron(from_s=round(time.time()) - T0 - 900)
         service.send(logs_request(line_records('/logs/a"b.out', log.lines), "n1"))
 

@@ -54,7 +54,7 @@ def test_senders_are_told_to_retry_and_nothing_is_lost_or_doubled(tmp_path):
         threading.Thread(target=relay.serve_forever, daemon=True).start()
         stack.callback(relay.shutdown)
         url = f"http://default:hush-hush@127.0.0.1:{relay.server_address[1]}/ledger"
-        flags = "--roles", "receiver,analysis", "--interval", "0.5", "--worker"
+        flags = "--roles", "receiver,analysis", "--analysis-interval-s", "0.5", "--worker"
         first, second = services = [
             stack.enter_context(Service(url, *flags, f"{n}/2", log_path=tmp_path / f"{n}.log"))
             for n in range(2)

@@ -112,7 +112,7 @@ def test_all_that_was_acknowledged_before_a_backup_is_restored_once(tmp_path):
             if stopping.wait(0.02):
                 return
 
-    roles = ("--roles", "receiver,analysis,sql", "--interval", 1)
+    roles = ("--roles", "receiver,analysis,sql", "--analysis-interval-s", 1)
     with (
         Service(store, *roles, write_token="writer", read_token="reader") as service,
         ThreadPoolExecutor(3) as pool,

@@ -53,6 +53,14 @@ def test_migrations_are_numbered_without_gaps_and_can_be_run_again(filled):
     assert only_job("--store", filled)["attempts"] == 2
 
 
+def test_a_migration_makes_the_views_anew(filled, monkeypatch):
+    with connect(str(filled), create=False) as client:
+        schema.execute(client, "CREATE OR REPLACE VIEW jobs AS SELECT 'an older one' AS job_id")
+    later = {**schema.migrations(), schema.format_version() + 1: "-- Only a view has changed.\n"}
+    monkeypatch.setattr(schema, "migrations", lambda: later)
+    assert only_job("--store", filled)["attempts"] == 2
+
+
 def test_the_tables_and_views_match_their_declarations(filled):
     with connect(str(filled), create=False) as client:
         for table in (STREAMS, *FACT_TABLES, *RESULT_TABLES, GPUS):

@@ -131,7 +131,7 @@ def test_an_evicted_pod_makes_a_second_attempt_and_a_replay_no_third(
         (replacement,) = placed = place(server, "c")
         server.call("PATCH", "/api/v1/nodes/b", {"spec": {"unschedulable": False}})
 
-        command = agent_command(service, state_dir, "--interval=0.5", *flags)
+        command = agent_command(service, state_dir, "--poll-interval-s=0.5", *flags)
         with daemon(command, tmp_path / "agent.log", os.environ):
             ends_s += [finish(server, name, "Succeeded") for name in (survivor, replacement)]
             wait_for(

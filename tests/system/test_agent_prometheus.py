@@ -41,7 +41,7 @@ def test_each_scrape_arrives_once_under_its_own_time(store, tmp_path):
             program("prometheus", "install-kubernetes"),
             f"--web.listen-address=127.0.0.1:{port}",
         ]
-        flags = ["--no-slurm", "--tenant", "--prometheus", url, "--prometheus-delay=0"]
+        flags = ["--no-slurm", "--tenant", "--prometheus", url, "--prometheus-delay-s=0"]
         with daemon(command, tmp_path / "prometheus.log"):
             wait_for("two scrapes", lambda: len(scrapes_ms()) >= 2)
             exporter.shutdown()

@@ -107,7 +107,7 @@ def test_a_requeued_job_is_one_job_with_two_attempts(slurm, store, tmp_path):
         saved = write(tmp_path / "sacct", slurm.run("sacct", "-XDPj", job, "-o", fields) + "\n")
         imported = subprocess.run(
             [*FLOPLEDGER, "import", "--store", store, saved],
-            env=os.environ | {"FLOPLEDGER_TOKEN": service.write_token},
+            env=os.environ | {"FLOPLEDGER_WRITE_TOKEN": service.write_token},
             capture_output=True,
         )
         assert imported.returncode == 0, imported.stderr
@@ -119,7 +119,7 @@ def test_a_tenants_log_joins_its_job(slurm, store, tmp_path):
     job = submit(slurm, f"{sys.executable} {script}", "--gres=gpu:4", "-o", tmp_path / "train.out")
     with Service(store) as service:
         command = agent_command(
-            service, tmp_path / "agent", "--tenant", "--interval=0.5", "--tz=UTC"
+            service, tmp_path / "agent", "--tenant", "--poll-interval-s=0.5", "--tz=UTC"
         )
         with daemon(command, tmp_path / "agent.log", os.environ | slurm.environment) as agent:
             query = f"SELECT state, attempts, gpus, steps FROM jobs WHERE job_id LIKE '%{job}%'"

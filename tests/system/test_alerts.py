@@ -90,7 +90,7 @@ def test_a_hang_pages_once_within_a_minute_and_resolves_when_steps_resume(store,
     assert refused.headers["webhook-id"] == page.headers["webhook-id"]
     (alert,) = Webhook(SECRET).verify(page.body, page.headers)["alerts"]
     assert alert["labels"] == {"alertname": "JobStalled", "job_id": "4711", "severity": "critical"}
-    assert alert["annotations"]["gpu_hours_lost_per_hour"] == "512"
+    assert alert["annotations"]["lost_gpu_hours_per_hour"] == "512"
     assert alert["generatorURL"] == f"{service.dashboard_url}/job?job=4711"
     assert 'flopledger_alert_deliveries_total{outcome="retrying",receiver="webhook"} 1.0' in metrics
     assert monitor.requests
@@ -101,7 +101,7 @@ def test_a_hang_pages_once_within_a_minute_and_resolves_when_steps_resume(store,
 def test_a_page_outlives_kill_9_under_the_same_id(store, tmp_path):
     config = write(tmp_path / "settings.toml", QUICK)
     with Inbox(replies=[503] * 1000) as inbox:
-        flags = "--webhook", inbox.url, "--config", config, "--interval", 1
+        flags = "--webhook", inbox.url, "--config", config, "--analysis-interval-s", 1
         with Service(store, *flags) as service, Trainer(service, "4711", 1).reporting():
             failing = "SELECT delivery_error FROM alerts WHERE failed_deliveries = 1"
             (row,) = wait_for(lambda: service.rows(failing), "a failed delivery")
@@ -139,7 +139,12 @@ def test_alertmanager_accepts_an_alert_keeps_it_firing_and_resolves_it(store, tm
             "--cluster.listen-address=",
         ]
         receiver = f'[[alert_receiver]]\ntype = "alertmanager"\nurl = "{url}"\nresend_s = 1.5\n'
-        flags = "--config", write(tmp_path / "settings.toml", QUICK + receiver), "--interval", 1
+        flags = (
+            "--config",
+            write(tmp_path / "settings.toml", QUICK + receiver),
+            "--analysis-interval-s",
+            1,
+        )
         with (
             daemon(command, tmp_path / "am.log"),
             Service(store, *flags) as service,

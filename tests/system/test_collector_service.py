@@ -32,7 +32,7 @@ VIEWS = (
 
 @pytest.fixture
 def service(tmp_path):
-    flags = "--roles=receiver,analysis,sql", "--interval=5"
+    flags = "--roles=receiver,analysis,sql", "--analysis-interval-s=5"
     with Service(tmp_path / "store", *flags, write_token=TOKEN, read_token="to-read") as service:
         yield service
 

@@ -28,7 +28,7 @@ def browser():
 
 @pytest.fixture(scope="class")
 def demo(tmp_path_factory):
-    with Demo(tmp_path_factory.mktemp("demo") / "store", "--interval", 10) as service:
+    with Demo(tmp_path_factory.mktemp("demo") / "store", "--analysis-interval-s", 10) as service:
         service.wait_for_findings()
         yield service
 

@@ -88,7 +88,7 @@ def test_a_slow_rank_a_checkpoint_a_kill_and_a_resume(service, tmp_path, record_
     own, ledger = check_against_its_own_clock(service, tmp_path, "faulty", record_property, "2")
     (job,) = service.rows("SELECT * FROM jobs WHERE job_id = 'faulty'")
     assert (job["state"], job["attempts"], job["gpus"], job["steps"]) == ("COMPLETED", 2, 4, 33)
-    assert job["repeated_steps"] == own["steps_redone"] == 5
+    assert job["repeated_steps"] == own["repeated_steps"] == 5
     assert service.rows(BLAMING.format("faulty")) == [{"kind": "slow_rank", "ranks": [2]}]
     # So that leaving out any of these would have been seen.
     planted = ("checkpoint", "straggler", "lost_work", "startup", "productive")

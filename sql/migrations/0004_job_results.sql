@@ -1,38 +1,17 @@
 -- An analysis writes a job's rows under a new `run`, then moves the job's pointer to it in one
--- insert. Readers therefore see all of one run or all of another. A pointer to a run with no
--- rows retracts the job. `fingerprint` sums up what the job was made of, and is 0 once retracted.
--- The views match a hash of the two, which takes a third of the time of matching the pair.
--- A shelved job is finished, and the analysis reads its facts again only when something bears on it.
+-- insert. Readers therefore see all of one run or all of another.
+
+-- A pointer to a run with no rows retracts the job. `fingerprint` sums up what the job was made of,
+-- and is 0 once retracted. A shelved job is finished, and the analysis reads its facts again only
+-- when something bears on it, such as a change to one of its `streams`.
 CREATE TABLE IF NOT EXISTS result_pointers (
     job_id String,
     run UInt64,
     fingerprint UInt64,
-    is_shelved Bool
+    is_shelved Bool,
+    streams Array(UInt64) CODEC(ZSTD)
 ) ENGINE = ReplacingMergeTree(run)
 ORDER BY job_id
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
-
--- How far each worker has followed `changes`, and the settings that all analysis must share.
-CREATE TABLE IF NOT EXISTS analysis_state (
-    name String,
-    value String,
-    written DateTime64(6, 'UTC') DEFAULT now64(6)
-) ENGINE = ReplacingMergeTree(written)
-ORDER BY name;
-
--- Recomputed whole, never added to. The fuller hour wins, since its samples may have expired.
-CREATE TABLE IF NOT EXISTS gpu_rollups (
-    gpu LowCardinality(String),
-    hour DateTime('UTC'),
-    samples UInt64,
-    util Nullable(Float64),
-    tensor_active Nullable(Float64),
-    power_w Nullable(Float64),
-    sm_clock_mhz Nullable(Float64),
-    max_gpu_temp_c Nullable(Float64)
-) ENGINE = ReplacingMergeTree(samples)
-PARTITION BY toYYYYMM(hour)
-ORDER BY (gpu, hour)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
 
 CREATE TABLE IF NOT EXISTS result_jobs (
@@ -100,8 +79,7 @@ CREATE TABLE IF NOT EXISTS result_jobs (
     inputs Array(String),
     missing_inputs Array(String),
     notes Array(String),
--- A migration raises this when a figure's definition changes. Rows already written keep theirs.
-    definitions Int64 MATERIALIZED 1
+    definitions Int64
 ) ENGINE = MergeTree
 ORDER BY (job_id, run)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
@@ -126,7 +104,7 @@ CREATE TABLE IF NOT EXISTS result_attempts (
     is_interruption Bool,
     detection_s Nullable(Float64),
     queue_s Nullable(Float64),
-    steps_redone Nullable(Int64)
+    repeated_steps Nullable(Int64)
 ) ENGINE = MergeTree
 ORDER BY (job_id, run, attempt)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
@@ -143,6 +121,22 @@ CREATE TABLE IF NOT EXISTS result_ledger (
 ORDER BY (job_id, run, attempt, entry)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
 
+-- The ledger with its dates. A stretch of one entry is one row however long it lasts, so a job
+-- known from its scheduler alone has one for each attempt.
+CREATE TABLE IF NOT EXISTS result_ledger_periods (
+    run UInt64,
+    job_id String,
+    attempt Int64,
+    entry LowCardinality(String),
+    charged_to LowCardinality(Nullable(String)),
+    start Nullable(DateTime64(6, 'UTC')),
+    end Nullable(DateTime64(6, 'UTC')),
+    gpu_seconds Float64,
+    cost Nullable(Float64)
+) ENGINE = MergeTree
+ORDER BY (job_id, run, attempt)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
 CREATE TABLE IF NOT EXISTS result_steps (
     run UInt64,
     job_id String,
@@ -155,6 +149,25 @@ CREATE TABLE IF NOT EXISTS result_steps (
     tokens Nullable(Float64),
     loss Nullable(Float64),
     pace Nullable(String)
+) ENGINE = MergeTree
+ORDER BY (job_id, run, attempt)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+CREATE TABLE IF NOT EXISTS result_progress (
+    run UInt64,
+    job_id String,
+    attempt Int64,
+    start Nullable(DateTime64(6, 'UTC')),
+    end DateTime64(6, 'UTC'),
+    step Nullable(Int64),
+    usual_gap_s Nullable(Float64),
+    overdue DateTime64(6, 'UTC'),
+    allowed_for String,
+    silence Nullable(String),
+    resumed Nullable(DateTime64(6, 'UTC')),
+    heard Nullable(DateTime64(6, 'UTC')),
+    silent_hosts Array(String),
+    last_collective Nullable(DateTime64(6, 'UTC'))
 ) ENGINE = MergeTree
 ORDER BY (job_id, run, attempt)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
@@ -184,22 +197,45 @@ CREATE TABLE IF NOT EXISTS result_findings (
 ORDER BY (job_id, run, kind)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
 
--- Findings that belong to no job. A row is retracted by writing it again with `is_retracted`.
-CREATE TABLE IF NOT EXISTS result_fleet_findings (
-    finding_id String,
-    kind String,
-    hosts Array(String),
-    gpus Array(String),
+CREATE TABLE IF NOT EXISTS result_rank_work (
+    run UInt64,
+    job_id String,
+    launch Int64,
+    position Int64,
+    rank Nullable(Int64),
+    host Nullable(String),
+    gpu Nullable(String),
+    pod Nullable(String),
+    slurm_node Nullable(String),
+    rack Nullable(String),
+    switch Nullable(String),
+    nvlink_domain Nullable(String),
+    stage Nullable(Int64),
+    replica Nullable(Int64),
+    tensor_group Nullable(Int64),
+    context_group Nullable(Int64),
+    expert_group Nullable(Int64),
+    data_group Nullable(Int64),
+    bucket Int64,
     start Nullable(DateTime64(6, 'UTC')),
     end Nullable(DateTime64(6, 'UTC')),
-    confidence Float64,
-    cost_gpu_hours Nullable(Float64),
-    summary String,
-    evidence Array(String),
-    action String,
-    fault_id Nullable(String),
+    work_ratio Nullable(Float64),
+    wait_share Nullable(Float64),
+    is_blamed Bool
+) ENGINE = MergeTree
+ORDER BY (job_id, run, launch, position, bucket)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+CREATE TABLE IF NOT EXISTS result_job_metrics (
     run UInt64,
-    is_retracted Bool
-) ENGINE = ReplacingMergeTree(run)
-ORDER BY finding_id
+    job_id String,
+    attempt Int64,
+    metric LowCardinality(String),
+    time DateTime64(6, 'UTC'),
+    gpus Int64,
+    low Float64,
+    mean Float64,
+    high Float64
+) ENGINE = MergeTree
+ORDER BY (job_id, run, metric, time)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;

@@ -1,17 +1,3 @@
-CREATE TABLE IF NOT EXISTS result_job_metrics (
-    run UInt64,
-    job_id String,
-    attempt Int64,
-    metric LowCardinality(String),
-    time DateTime64(6, 'UTC'),
-    gpus Int64,
-    low Float64,
-    mean Float64,
-    high Float64
-) ENGINE = MergeTree
-ORDER BY (job_id, run, metric, time)
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
-
 CREATE OR REPLACE VIEW job_metrics (
     job_id String COMMENT 'The job, as in `jobs`',
     attempt Int64 COMMENT 'The attempt, counted from 1; 0 for samples outside any',
@@ -23,4 +9,4 @@ CREATE OR REPLACE VIEW job_metrics (
     high Float64 COMMENT 'The mean of the GPU with the highest'
 ) COMMENT 'One metric of the GPUs of a job, in one of up to 150 stretches. It is kept after the samples expire'
 AS SELECT * EXCEPT run FROM result_job_metrics
-WHERE cityHash64(job_id, run) IN (SELECT cityHash64(job_id, run) FROM result_pointers FINAL);
+WHERE IS_CURRENT_RUN

@@ -1,28 +1,3 @@
--- From `start` to `end`, `name` is on the machine `host`; core/place_facts.py has the rest. Rows of
--- one stay merge, so a pod's end can follow its start, and each scrape only lengthens a stay.
-CREATE TABLE IF NOT EXISTS place_facts (
-    stream UInt64,
-    kind LowCardinality(String),
-    name String,
-    host String,
-    stay Int64,
-    start SimpleAggregateFunction(min, Nullable(DateTime64(6, 'UTC'))),
-    end SimpleAggregateFunction(max, Nullable(DateTime64(6, 'UTC'))),
-    cluster LowCardinality(String),
-    pod String,
-    rack SimpleAggregateFunction(max, Nullable(String)),
-    switch SimpleAggregateFunction(max, Nullable(String)),
-    nvlink_domain SimpleAggregateFunction(max, Nullable(String)),
-    gpus SimpleAggregateFunction(max, Nullable(Int64)),
-    gpu_model SimpleAggregateFunction(max, Nullable(String)),
-    gpu String,
-    gpu_index SimpleAggregateFunction(max, Nullable(Int64)),
-    pid Int64,
-    received SimpleAggregateFunction(max, DateTime('UTC')) DEFAULT now()
-) ENGINE = AggregatingMergeTree
-ORDER BY (name, kind, host, stream, stay, cluster, pod, gpu, pid)
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
-
 CREATE OR REPLACE VIEW places (
     kind String COMMENT 'What is named: slurm_node, kubernetes_node, pod, hostname, node (in events), machine (in an inventory), gpu or process',
     name String COMMENT 'Its own name; a pod has its namespace, and a process its pid',
@@ -41,7 +16,7 @@ CREATE OR REPLACE VIEW places (
 AS SELECT
     toString(what) AS kind,
     multiIf(what = 'process', concat(own, ' pid ', toString(pid)), pod != '', pod, own) AS name,
-    if(match(under, '^[0-9]+\\.'), under, lower(splitByChar('.', under)[1])) AS host,
+    SHORT_HOST(under) AS host,
     min(first) AS start, max(last) AS end, nullIf(max(in_cluster), '') AS cluster,
     in_rack AS rack, on_switch AS switch, in_domain AS nvlink_domain, max(how_many) AS gpus,
     max(model) AS gpu_model, nullIf(used, '') AS gpu, at_index AS gpu_index
@@ -58,4 +33,4 @@ FROM (
     GLOBAL LEFT JOIN (SELECT stream, gpu, start, end FROM spans WHERE gpu != '') AS s
         ON d.stream = s.stream AND d.gpu = s.gpu
 )
-GROUP BY kind, name, host, stay, rack, switch, nvlink_domain, gpu, gpu_index;
+GROUP BY kind, name, host, stay, rack, switch, nvlink_domain, gpu, gpu_index

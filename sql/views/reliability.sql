@@ -1,0 +1,28 @@
+CREATE OR REPLACE VIEW reliability (
+    fleet String COMMENT 'The cluster and the provider, as one key',
+    cluster Nullable(String) COMMENT 'The cluster',
+    provider Nullable(String) COMMENT 'Who supplies its nodes',
+    start DateTime64(6, 'UTC') COMMENT 'The first evidence of any of its nodes',
+    end DateTime64(6, 'UTC') COMMENT 'The latest',
+    nodes Int64 COMMENT 'Nodes that an attempt or a node event names',
+    node_days Float64 COMMENT 'Days for which they were watched, summed',
+    failures Int64 COMMENT 'Unplanned outages, and the critical faults and node failures of attempts that no outage accounts for',
+    failures_per_1000_node_days Nullable(Float64) COMMENT 'failures over node_days, times 1,000',
+    failures_per_1000_node_days_low Nullable(Float64) COMMENT 'Lower end of its exact 95% Poisson interval',
+    failures_per_1000_node_days_high Nullable(Float64) COMMENT 'Upper end',
+    mtbf_h Nullable(Float64) COMMENT 'Mean hours between failures of one node; divide by the nodes of a job. Null with no failure',
+    mtbf_h_low Nullable(Float64) COMMENT 'Lower end of its 95% interval',
+    mtbf_h_high Nullable(Float64) COMMENT 'Upper end; null with no failure',
+    median_repair_h Nullable(Float64) COMMENT 'Median hours from node_down to node_up, over the repairs',
+    median_repair_h_low Nullable(Float64) COMMENT 'Lower end of its distribution-free 95% interval; null with fewer than six repairs',
+    median_repair_h_high Nullable(Float64) COMMENT 'Upper end',
+    repairs Int64 COMMENT 'Unplanned outages that have ended',
+    mean_repair_h Nullable(Float64) COMMENT 'Their mean length in hours',
+    gpu_hours Nullable(Float64) COMMENT 'Allocated GPU-hours of the attempts',
+    interruptions Int64 COMMENT 'Attempts that a node or its hardware ended',
+    gpu_hours_per_interruption Nullable(Float64) COMMENT 'gpu_hours over interruptions; null with none',
+    gpu_hours_per_interruption_low Nullable(Float64) COMMENT 'Lower end of its 95% interval',
+    gpu_hours_per_interruption_high Nullable(Float64) COMMENT 'Upper end; null with no interruption',
+    notes Array(String) COMMENT 'What to know before trusting these figures'
+) COMMENT 'How often the nodes of one cluster and provider fail, and how long they stay down'
+AS SELECT * EXCEPT (run, is_retracted) FROM result_reliability FINAL WHERE NOT is_retracted
