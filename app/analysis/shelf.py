@@ -7,12 +7,13 @@ Its results stay in the views. It is taken down as soon as a change or a claim r
 import json
 import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 
 import polars as pl
 
 from flopledger.analytics.assembly import claims
 from flopledger.analytics.assembly.evidence import Evidence
-from flopledger.analytics.assembly.model import Job
+from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.assembly.telemetry import Piece
 from flopledger.analytics.cost.billing import billed
 from flopledger.analytics.cost.prices import PriceList
@@ -20,8 +21,9 @@ from flopledger.analytics.health.fault import Fault
 from flopledger.analytics.health.history import HOUR_US
 from flopledger.analytics.plain_jobs import plain_results
 from flopledger.core.facts import ALLOCATIONS, CONTRACTS, GPU_SAMPLES, JOB_EVENTS, STREAMS
-from flopledger.core.frames import INT, TEXT, Table, with_epoch_us
+from flopledger.core.frames import INT, TEXT, Frames, Table, with_epoch_us
 from flopledger.core.options import Options
+from flopledger.core.overlap import overlapped
 from flopledger.core.results import ATTEMPTS, JOBS
 from flopledger.sql import publishing, shelf
 from flopledger.sql.store import Store
@@ -138,28 +140,24 @@ class Shelf:
         is_tangled = names.is_in(tangled.implode())
         rest, names = [names.filter(is_tangled)], names.filter(~is_tangled).sort()
         self._bulk_run = publishing.next_run(publishing.latest_run(store))
-        for at in range(0, len(names), _JOBS_IN_A_BATCH):
-            rest.append(self._analyse(names.slice(at, _JOBS_IN_A_BATCH), evidence, flags, prices))
+        cuts = range(0, len(names), _JOBS_IN_A_BATCH)
+        slices = (names.slice(at, _JOBS_IN_A_BATCH) for at in cuts)
+        batches = ((own, shelf.read_between(store, ALLOCATIONS, own)) for own in slices)
+        analyse = partial(_analysed, evidence.streams, flags, prices)
+        for others, results in overlapped(analyse, batches):
+            rest.append(others)
+            if results:
+                self._write_unseen(results)
         if len(self._bulk):
             self._has_jobs = self._is_bulk_unchecked = True
             self._note_folders(evidence)
         return pl.concat(rest)
 
-    def _analyse(
-        self, names: pl.Series, evidence: Evidence, flags: Options, prices: PriceList
-    ) -> pl.Series:
-        """Gives those that are not plain. The others' results stay unseen until `close`."""
-        rows = shelf.read_between(self._store, ALLOCATIONS, names)
-        try:
-            results = billed(plain_results(rows, evidence.streams, flags), prices)
-        except Exception:
-            log.debug("a batch of jobs is left to be analysed one by one", exc_info=True)
-            return names
+    def _write_unseen(self, results: Frames) -> None:
+        """Their pointers move in `close`."""
         publishing.write_results(self._store, results, self._bulk_run)
         self._note_places(with_epoch_us(results[ATTEMPTS]))
-        plain = results[JOBS]["job_id"].rename("job")
-        self._bulk = pl.concat([self._bulk, plain])
-        return names.filter(~names.is_in(plain.implode()))
+        self._bulk = pl.concat([self._bulk, results[JOBS]["job_id"].rename("job")])
 
     def _note_places(self, attempts: pl.DataFrame) -> None:
         held = claims.by_place(attempts).select(*claims.STRETCH)
@@ -305,6 +303,22 @@ class Shelf:
         # A shelved job's own ids are news again when something else comes to use them.
         self._ids, self._stretches = self._ids & ids, stretches
         self._pointed = self._pointed and self._pointed - alone
+
+
+def _analysed(
+    streams: Mapping[int, Stream],
+    flags: Options,
+    prices: PriceList,
+    batch: tuple[pl.Series, pl.DataFrame],
+) -> tuple[pl.Series, Frames]:
+    """Of some names and their records: the names that are not plain, and the others' results."""
+    names, rows = batch
+    try:
+        results = billed(plain_results(rows, streams, flags), prices)
+    except Exception:
+        log.debug("a batch of jobs is left to be analysed one by one", exc_info=True)
+        return names, {}
+    return names.filter(~names.is_in(results[JOBS]["job_id"].implode())), results
 
 
 def _in_hand(evidence: Evidence) -> set[str]:
