@@ -29,14 +29,13 @@ from flopledger.alerts.silences import MATCHERS, Silence
 from flopledger.alerts.symptoms import Subject, Suspects
 from flopledger.alerts.transport import send
 from flopledger.alerts.wording import clock, rfc3339
-from flopledger.app.analysis.analyst import PATIENCE_STATE
 from flopledger.app.reporting import bring_up_to_date, import_with_warnings, service_writer
 from flopledger.core.errors import FlopledgerError
 from flopledger.core.frames import US_PER_S
 from flopledger.core.options import Options
 from flopledger.dashboards.wording import counted, field, printable
 from flopledger.sql.connection import connect
-from flopledger.sql.publishing import write_state
+from flopledger.sql.publishing import PATIENCE_STATE, write_state
 from flopledger.sql.read_only import Reader
 from flopledger.sql.store import Store, open_store
 

@@ -12,6 +12,7 @@ from flopledger.core.results import RESULT_TABLES
 from flopledger.sql.store import Store
 from flopledger.sql.views import current_among
 
+DEFAULTS_STATE, PATIENCE_STATE = "defaults", "patience"
 RETRACTED = 0
 MADE_IN_BULK = 2
 """The fingerprint of a job that grouping has never seen. Those of the others are odd."""

@@ -168,9 +168,12 @@ class Store:
             schema.execute(self._client, sql)
 
     def frame(self, sql: str, parameters: Mapping[str, Any] | None = None) -> pl.DataFrame:
-        with clickhouse_errors("cannot read the store"):
-            block = self._client.raw_query(sql, dict(parameters or {}), fmt="ArrowStream")
+        block = self.arrow(sql, parameters)
         return pl.read_ipc_stream(block) if block else pl.DataFrame()
+
+    def arrow(self, sql: str, parameters: Mapping[str, Any] | None = None) -> bytes:
+        with clickhouse_errors("cannot read the store"):
+            return self._client.raw_query(sql, dict(parameters or {}), fmt="ArrowStream")
 
     def select(self, table: Table, clauses: str, **parameters: Any) -> pl.DataFrame:
         columns = ", ".join(f"`{name}`" for name in table.columns)

@@ -45,11 +45,10 @@ from flopledger.core.options import Options
 from flopledger.core.patience import Patience
 from flopledger.core.places import Places
 from flopledger.sql import publishing
+from flopledger.sql.publishing import DEFAULTS_STATE, PATIENCE_STATE
 from flopledger.sql.store import Store
 from flopledger.sql.upkeep import RETENTION_STATE
 
-DEFAULTS_STATE = "defaults"
-PATIENCE_STATE = "patience"
 # A write is stamped before it is visible, so each look at the changes goes back this far.
 _LATE_COMMIT_US = 60 * US_PER_S
 _NO_PRICES = PriceList(CONTRACTS.empty()).digest

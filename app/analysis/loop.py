@@ -9,12 +9,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from prometheus_client import CollectorRegistry, Counter, Gauge
-
 from flopledger.app.analysis.analyst import Analyst
+from flopledger.app.analysis.messages import FAILED, STORED, Passed
 from flopledger.app.analysis.redoing import Pace, Pass
 from flopledger.app.analysis.reviewing import Reviewer
-from flopledger.app.analysis.summariser import LANES, Summariser
+from flopledger.app.analysis.summariser import Summariser
 from flopledger.core.errors import StoreError
 from flopledger.sql import publishing, upkeep
 from flopledger.sql.store import Store
@@ -56,49 +55,29 @@ class AnalysisLoop:
         connect: Callable[[], Store],
         worker: tuple[int, int],
         interval_s: float,
-        registry: CollectorRegistry,
+        tell: Callable[[object], None],
     ) -> None:
-        """Each thread has a connection of its own."""
+        """Each thread has a connection of its own. `tell` takes the `messages`."""
         store = connect()
         self._summariser = Summariser(store, (connect(), connect()))
         self._analyst = Analyst(store, *worker, summariser=self._summariser)
         self._reviewer = Reviewer(connect())
         self._analyst.review_with(self._reviewer)
-        self._interval_s = interval_s
+        self._interval_s, self._tell = interval_s, tell
         self._turn = threading.Condition()
         self._asked = self._served = self._succeeded = 0
         self._is_stopping = False
         self._give_up_s = math.inf
         self._has_stopped = threading.Event()
-        self.after_pass: Callable[[], None] = lambda: None
-        """It is also called in the middle of one, once a stall is stored."""
         self._threads = [threading.Thread(target=self._run, name="analysis")]
         if worker[0] == 0:
             self._threads.append(
                 threading.Thread(target=self._keep_up, args=[connect()], name="upkeep")
             )
 
-        def gauge(name: str, text: str, *labels: str) -> Gauge:
-            return Gauge(f"flopledger_analysis_{name}", text, labels, registry=registry)
-
-        def counter(name: str, text: str) -> Counter:
-            return Counter(f"flopledger_analysis_{name}", text, registry=registry)
-
-        busy = gauge("summary_seconds", "Time spent so far on summaries, beside the passes", "of")
-        for lane in LANES:
-            busy.labels(lane).set_function(partial(self._summariser.busy_s.__getitem__, lane))
-        self._behind = gauge("jobs_behind", "Jobs whose results do not yet hold all their facts")
-        self._finished_at = gauge("last_success_timestamp_seconds", "When a pass last finished")
-        self._took = gauge("last_duration_seconds", "How long that pass took")
-        self._redone = counter("jobs", "Jobs analysed, counting each time")
-        self._failures = counter("failures", "Passes and jobs whose analysis failed")
-
     def start(self) -> None:
         for thread in self._threads:
             thread.start()
-
-    def is_alive(self) -> bool:
-        return all(thread.is_alive() for thread in self._threads)
 
     def catch_up(self) -> bool:
         """Wait for results that hold all that came before this call, and say if they came."""
@@ -129,7 +108,7 @@ class AnalysisLoop:
             if (is_last and not (wait and wait.is_last)) or (not wait and ticket > self._served):
                 wait = _Wait(ticket, is_last, now_us)
             outcome = self._guarded(partial(self._pass, now_us, is_awaited=bool(wait)))
-            self.after_pass()
+            self._tell(STORED)
             is_whole = bool(wait and outcome and wait.is_over(outcome))
             if wait and outcome and not is_whole and time.monotonic() < self._give_up_s:
                 continue
@@ -156,10 +135,10 @@ class AnalysisLoop:
         try:
             return work()
         except StoreError as error:
-            self._failures.inc()
+            self._tell(FAILED)
             log.warning("analysis: %s", error)
         except Exception:
-            self._failures.inc()
+            self._tell(FAILED)
             log.exception("analysis failed")
         return None
 
@@ -168,14 +147,13 @@ class AnalysisLoop:
         budget_s = max(_BUDGET_SHARE * self._interval_s, _LEAST_BUDGET_S)
         budget_s = min(budget_s, _LAST_PASSES_S) if is_awaited else budget_s
         deadline_s = min(began_s + budget_s, self._give_up_s)
-        outcome = self._analyst.run_pass(now_us, Pace(deadline_s, self.after_pass, is_awaited))
-        self._behind.set(len(outcome.behind))
+        pace = Pace(deadline_s, partial(self._tell, STORED), is_awaited)
+        outcome = self._analyst.run_pass(now_us, pace)
         for job_id, reason in outcome.failed.items():
             log.error("the analysis of the job %r failed: %s", job_id, reason)
-        self._failures.inc(len(outcome.failed))
-        self._redone.inc(len(outcome.redone))
-        self._took.set(time.monotonic() - began_s)
-        self._finished_at.set_to_current_time()
+            self._tell(FAILED)
+        took_s, busy_s = time.monotonic() - began_s, dict(self._summariser.busy_s)
+        self._tell(Passed(took_s, len(outcome.redone), len(outcome.behind), busy_s))
         return outcome
 
 

@@ -11,6 +11,7 @@ from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.job_telemetry import NO_SUMMARIES, Summaries
 from flopledger.analytics.series.terms import ALL_TIME
 from flopledger.app.analysis.job_books import Sampled, SampleKeeper, Traced, TraceKeeper
+from flopledger.app.analysis.messages import LANES
 from flopledger.app.analysis.news import News
 from flopledger.app.analysis.recent_samples import RecentSamples
 from flopledger.app.analysis.telemetry_reader import TelemetryReader
@@ -18,10 +19,9 @@ from flopledger.core.facts import COLLECTIVES, GPU_SAMPLES
 from flopledger.core.frames import US_PER_S
 from flopledger.sql.store import Store
 
-LANES = ("samples", "collectives")
 # A job that has just ended still gets late records.
 _KEPT_US = 900 * US_PER_S
-# A thread rests for a few times as long as it has worked, so that the receiver is not starved.
+# A thread rests for a few times as long as it has worked, which leaves a core to the receiver.
 _RESTS, _LONGEST_REST_S = 3, 60
 
 T = TypeVar("T")

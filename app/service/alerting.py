@@ -19,14 +19,13 @@ from flopledger.alerts.evaluation import Evaluator
 from flopledger.alerts.rules.own import LIMITS
 from flopledger.alerts.settings import AlertSettings
 from flopledger.alerts.silences import Silence
-from flopledger.app.analysis.analyst import PATIENCE_STATE
 from flopledger.app.service.reader import SharedStore
 from flopledger.core.errors import FlopledgerError, StoreError
 from flopledger.core.frames import US_PER_S
 from flopledger.ingest.otlp.http import writer_endpoint
 from flopledger.ingest.otlp.receiver import Receiver, RefusalError
 from flopledger.sql.connection import another_client
-from flopledger.sql.publishing import write_state
+from flopledger.sql.publishing import PATIENCE_STATE, write_state
 from flopledger.sql.read_only import Reader
 from flopledger.sql.store import Store
 

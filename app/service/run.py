@@ -12,9 +12,8 @@ from contextlib import ExitStack, closing, suppress
 from prometheus_client import CollectorRegistry, ProcessCollector
 from starlette.applications import Starlette
 
-from flopledger.app.analysis.analyst import DEFAULTS_STATE
-from flopledger.app.analysis.loop import AnalysisLoop
 from flopledger.app.service.alerting import Alerting, silence_route
+from flopledger.app.service.analysis import Analysis
 from flopledger.app.service.dashboard_port import dashboard_port
 from flopledger.app.service.facts_api import facts_routes
 from flopledger.app.service.health import RunningJobs, health_routes
@@ -38,7 +37,7 @@ from flopledger.sql.connection import (
     running_service,
 )
 from flopledger.sql.http import sql_app
-from flopledger.sql.publishing import write_state
+from flopledger.sql.publishing import DEFAULTS_STATE, write_state
 from flopledger.sql.store import Store
 from flopledger.sql.upkeep import set_retention
 
@@ -70,8 +69,8 @@ def _make_room_for_senders() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    # A request takes the interpreter several times, and by default waits 5 ms each time that an
-    # analysis has it.
+    # A request takes the interpreter several times, and by default waits 5 ms each time that
+    # another thread has it.
     sys.setswitchinterval(0.001)
     # A group of requests makes many short-lived objects, and few cycles.
     gc.freeze()
@@ -111,20 +110,20 @@ def _start(
     elif settings.alerts.receivers:
         log.warning("alerts: not sent from here, but by worker 0 with the role `alerts`")
 
-    loop = None
+    analysis = None
     if "analysis" in roles:
         # Kept in the store, so that other workers and `import` analyse with the same.
         write_state(store, DEFAULTS_STATE, settings.defaults.to_json())
         if settings.worker[0] == 0:
             set_retention(store, settings.retention_days)
             registry.register(RunningJobs(shared))
-        loop = AnalysisLoop(
+        analysis = Analysis(
             lambda: Store(another_client(location)), settings.worker, settings.interval_s, registry
         )
         if alerting:
-            loop.after_pass = alerting.wake
-        loop.start()
-        parts.callback(loop.stop)
+            analysis.on_results = alerting.wake
+        analysis.start()
+        parts.callback(analysis.stop)
 
     sql_url = None
     if "sql" in roles:
@@ -137,7 +136,7 @@ def _start(
         log.info("dashboard: %s", settings.public_url or settings.local_url(port))
 
     def is_alive() -> bool:
-        return all(part.is_alive() for part in (loop, alerting) if part)
+        return all(part.is_alive() for part in (analysis, alerting) if part)
 
     routes = health_routes(shared, registry, settings.read_token, is_alive, stopping.is_set)
     if "receiver" in roles:
@@ -156,7 +155,7 @@ def _start(
         )
         routes += [*otlp_routes(receiver), silence_route(receiver, shared)]
         routes.append(snapshot_route(receiver, location))
-        routes += facts_routes(receiver, shared, loop.catch_up if loop else lambda: True)
+        routes += facts_routes(receiver, shared, analysis.catch_up if analysis else lambda: True)
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys((404, 405), no_such_route))
     port = parts.enter_context(
         http_port(app, settings, settings.otlp_http_port, "--otlp-http-port")

@@ -12,7 +12,8 @@ from flopledger.analytics.assembly import host_lists
 from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.pipeline import analyse
 from flopledger.analytics.plain_jobs import plain_results
-from flopledger.app import reporting, shelf
+from flopledger.app import reporting
+from flopledger.app.analysis import shelf
 from flopledger.core.facts import ALLOCATIONS, FACT_TABLES, STREAMS
 from flopledger.core.hosts import expand_hosts
 from flopledger.core.options import Options

@@ -1,12 +1,14 @@
 """Starting, stopping, overload and TLS."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import grpc
 import pytest
@@ -95,6 +97,26 @@ def test_what_was_acknowledged_survives_a_stop_under_load(store, how):
         else:
             stored = [row["job_id"] for row in service.start().rows("SELECT job_id FROM jobs")]
     assert set(acknowledged) <= set(stored)
+
+
+def test_the_analysis_comes_back_when_its_process_is_killed(store):
+    def analysis_pid():
+        tasks = Path(f"/proc/{service.process.pid}/task").iterdir()
+        (pid,) = (int(pid) for task in tasks for pid in (task / "children").read_text().split())
+        return pid
+
+    with Service(store) as service:
+        service.catch_up()
+        os.kill(first := analysis_pid(), signal.SIGKILL)
+        wait_for(lambda: "ended with status -9" in service.log(), "the notice")
+        service.send(events_request(steps(1, 2, 0)))
+        service.catch_up()
+        assert service.rows("SELECT steps FROM jobs") == [{"steps": 2}]
+        assert b"failures_total 1.0" in service.get(f"{service.otlp_url}/metrics").data
+        assert (second := analysis_pid()) != first
+        service.stop(signal.SIGKILL)
+    status = Path(f"/proc/{second}/status")
+    wait_for(lambda: not status.exists() or "zombie" in status.read_text(), "it to end too")
 
 
 def test_a_running_job_on_its_own_clock_then_overload(store):

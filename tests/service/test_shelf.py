@@ -8,7 +8,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from flopledger.app.analysis import shelf
-from flopledger.app.analysis.analyst import DEFAULTS_STATE, Analyst, analyse_all
+from flopledger.app.analysis.analyst import Analyst, analyse_all
 from flopledger.core.facts import STREAMS
 from flopledger.core.options import ANNOTATION, Options
 from flopledger.core.results import ATTEMPTS, FINDINGS, JOBS, LEDGER, LEDGER_PERIODS
@@ -137,7 +137,7 @@ def test_all_that_can_bear_on_a_job_takes_it_down(site, restarts):
     assert (site.job("1008")["attempts"], site.job("2001")["attempts"]) == (2, 2)
     assert site.job("1009")["team"] == "red"
 
-    publishing.write_state(site.store, DEFAULTS_STATE, Options(price=3).to_json())
+    publishing.write_state(site.store, publishing.DEFAULTS_STATE, Options(price=3).to_json())
     site.add("p/q/r/prices.csv", f"cluster,start,price\n,{stamp(slot_s(10) + 100)},2\n")
     restarted().check()
     assert site.job("1010")["cost"] == pytest.approx(8 * (100 * 3 + 100 * 2) / 3600)

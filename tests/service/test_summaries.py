@@ -10,11 +10,11 @@ import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from polars.testing import assert_frame_equal
-from prometheus_client import CollectorRegistry
 
 from flopledger.analytics.segments import book
 from flopledger.app.analysis import job_books, loop, recent_samples, redoing, summariser, turns
 from flopledger.app.analysis.analyst import Analyst, analyse_all
+from flopledger.app.analysis.messages import STORED
 from flopledger.app.analysis.redoing import Pace
 from flopledger.app.analysis.summariser import Summariser
 from flopledger.core.errors import StoreError
@@ -292,8 +292,9 @@ def test_passes_go_on_while_a_caller_waits_for_a_summary(live, gate, monkeypatch
     live.power(range(0, 101, 10), 360.0)
     gate.clear()
     passes, answers = threading.Semaphore(0), []
-    analysis = loop.AnalysisLoop(live.connect, (0, 1), 0.1, CollectorRegistry())
-    analysis.after_pass = passes.release
+    analysis = loop.AnalysisLoop(
+        live.connect, (0, 1), 0.1, lambda message: message == STORED and passes.release()
+    )
     caller = threading.Thread(target=lambda: answers.append((analysis.catch_up(), live.job())))
     caller.start()
     analysis.start()
