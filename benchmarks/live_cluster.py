@@ -258,7 +258,7 @@ def report_passes(watch: Watch, load: Load, wall_s: float) -> None:
         target=f"each inside its {INTERVAL_S} s",
         is_met=max(passes_s) < INTERVAL_S,
     )
-    busy_s = {of: watch.metrics[f"summary_seconds {of}"] for of in ("samples", "collectives")}
+    busy_s = {of: watch.metrics[f"summary_seconds_total {of}"] for of in ("samples", "collectives")}
     row(
         "Live: summaries, on two threads beside the passes",
         ", ".join(f"{of} {own_s:.0f} s" for of, own_s in busy_s.items()),

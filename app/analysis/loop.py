@@ -64,6 +64,7 @@ class AnalysisLoop:
         self._reviewer = Reviewer(connect())
         self._analyst.review_with(self._reviewer)
         self._interval_s, self._tell = interval_s, tell
+        self._busy_s = dict(self._summariser.busy_s)
         self._turn = threading.Condition()
         self._asked = self._served = self._succeeded = 0
         self._is_stopping = False
@@ -152,7 +153,9 @@ class AnalysisLoop:
         for job_id, reason in outcome.failed.items():
             log.error("the analysis of the job %r failed: %s", job_id, reason)
             self._tell(FAILED)
-        took_s, busy_s = time.monotonic() - began_s, dict(self._summariser.busy_s)
+        before_s, self._busy_s = self._busy_s, dict(self._summariser.busy_s)
+        busy_s = {lane: own_s - before_s[lane] for lane, own_s in self._busy_s.items()}
+        took_s = time.monotonic() - began_s
         self._tell(Passed(took_s, len(outcome.redone), len(outcome.behind), busy_s))
         return outcome
 

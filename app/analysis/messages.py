@@ -32,4 +32,4 @@ class Passed(NamedTuple):
     jobs_redone: int
     jobs_behind: int
     summaries_s: dict[str, float]
-    """By lane, since the process began."""
+    """By lane, since the last pass."""

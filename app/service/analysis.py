@@ -148,13 +148,13 @@ class Analysis:
 
 class _Metrics:
     def __init__(self, registry: CollectorRegistry) -> None:
-        def gauge(name: str, text: str, *labels: str) -> Gauge:
-            return Gauge(f"flopledger_analysis_{name}", text, labels, registry=registry)
+        def gauge(name: str, text: str) -> Gauge:
+            return Gauge(f"flopledger_analysis_{name}", text, registry=registry)
 
-        def counter(name: str, text: str) -> Counter:
-            return Counter(f"flopledger_analysis_{name}", text, registry=registry)
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"flopledger_analysis_{name}", text, labels, registry=registry)
 
-        busy = gauge("summary_seconds", "Time spent so far on summaries, beside the passes", "of")
+        busy = counter("summary_seconds", "Time spent on summaries, beside the passes", "source")
         self._busy = {lane: busy.labels(lane) for lane in messages.LANES}
         self._behind = gauge("jobs_behind", "Jobs whose results do not yet hold all their facts")
         self._finished_at = gauge("last_success_timestamp_seconds", "When a pass last finished")
@@ -164,7 +164,7 @@ class _Metrics:
 
     def note(self, passed: Passed) -> None:
         for lane, busy_s in passed.summaries_s.items():
-            self._busy[lane].set(busy_s)
+            self._busy[lane].inc(busy_s)
         self._behind.set(passed.jobs_behind)
         self._redone.inc(passed.jobs_redone)
         self._took.set(passed.took_s)

@@ -113,7 +113,8 @@ def test_the_analysis_comes_back_when_its_process_is_killed(store):
         service.catch_up()
         assert service.rows("SELECT steps FROM jobs") == [{"steps": 2}]
         assert b"failures_total 1.0" in service.get(f"{service.otlp_url}/metrics").data
-        assert (second := analysis_pid()) != first
+        second = analysis_pid()
+        assert second != first
         service.stop(signal.SIGKILL)
     status = Path(f"/proc/{second}/status")
     wait_for(lambda: not status.exists() or "zombie" in status.read_text(), "it to end too")
