@@ -58,7 +58,7 @@ class Service:
         )
         self.grpc_address = f"127.0.0.1:{self.ports['otlp-grpc']}"
         self.http = urllib3.PoolManager(retries=False, timeout=90, ca_certs=ca_file, maxsize=8)
-        self.process = None
+        self.process, self.environment = None, {}
 
     def __enter__(self):
         try:
@@ -71,15 +71,21 @@ class Service:
         self.stop()
 
     def start(self):
+        self.launch()
+        return self.wait_until_ready()
+
+    def launch(self):
         ports = [f"--{name}-port={port}" for name, port in self.ports.items()]
         tokens = {
             "FLOPLEDGER_WRITE_TOKEN": self.write_token,
             "FLOPLEDGER_READ_TOKEN": self.read_token,
         }
-        environment = os.environ | {name: token for name, token in tokens.items() if token}
+        environment = os.environ | self.environment | {k: v for k, v in tokens.items() if v}
         command = [*FLOPLEDGER, self.command, "--store", str(self.store), *ports, *self.flags]
         with open(self.log_path, "ab") as log:  # noqa: PTH123
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+
+    def wait_until_ready(self):
         wait_for(self._is_ready, "the service")
         return self
 
