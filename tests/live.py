@@ -43,7 +43,7 @@ def wait_for(condition, what, timeout_s=90, every_s=0.1):
 class Service:
     """A context manager. `stop` and `start` keep the store and the ports."""
 
-    command = "serve"
+    program, command = FLOPLEDGER, "serve"
 
     def __init__(
         self, store, *flags, log_path=None, write_token=None, read_token=None, ca_file=None
@@ -81,7 +81,7 @@ class Service:
             "FLOPLEDGER_READ_TOKEN": self.read_token,
         }
         environment = os.environ | self.environment | {k: v for k, v in tokens.items() if v}
-        command = [*FLOPLEDGER, self.command, "--store", str(self.store), *ports, *self.flags]
+        command = [*self.program, self.command, "--store", str(self.store), *ports, *self.flags]
         with open(self.log_path, "ab") as log:  # noqa: PTH123
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
 

@@ -1,11 +1,7 @@
-"""The dashboard's process. `dashboard_port.py` starts it, and gives it its orders on stdin."""
+"""Serve the dashboard's pages on a socket that the service has opened."""
 
-import json
 import logging
-import os
 import socket
-import sys
-import threading
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -42,14 +38,7 @@ def _site(orders: dict[str, Any]) -> Site:
     )
 
 
-def _end_with_the_service() -> None:
-    sys.stdin.buffer.read()
-    os._exit(0)
-
-
-def main() -> None:
-    orders = json.loads(sys.stdin.buffer.readline())
-    threading.Thread(target=_end_with_the_service, daemon=True).start()
+def serve_pages(orders: dict[str, Any]) -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     site = _site(orders)
 
@@ -73,7 +62,3 @@ def main() -> None:
         ssl_keyfile=tls_files[1],
     )
     uvicorn.Server(config).run([socket.socket(fileno=orders["descriptor"])])
-
-
-if __name__ == "__main__":
-    main()

@@ -60,7 +60,7 @@ def _keep(listener: socket.socket, orders: str, stopping: threading.Event) -> No
         if not select.select([listener], [], [], _POLL_S)[0]:
             continue
         # -P keeps the working folder out of its import path.
-        command = [sys.executable, "-P", "-m", "flopledger.app.service.dashboard"]
+        command = [sys.executable, "-P", "-m", "flopledger.app.service.dashboard_process"]
         child = subprocess.Popen(
             command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], start_new_session=True
         )

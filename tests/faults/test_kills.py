@@ -44,7 +44,10 @@ def start_the_dashboard(service):
 
 
 def test_every_acknowledged_record_is_there_once_however_often_it_is_killed(store):
-    chance, service = random.Random(SEED), Service(store, "--interval", "0.5", "--tz", "UTC")
+    chance, service = (
+        random.Random(SEED),
+        Service(store, "--analysis-interval-s", "0.5", "--tz", "UTC"),
+    )
     began_s, early_kills = time.monotonic(), 0
     with service, Load(service) as load:
         start_s = time.monotonic() - began_s
