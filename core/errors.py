@@ -22,3 +22,7 @@ class ArchitectureError(ModelError):
 
 class StoreError(FlopledgerError):
     """The store cannot be opened, or refused a query."""
+
+
+class DiskFullError(StoreError):
+    """The store's disk has no room for a write."""

@@ -16,7 +16,7 @@ from clickhouse_connect.driver.client import Client as Client
 from clickhouse_connect.driver.exceptions import ClickHouseError
 from clickhouse_connect.driver.httputil import get_pool_manager
 
-from flopledger.core.errors import StoreError
+from flopledger.core.errors import DiskFullError, StoreError
 from flopledger.sql import engine, schema, server
 from flopledger.sql.folder import MARKER_FILE as MARKER_FILE
 from flopledger.sql.folder import Service as Service
@@ -30,6 +30,7 @@ ENGINE_FOLDER = "clickhouse"
 RESTORING_FOLDER = "restoring"
 # Keys travel in a query's text, and a fleet's are more than the usual 256 KiB.
 _SETTINGS = {"max_partitions_per_insert_block": 0, "max_query_size": 16 * 2**20}
+_DISK_FULL = re.compile(r"\(NOT_ENOUGH_SPACE\)|No space left on device|Disk quota exceeded")
 
 
 class _Clients:
@@ -79,6 +80,8 @@ def clickhouse_errors(context: str) -> Iterator[None]:
         yield
     except (ClickHouseError, OSError) as error:
         cause = str(error).split("DB::Exception: ")[-1]
+        if _DISK_FULL.search(str(error)):
+            raise DiskFullError(f"{context}: its disk is full") from None
         raise StoreError(f"{context}: {re.sub(r' [(]version .*', '', cause).strip()}") from None
 
 
@@ -213,7 +216,10 @@ def _embedded(
     with hold(folder):
         if found is None or (found != schema.format_version() and not is_bare):
             draft = marker.with_suffix(".new")
-            draft.write_text(json.dumps({"format": schema.format_version()}) + "\n")
+            with draft.open("w") as file:
+                file.write(json.dumps({"format": schema.format_version()}) + "\n")
+                file.flush()
+                os.fsync(file.fileno())  # or a loss of power could leave it empty
             draft.replace(marker)
         path = (folder / ENGINE_FOLDER).resolve()
         with engine.running(path, memory_bytes):

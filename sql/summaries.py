@@ -18,7 +18,7 @@ from flopledger.core.facts import (
     SPANS,
     Kind,
 )
-from flopledger.core.frames import ID, REAL, Frames
+from flopledger.core.frames import ID, REAL, Frames, Table
 from flopledger.core.pipeline_ops import PIPELINE_OPS
 from flopledger.core.sdk import SDK_RANKS, SDK_STEPS
 from flopledger.core.traces import DATED_US, NCCL_LINES, TRACE_EVENTS, Said
@@ -98,6 +98,14 @@ def changes_of(facts: Frames, heard: Collection[tuple[str, int]] = ()) -> pl.Dat
     parts = [CHANGES.from_rows(beats)]
     for table, frame in facts.items():
         keys = ("stream", "job") if table in (JOB_EVENTS, SDK_RANKS) else ("stream",)
-        touched = frame.group_by(keys).agg(_DATES.get(table, ()))
+        touched = frame.group_by(*keys, *_days(table, frame)).agg(_DATES.get(table, ()))
         parts.append(CHANGES.conform(touched.with_columns(source=pl.lit(table.name))))
     return pl.concat(parts).with_columns(write=pl.lit(secrets.randbits(64), ID)).drop("received")
+
+
+def _days(table: Table, frame: pl.DataFrame) -> list[pl.Expr]:
+    """Otherwise one stray record would have all the time up to it read again."""
+    if table not in (GPU_SAMPLES, COLLECTIVES):
+        return []
+    extent = (pl.col("time").max() - pl.col("time").min()).dt.total_days()
+    return [pl.col("time").dt.date().alias("day")] if frame.select(extent).item() else []

@@ -8,6 +8,7 @@ from flopledger.analytics.assembly.event_cuts import PHASES, split_attempts
 from flopledger.analytics.assembly.event_steps import Event, began_us, step_rows
 from flopledger.analytics.assembly.model import STEP_ROWS, Attempt, Authority, Job, Phase, Sign
 from flopledger.analytics.assembly.scheduler_signs import signs_of
+from flopledger.analytics.assembly.strays import without_strays
 from flopledger.core.failures import cause_of_state, excerpt, read_reason
 from flopledger.core.hosts import expand_gpu_indices, expand_hosts
 from flopledger.core.results import Entry
@@ -15,6 +16,7 @@ from flopledger.core.results import Entry
 # At one instant, work finishes, then its attempt ends, and only then can the next begin.
 _ORDER_AT_A_TIE = {"step": 0, "end": 2, "submit": 3, "start": 4}
 _UNNUMBERED = "The step events have no numbers; each was counted as one step."
+_STRAYS = "Times over a year from the rest were not used, in {} of its events. Check the clocks."
 
 
 def jobs(events: pl.DataFrame) -> list[Job]:
@@ -37,10 +39,13 @@ def _job(events: list[Event]) -> Job:
     job = Job(name, streams={e["stream"] for e in events}, aliases=aliases, is_scheduled=True)
     for event in events:
         job.settings |= labels_of(event)
+    events, strays = without_strays(events)
     scheduled = [event for event in events if holdings.is_schedulers(event)]
     _add_attempts(job, [event for event in events if not holdings.is_schedulers(event)])
     if scheduled:
         holdings.add_attempts(job, scheduled)
+    if strays and job.attempts:
+        job.attempts[0].notes.append(_STRAYS.format(strays))
     return job
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from flopledger.core.errors import StoreError
+from flopledger.core.errors import DiskFullError, StoreError
 from flopledger.core.facts import GPU_DEVICES, REJECTIONS, STREAMS
 from flopledger.core.frames import Table
 from flopledger.ingest.otlp.batch import Batch
@@ -73,14 +73,17 @@ class Committer:
             self._write([batch for batch, _ in group])
         except Exception as error:
             self.last_error = str(error) if isinstance(error, StoreError) else repr(error)
-            is_there = self._store_answers()
+            is_full = isinstance(error, DiskFullError)
+            is_there = not is_full and self._store_answers()
             if len(group) > 1 and is_there:
                 # Then it may be one sender's batch that the store refuses; the rest must not wait.
                 for one in group:
                     self._commit([one])
             else:
                 for _, done in group:
-                    kind = BatchRefusedError if is_there else StoreError
+                    kind = (
+                        DiskFullError if is_full else BatchRefusedError if is_there else StoreError
+                    )
                     done.set_exception(kind(self.last_error))
             return
         self.last_error = None

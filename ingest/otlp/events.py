@@ -10,6 +10,7 @@ from flopledger.core.errors import InputError
 from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.ingest.formats import event_table
 from flopledger.ingest.otlp.batch import Batch, Group, Tally, plain_attributes
+from flopledger.ingest.otlp.limits import check_records
 from flopledger.ingest.parsing.place_records import parse_place
 from flopledger.ingest.parsing.times import TimeReader
 
@@ -48,6 +49,8 @@ def add_events(batch: Batch, records: list[tuple[Tally, dict[str, Any]]], zone: 
 
 def add_spans(group: Group, bodies: Sequence[bytes], zone: str | None) -> None:
     """A span is an event that ends when it does and lasts as long."""
+    for body in bodies:
+        check_records(body, is_metrics=False)
     records = []
     sent = (
         (tally, resource_spans)

@@ -18,6 +18,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from flopledger.ingest.otlp.batch import Tally
+from flopledger.ingest.otlp.limits import MAX_PACKED_MEMBERS, TooLargeError, check_json
 from flopledger.ingest.otlp.receiver import (
     MAX_BODY_BYTES,
     Receiver,
@@ -91,6 +92,8 @@ def _guarded(
                 return await handle(body, request)
         except RefusalError as error:
             refusal = error
+        except TooLargeError as error:
+            refusal = RefusalError(413, "too_large", str(error))
         # Left to the server these two would be a 500, which no sender retries.
         except MemoryError:
             refusal = out_of_memory()
@@ -176,6 +179,9 @@ def _decompress(body: bytes, encoding: str, most_bytes: int) -> bytes | None:
     members = []
     try:
         while body:
+            # Each member costs a copy of the rest.
+            if len(members) == MAX_PACKED_MEMBERS:
+                raise TooLargeError(f"over {MAX_PACKED_MEMBERS} {encoding} members")
             wrapping = igzip_lib.DECOMP_GZIP if body[:2] == b"\x1f\x8b" else igzip_lib.DECOMP_ZLIB
             stream = (
                 zstd.ZstdDecompressor()
@@ -196,6 +202,7 @@ def _decompress(body: bytes, encoding: str, most_bytes: int) -> bytes | None:
 
 
 def _from_json(signal: Signal, body: bytes) -> bytes:
+    check_json(body)
     try:
         document = orjson.loads(body or b"{}")
         if not isinstance(document, dict):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from flopledger.core.errors import StoreError
 from flopledger.ingest.otlp.batch import Batch, Group, Tally
 from flopledger.ingest.otlp.committer import BatchRefusedError
+from flopledger.ingest.otlp.dates import drop_misdated
 from flopledger.ingest.otlp.lull import Lull
 
 Read = Callable[[Group, Sequence[bytes]], None]
@@ -106,6 +107,7 @@ class Intake:
                 read(part, [request.body for request in own])
                 at += len(own)
             batch = group.finished()
+            drop_misdated(group)
         except Exception as error:
             self._fail(requests, error, may_be_one=True)
             return

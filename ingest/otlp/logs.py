@@ -18,6 +18,7 @@ from flopledger.ingest.otlp.collectives import Piece, add_collectives
 from flopledger.ingest.otlp.events import PREFIX, add_events, epoch_text, is_event
 from flopledger.ingest.otlp.feeds import INSPECTOR, Feed, feed_of
 from flopledger.ingest.otlp.kubernetes import add_objects, is_object
+from flopledger.ingest.otlp.limits import check_records
 from flopledger.ingest.otlp.lines import Line, add_lines
 from flopledger.ingest.otlp.sdk import add_sdk_records
 from flopledger.ingest.parsing.times import LATEST_US
@@ -44,6 +45,7 @@ def add_logs(
     batch = group.batch
     requests = [_Request(batch, tally, trainers, zone) for tally in group.tallies]
     for request, body in zip(requests, bodies, strict=True):
+        check_records(body, is_metrics=False)
         request.sort(body)
         request.add_lines_and_objects()
     add_events(batch, [(one.tally, event) for one in requests for event in one.events], zone)

@@ -12,12 +12,13 @@ from flopledger.core.frames import ID
 from flopledger.core.gpu_fields import is_gpu_field
 from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.ingest.otlp.batch import Batch, Group, Tally
+from flopledger.ingest.otlp.dates import EARLIEST_TELEMETRY_US, latest_us
 from flopledger.ingest.otlp.fabric import add_fabric
+from flopledger.ingest.otlp.limits import check_records
 from flopledger.ingest.otlp.points import Points, split_points
 from flopledger.ingest.parsing.fabric_series import is_kept
 from flopledger.ingest.parsing.gpu_rows import Readings, wide_rows
 from flopledger.ingest.parsing.gpu_units import Flags, Ints
-from flopledger.ingest.parsing.times import LATEST_US
 
 FORMAT_NAME = "gpu_metrics"
 _UP = "up"
@@ -33,6 +34,8 @@ def add_metrics(group: Group, bodies: Sequence[bytes]) -> None:
     def reject_delta(request: int, name: str, points: int) -> None:
         group.tallies[request].reject("delta_sum", f"{name} must be sent as cumulative", points)
 
+    for body in bodies:
+        check_records(body, is_metrics=True)
     if not (points := split_points(bodies, _is_wanted, reject_delta)):
         return
     time_us = (points.time_ns // 1000).astype(np.int64)
@@ -40,7 +43,7 @@ def add_metrics(group: Group, bodies: Sequence[bytes]) -> None:
     is_up = np.array([name == _UP for name in points.names])[points.name]
     _hear_scrapes(group, points, np.flatnonzero(is_up))
     add_fabric(group, points, np.flatnonzero(~is_gpus & ~is_up))
-    is_dated = (time_us > 0) & (time_us < LATEST_US)
+    is_dated = (time_us >= EARLIEST_TELEMETRY_US) & (time_us < latest_us())
     for tally, first, times in _by_request(group, points, is_gpus & ~points.has_value):
         tally.note("no_value", points.names[points.name[first]], times)
     for tally, first, times in _by_request(group, points, is_gpus & points.has_value & ~is_dated):

@@ -15,6 +15,7 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import (
 
 from flopledger.ingest.otlp import wire
 from flopledger.ingest.otlp.batch import plain_attributes
+from flopledger.ingest.otlp.limits import check_series
 from flopledger.ingest.parsing.gpu_labels import Device, identify
 from flopledger.ingest.parsing.gpu_units import Flags, Floats, Ints
 
@@ -109,6 +110,7 @@ def _split(
     resource = np.repeat(np.arange(len(resources)), np.diff(resource_ends, prepend=0))
     distinct = rests.dictionary.to_pylist()
     pairs = pa.array(resource * len(distinct) + rests.indices.to_numpy()).dictionary_encode()
+    check_series(len(pairs.dictionary))
     of_resource, of_rest = np.divmod(pairs.dictionary.to_numpy(), len(distinct))
     series = [
         _series(resources[r], distinct[own])

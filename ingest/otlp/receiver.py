@@ -15,11 +15,12 @@ from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metr
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as trace_service
 from prometheus_client import CollectorRegistry, Counter
 
-from flopledger.core.errors import StoreError
+from flopledger.core.errors import DiskFullError, StoreError
 from flopledger.ingest.otlp.batch import Batch, Tally
 from flopledger.ingest.otlp.committer import Committer
 from flopledger.ingest.otlp.events import add_spans
 from flopledger.ingest.otlp.intake import Intake, Read
+from flopledger.ingest.otlp.limits import MAX_NESTING, TooLargeError
 from flopledger.ingest.otlp.logs import add_logs
 from flopledger.ingest.otlp.metrics import add_metrics
 from flopledger.ingest.otlp.stray_bytes import with_valid_text
@@ -141,12 +142,15 @@ class Receiver:
     def answer(self, signal: Signal, exported: Future[Tally]) -> Message:
         try:
             tally = exported.result()
-        except StoreError:
-            raise _store_away() from None
+        except StoreError as error:
+            raise store_away(error) from None
         except MemoryError:
             raise out_of_memory() from None
+        except TooLargeError as error:
+            raise RefusalError(413, "too_large", str(error)) from None
         except DecodeError:
-            reason = f"the body is not an {signal.request.__name__}"
+            name = signal.request.__name__
+            reason = f"the body is not an {name}, or is nested more than {MAX_NESTING} deep"
             raise RefusalError(400, "undecodable", reason) from None
         except Exception as error:
             # The same bytes would fail again, and a sender that retries without end would jam.
@@ -163,8 +167,8 @@ class Receiver:
     def commit(self, batch: Batch) -> None:
         try:
             self._submit(batch).result()
-        except StoreError:
-            raise _store_away() from None
+        except StoreError as error:
+            raise store_away(error) from None
 
     def _submit(self, batch: Batch) -> Future[None]:
         def count(committed: Future[None]) -> None:
@@ -191,5 +195,8 @@ def out_of_memory() -> RefusalError:
     return RefusalError(503, "overloaded", "the service is short of memory; retry")
 
 
-def _store_away() -> RefusalError:
+def store_away(error: StoreError) -> RefusalError:
+    """The error's own text, which can name the store's address, is only for the log."""
+    if isinstance(error, DiskFullError):
+        return RefusalError(503, "disk_full", "the store's disk is full; retry")
     return RefusalError(503, "store_away", "the store cannot be written to now; retry")
