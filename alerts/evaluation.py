@@ -59,6 +59,10 @@ class Evaluator:
             name = watcher.rule.name
             self._own[name] = self._tried(name, partial(watcher.symptoms, reader, scene, now_us))
 
+    def listen_afresh(self) -> None:
+        """What looks like a silence may be a jump of the clock."""
+        self._was_cut_off = True
+
     def evaluate(self, now_us: int) -> list[Incident]:
         """The revisions that are now stored. If the store refuses them, the next call has them."""
         store = self._store

@@ -94,11 +94,14 @@ class Tracker:
                     alert_id=name, subject=fresh[0].subject, fired_us=now_us, start_us=since_us
                 )
         for key, incident in list(self.open.items()):
+            _not_after(incident, now_us)
             condition = condition_of(incident.subject, now_us)
             self._step(incident, active.get(key, {}), condition, silences, unjudged, now_us)
             if incident.status != "firing":
                 del self.open[key]
-        self._resolved = {k: v for k, v in self._resolved.items() if now_us - v[0] < _RECURRENCE_US}
+        self._resolved = {
+            k: v for k, v in self._resolved.items() if 0 <= now_us - v[0] < _RECURRENCE_US
+        }
         revisions, self._revisions = self._revisions, []
         return revisions
 
@@ -255,6 +258,20 @@ def _worth(symptom: Symptom) -> tuple[bool, float, int]:
 
 def _gist(notice: Notice) -> tuple[object, ...]:
     return notice.summary, notice.suspects, notice.lost_gpu_hours_per_hour
+
+
+def _not_after(incident: Incident, now_us: int) -> None:
+    """Once the clock is set back, the times that it had read would keep the incident open."""
+    incident.active_us = {rule: min(at_us, now_us) for rule, at_us in incident.active_us.items()}
+    if incident.updated_us <= now_us:
+        return
+    incident.updated_us = now_us
+    incident.fired_us = min(incident.fired_us, now_us)
+    incident.start_us = min(incident.start_us, now_us)
+    for rule, symptom in incident.symptoms.items():
+        incident.symptoms[rule] = structs.replace(symptom, seen_us=min(symptom.seen_us, now_us))
+    for page in incident.pages.values():
+        page.notice = structs.replace(page.notice, time_us=min(page.notice.time_us, now_us))
 
 
 def _take_in(incident: Incident, active: dict[str, Symptom], now_us: int) -> None:

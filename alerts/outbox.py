@@ -50,7 +50,7 @@ class Outbox:
         self._queues: dict[str, deque[_Letter]] = {}
         self._firing: list[Notice] = []
         self._resolved: dict[str, Notice] = {}
-        self._free_us = self._remind_us = 0
+        self._free_us = self._remind_us = self._read_us = 0
         self._gone: str | None = None
         self.reminder_error: str | None = None
 
@@ -75,7 +75,7 @@ class Outbox:
 
     def deliver(self) -> Outcome | None:
         """Try the gravest notice that is due, if any is."""
-        now_us = self._clock_us()
+        now_us = self._now_us()
         if now_us < self._free_us:
             return None
         if isinstance(self.receiver, Forgetful) and now_us >= self._remind_us:
@@ -103,6 +103,18 @@ class Outbox:
             self._resolved[notice.fingerprint] = notice
         return Outcome(*sent, "delivered", letter.tries, None, now_us)
 
+    def _now_us(self) -> int:
+        """When the clock is set back, whatever waits is moved with it."""
+        now_us = self._clock_us()
+        if (back_us := self._read_us - now_us) > 0:
+            self._free_us -= back_us
+            self._remind_us -= back_us
+            with self._lock:
+                for queue in self._queues.values():
+                    queue[0].due_us -= back_us
+        self._read_us = now_us
+        return now_us
+
     def _try(self, letter: _Letter, now_us: int) -> tuple[Verdict, str]:
         receiver = self.receiver
         try:
@@ -113,7 +125,7 @@ class Outbox:
         verdict, cause = judge(receiver, reply)
         letter.tries += 1
         backoff_s = min(2 ** min(letter.tries - 1, 10), _LONGEST_BACKOFF_S) * random.uniform(0.8, 1)
-        ended_us = self._clock_us()
+        ended_us = self._now_us()
         letter.due_us = ended_us + round(max(backoff_s, reply.retry_after_s) * US_PER_S)
         self._free_us = ended_us + round(receiver.MIN_GAP_S * US_PER_S)
         if verdict is Verdict.SLOW_DOWN or (verdict is Verdict.RETRY and reply.retry_after_s):
@@ -128,7 +140,7 @@ class Outbox:
         self._resolved = {
             key: notice
             for key, notice in self._resolved.items()
-            if now_us - notice.time_us < _REPEAT_RESOLVED_US
+            if abs(now_us - notice.time_us) < _REPEAT_RESOLVED_US
         }
         with self._lock:
             waiting = set(self._queues)

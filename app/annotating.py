@@ -23,9 +23,9 @@ from flopledger.core.frames import S_PER_HOUR, US_PER_S
 from flopledger.core.options import ANNOTATION, Options
 from flopledger.core.traces import NCCL_LINES, TRACE_EVENTS
 from flopledger.dashboards.wording import counted, printable
+from flopledger.sql.expiry import RETENTION_STATE
 from flopledger.sql.publishing import read_state
 from flopledger.sql.store import Store, open_store
-from flopledger.sql.upkeep import RETENTION_STATE
 
 _TELEMETRY = (GPU_SAMPLES, COLLECTIVES, RECORDER_ENTRIES, TRACE_EVENTS, NCCL_LINES)
 

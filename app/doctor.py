@@ -16,9 +16,9 @@ from flopledger.dashboards.checkup import render_checkup
 from flopledger.ingest.formats import FORMATS
 from flopledger.ingest.otlp import fabric
 from flopledger.sql import health
+from flopledger.sql.expiry import EXPIRING_TABLES, RETENTION_STATE
 from flopledger.sql.publishing import read_state
 from flopledger.sql.store import Store, open_store
-from flopledger.sql.upkeep import EXPIRING_TABLES, RETENTION_STATE
 
 STALE_AFTER_S = 300
 _MAX_NAMED_HOSTS = 10

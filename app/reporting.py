@@ -118,6 +118,8 @@ def _stored_results(store: Store, window: tuple[int, int] | None) -> Frames:
 def import_files(location: str, paths: Sequence[Path], options: Options) -> None:
     remote = service_writer(location)
     with open_store(location, create=True) as store:
+        if not remote:
+            store.settle_imports()
         inputs = import_with_warnings(remote or store, paths, options)
         if all(one.error for one in inputs):
             raise nothing_read(inputs)

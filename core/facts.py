@@ -61,6 +61,10 @@ STREAMS = Table(
     },
 )
 
+# Written before and after a file's facts, so that the next import finds one that was killed.
+STREAM_IMPORTS = Table("stream_imports", {**STREAMS.columns, "is_finished": FLAG})
+CUT_IMPORT = "its import was cut short, so some of its records may be missing; import it again"
+
 LOG_FACTS = Table(
     "log_facts",
     {

@@ -15,6 +15,7 @@ from typing import Protocol
 import polars as pl
 
 from flopledger.core.errors import InputError
+from flopledger.core.facts import CUT_IMPORT
 from flopledger.core.options import Options
 from flopledger.ingest.discovery import STDIN, absolute, find_files
 from flopledger.ingest.fact_writer import FactSink as FactSink
@@ -129,7 +130,8 @@ class _Importer:
         earlier = Options.from_json(stored["options"]) if stored else Options()
         options = self._options.over(earlier)
         # The pattern that read it may have been edited since.
-        if stored and log_pattern.NAME in (stored["format"], found.name):
+        is_patterned = stored and log_pattern.NAME in (stored["format"], found.name)
+        if stored and (is_patterned or CUT_IMPORT in stored["warnings"]):
             self._writer.forget(stream)
             stored = None
         row = stored

@@ -9,7 +9,7 @@ import polars as pl
 import urllib3
 
 from flopledger.core.errors import StoreError
-from flopledger.core.facts import STREAMS
+from flopledger.core.facts import STREAM_IMPORTS, STREAMS
 from flopledger.core.frames import Frames
 
 ARROW_TYPE = "application/vnd.apache.arrow.stream"
@@ -37,7 +37,9 @@ class RemoteFacts:
 
     def write_facts(self, facts: Frames, streams: pl.DataFrame) -> None:
         """Streams go last, so an import that is cut short leaves nothing visible."""
-        for table, frame in (*facts.items(), (STREAMS, streams)):
+        files = streams.filter(~pl.col("is_live").fill_null(False))
+        begun = STREAM_IMPORTS, files.with_columns(is_finished=False)
+        for table, frame in (begun, *facts.items(), (STREAMS, streams)):
             rows = max(int(len(frame) * _CHUNK_BYTES / max(frame.estimated_size(), 1)), 1)
             for chunk in frame.iter_slices(rows):
                 body = chunk.write_ipc_stream(None).getvalue()

@@ -1,5 +1,6 @@
 """Replace jobs' results whole, and follow the log of changes that says which to replace."""
 
+import secrets
 import time
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -20,6 +21,7 @@ NOT_SHELVED = f"NOT is_shelved AND fingerprint != {RETRACTED}"
 _KEYS_IN_A_QUERY = 1000
 # Another worker may be between writing a run's rows and moving its pointers.
 _KEEP_UNPOINTED_NS = 600 * 10**9
+_LEAST_STEP_NS = 5 * 10**8
 
 
 class Pointer(NamedTuple):
@@ -47,8 +49,11 @@ def latest_run(store: Store) -> int:
 
 
 def next_run(after_run: int) -> int:
-    """Run ids must rise even if the clock steps back."""
-    return max(time.time_ns(), after_run + 1)
+    """Run ids must rise even if the clock steps back. The step is then random, since a run that
+    was killed has left rows under its id, and long, so that replaced runs still grow old."""
+    if (now_ns := time.time_ns()) > after_run:
+        return now_ns
+    return after_run + _LEAST_STEP_NS + secrets.randbelow(_LEAST_STEP_NS)
 
 
 def publish(store: Store, results: Frames, fingerprints: Mapping[str, int], after_run: int) -> None:
@@ -81,7 +86,7 @@ def mark_shelved(store: Store, job_ids: Collection[str]) -> None:
 
 
 def drop_replaced_results(store: Store) -> None:
-    is_old = f"run < {time.time_ns() - _KEEP_UNPOINTED_NS}"
+    is_old = f"run < {max(time.time_ns(), latest_run(store)) - _KEEP_UNPOINTED_NS}"
     condition = f"{is_old} AND NOT ({current_among()})"
     for table in RESULT_TABLES:
         # The first look spares reading every pointer for a table that is empty or new.

@@ -13,6 +13,7 @@ from flopledger.core.facts import (
     ALLOCATIONS,
     CHANGES,
     COLLECTIVES,
+    CUT_IMPORT,
     FACT_TABLES,
     GPU_DEVICES,
     GPU_SAMPLES,
@@ -21,9 +22,10 @@ from flopledger.core.facts import (
     RECORDER_ENTRIES,
     RECORDER_GROUPS,
     SPANS,
+    STREAM_IMPORTS,
     STREAMS,
 )
-from flopledger.core.frames import US_PER_S, Frames, Table
+from flopledger.core.frames import TIME, US_PER_S, Frames, Table
 from flopledger.core.health import GPU_SIGNALS
 from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.core.places import Places
@@ -55,15 +57,50 @@ class Store:
     ) -> None:
         """A fact is invisible until its stream is there, and unanalysed until its change is."""
         facts = {table: frame for table, frame in facts.items() if not frame.is_empty()}
+        if STREAM_IMPORTS in facts:
+            self.insert(STREAM_IMPORTS.name, facts.pop(STREAM_IMPORTS))
+        files = streams.filter(~pl.col("is_live").fill_null(False))
+        self._note_imports(files, is_finished=False)
         for table, frame in facts.items():
             (self.insert_in_slices if table is ALLOCATIONS else self.insert)(table.name, frame)
         self.insert(SPANS.name, spans_of(facts))
-        self.insert(STREAMS.name, streams)
+        self.insert(STREAMS.name, self._after_earlier_imports(streams))
         self.insert(CHANGES.name, changes_of({**facts, STREAMS: streams}, heard))
+        self._note_imports(files, is_finished=True)
+
+    def _note_imports(self, files: pl.DataFrame, *, is_finished: bool) -> None:
+        self.insert(STREAM_IMPORTS.name, files.with_columns(is_finished=is_finished))
+
+    def settle_imports(self) -> None:
+        """Show what killed imports had written, with a warning.
+
+        Their records may have replaced other files' equal ones, which would be hidden for good.
+        """
+        cut = STREAMS.conform(self.select(STREAM_IMPORTS, "FINAL WHERE NOT is_finished"))
+        if cut.is_empty():
+            return
+        is_cut = f"stream IN (SELECT stream FROM {STREAM_IMPORTS.name} FINAL WHERE NOT is_finished)"
+        parts = (f"SELECT DISTINCT stream FROM {t.name} WHERE {is_cut}" for t in FACT_TABLES)
+        written = {stream for sql in parts for (stream,) in self.frame(sql).iter_rows()}
+        shown = cut.filter(pl.Series([stream in written for stream in cut["stream"]]))
+        self.write_facts({}, shown.with_columns(warnings=pl.lit([CUT_IMPORT])))
+        self._note_imports(cut, is_finished=True)
+
+    def _after_earlier_imports(self, streams: pl.DataFrame) -> pl.DataFrame:
+        """A file's latest row holds, and must also when the clock has been set back."""
+        if streams["is_live"].fill_null(False).all():
+            return streams
+        latest = "SELECT toUnixTimestamp64Micro(max(imported)) FROM streams WHERE NOT is_live"
+        imported_us = pl.col("imported").dt.epoch("us")
+        behind_us = (self.frame(latest).item() + 1 - imported_us.min()).clip(0)
+        return streams.with_columns((imported_us + behind_us).cast(TIME))
 
     @WRITES.writing()
     def forget_streams(self, streams: Collection[int]) -> None:
         ids = ", ".join(str(int(stream)) for stream in streams)
+        self._note_imports(
+            self.select(STREAMS, f"FINAL WHERE stream IN ({ids})"), is_finished=False
+        )
         self._forget_hours(ids)
         for table in (STREAMS, GPU_SIGNALS, *FACT_TABLES):
             self.command(f"DELETE FROM {table.name} WHERE stream IN ({ids})")

@@ -100,6 +100,12 @@ class TemporaryStore(Store):
         self._lazy = _LazyClient(client)
         super().__init__(cast(Client, self._lazy))
 
+    def _note_imports(self, files: pl.DataFrame, *, is_finished: bool) -> None:
+        """No later import will come."""
+
+    def _after_earlier_imports(self, streams: pl.DataFrame) -> pl.DataFrame:
+        return streams
+
     def select(self, table: Table, clauses: str, **parameters: Any) -> pl.DataFrame:
         if any(one.is_table and one.makes == table.name for one in self._lazy.pending):
             return table.empty()

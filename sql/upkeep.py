@@ -1,39 +1,21 @@
-"""Roll telemetry up by the hour, and let the raw facts expire."""
+"""Roll telemetry up by the hour, and note how much room it takes."""
 
 import json
 
 from flopledger.core.errors import StoreError
-from flopledger.core.facts import COLLECTIVES, GPU_SAMPLES, RECORDER_ENTRIES, RECORDER_GROUPS
-from flopledger.core.sdk import SDK_COLLECTIVES, SDK_STEPS
-from flopledger.core.traces import NCCL_LINES, PORT_SAMPLES, TRACE_EVENTS
+from flopledger.core.facts import GPU_SAMPLES
+from flopledger.sql.following import LATE_COMMIT_US, resumed_us, settle_clock
 from flopledger.sql.publishing import read_state, write_state
 from flopledger.sql.store import Store
 
-RETENTION_STATE = "retention_days"
 _ROLLED_UP_STATE = "rolled_up_us"
 _ROW_SIZES_STATE = "row_sizes"
-EXPIRING_TABLES = (
-    *(SDK_STEPS, SDK_COLLECTIVES),
-    *(GPU_SAMPLES, PORT_SAMPLES),
-    *(COLLECTIVES, RECORDER_ENTRIES, RECORDER_GROUPS, TRACE_EVENTS, NCCL_LINES),
-)
-_LATE_COMMIT_US = 60_000_000
-
-
-def set_retention(store: Store, days: int) -> None:
-    """By time received, so that old files do not expire as they are imported. 0 is for ever."""
-    if int(read_state(store).get(RETENTION_STATE, 0)) == days:
-        return
-    for table in EXPIRING_TABLES:
-        which = " WHERE NOT is_timeline" if table is SDK_STEPS else ""
-        change = f"MODIFY TTL received + INTERVAL {int(days)} DAY{which}" if days else "REMOVE TTL"
-        store.command(f"ALTER TABLE {table.name} {change}")
-    write_state(store, RETENTION_STATE, days)
 
 
 def roll_up(store: Store) -> None:
     """Recompute each hour that has gained a sample since the last time."""
-    since_us = int(read_state(store).get(_ROLLED_UP_STATE, 0)) - _LATE_COMMIT_US
+    stored_us = int(read_state(store).get(_ROLLED_UP_STATE, 0))
+    since_us = resumed_us(stored_us, settle_clock(store)) - LATE_COMMIT_US
     touched = store.frame(
         "SELECT intDiv(toUnixTimestamp64Second(start), 3600) AS first, "
         "intDiv(toUnixTimestamp64Second(end), 3600) AS last, "

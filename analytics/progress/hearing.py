@@ -45,6 +45,7 @@ class Hearing:
         self._voices: dict[str, _Voice] = {}
         self.arrivals: dict[int | str, Arrivals] = {}
         """By stream, or for events by the job that they name."""
+        self._now_us = 0
 
     def heard_us(self, name: str) -> int:
         """How far the sender has got. `name` is a short host name, or a voice of a job."""
@@ -57,6 +58,11 @@ class Hearing:
         return voice.heard_us if now_us >= voice.settled_us else voice.before_break_us
 
     def take(self, changes: pl.DataFrame, now_us: int) -> None:
+        if now_us < self._now_us - _BREAK_US:
+            # The clock was set back, and what it had read would outrank all that comes.
+            self._voices.clear()
+            self.arrivals.clear()
+        self._now_us = now_us
         dated = changes.filter(pl.col("end_us").is_not_null()).with_columns(
             pl.col("received_us").clip(upper_bound=now_us)
         )

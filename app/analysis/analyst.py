@@ -40,17 +40,16 @@ from flopledger.core.facts import (
     SPANS,
     STREAMS,
 )
-from flopledger.core.frames import S_PER_HOUR, US_PER_S, Frames, Table, with_epoch_us
+from flopledger.core.frames import S_PER_HOUR, Frames, Table, with_epoch_us
 from flopledger.core.options import Options
 from flopledger.core.patience import Patience
 from flopledger.core.places import Places
 from flopledger.sql import publishing
+from flopledger.sql.expiry import RETENTION_STATE
+from flopledger.sql.following import Follower
 from flopledger.sql.publishing import DEFAULTS_STATE, PATIENCE_STATE
 from flopledger.sql.store import Store
-from flopledger.sql.upkeep import RETENTION_STATE
 
-# A write is stamped before it is visible, so each look at the changes goes back this far.
-_LATE_COMMIT_US = 60 * US_PER_S
 _NO_PRICES = PriceList(CONTRACTS.empty()).digest
 _NS_PER_DAY = 24 * S_PER_HOUR * 10**9
 
@@ -101,13 +100,11 @@ class Analyst:
         self, store: Store, index: int = 0, workers: int = 1, summariser: Summariser | None = None
     ) -> None:
         self._store, self._summariser = store, summariser or Summariser(store)
-        self._followed_us = 0
+        self._follower = Follower(store)
         self._index, self._workers = index, workers
         self._state_name = f"followed_us/{index}/{workers}"
         self._prices_name = f"prices/{index}/{workers}"
         self._evidence: Evidence | None = None
-        self._seen: dict[int, int] = {}
-        """Writes already acted on, with when each was received."""
         self._hearing = Hearing()
         self._unassembled: dict[int | str, str] = {}
         self._reader = EvidenceReader(store, self._unassembled.__setitem__)
@@ -120,18 +117,15 @@ class Analyst:
     def run_pass(self, now_us: int | None = None, pace: Pace = THOROUGH) -> Pass:
         """With `now_us`, live jobs that have not ended last until then."""
         state = publishing.read_state(self._store)
-        followed_us = self._followed_us or int(state.get(self._state_name, 0))
-        changes = publishing.read_changes(self._store, followed_us - _LATE_COMMIT_US)
-        changes = changes.filter(
-            ~pl.col("write").is_in(pl.Series(list(self._seen), dtype=pl.UInt64).implode())
-        )
+        stored_us = int(state.get(self._state_name, 0))
+        changes = self._follower.unseen(stored_us)
         if changes.is_empty() and self._evidence and not self._any_running:
             # Another worker may have published since.
             with self._guarding_health():
                 self._health.publish(self._evidence.streams, self._evidence.places)
             return Pass(self._last.jobs)
         if now_us is not None:
-            self._listen(changes, followed_us, now_us)
+            self._listen(changes, self._follower.followed_us, now_us)
         evidence = self._refreshed(changes, state)
         self._last = self._redo(evidence, changes, state, now_us, pace)
         with self._guarding_health():
@@ -139,14 +133,10 @@ class Analyst:
         for key, reason in self._unassembled.items():
             self._last.failed[name_of(key, evidence)] = reason
         self._unassembled.clear()
-        if not changes.is_empty():
-            self._seen.update(changes.select("write", "received_us").unique("write").iter_rows())
-            followed_us = self._followed_us = max(followed_us, *self._seen.values())
-            horizon_us = followed_us - 2 * _LATE_COMMIT_US
-            self._seen = {write: at for write, at in self._seen.items() if at >= horizon_us}
+        self._follower.acted_on(changes)
         # After a restart, only the changes would tell of a job that was put off.
-        if followed_us != int(state.get(self._state_name, 0)) and not self._last.unmarked:
-            publishing.write_state(self._store, self._state_name, followed_us)
+        if self._follower.followed_us != stored_us and not self._last.unmarked:
+            publishing.write_state(self._store, self._state_name, self._follower.followed_us)
         return self._last
 
     def review_with(self, reviewer: Reviewer) -> None:

@@ -15,7 +15,7 @@ from flopledger.app.analysis.redoing import Pace, Pass
 from flopledger.app.analysis.reviewing import Reviewer
 from flopledger.app.analysis.summariser import Summariser
 from flopledger.core.errors import StoreError
-from flopledger.sql import publishing, upkeep
+from flopledger.sql import expiry, publishing, upkeep
 from flopledger.sql.store import Store
 
 _UPKEEP_EVERY_S = 300
@@ -162,5 +162,6 @@ class AnalysisLoop:
 
 def _upkeep(store: Store) -> None:
     upkeep.roll_up(store)
+    expiry.expire(store)
     upkeep.record_row_sizes(store)
     publishing.drop_replaced_results(store)

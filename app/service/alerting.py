@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 
@@ -23,7 +24,7 @@ from flopledger.app.service.reader import SharedStore
 from flopledger.core.errors import FlopledgerError, StoreError
 from flopledger.core.frames import US_PER_S
 from flopledger.ingest.otlp.http import writer_endpoint
-from flopledger.ingest.otlp.receiver import Receiver, RefusalError
+from flopledger.ingest.otlp.receiver import Receiver, RefusalError, store_away
 from flopledger.sql.connection import another_client
 from flopledger.sql.publishing import PATIENCE_STATE, write_state
 from flopledger.sql.read_only import Reader
@@ -32,6 +33,7 @@ from flopledger.sql.store import Store
 # With the analysis in another process, nothing says when a pass has ended.
 _POLL_S = 5
 _STALE_ANALYSIS_S = 600
+_CLOCK_JUMP_S = 30
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +65,7 @@ class Alerting(Collector):
             Store(another_client(location)), settings.receivers, settings.heartbeat_url, registry
         )
         self._bell, self._stopping = threading.Event(), threading.Event()
+        self._clock_offset_s = time.time() - time.monotonic()
         self._evaluated_us: int | None = None
         self._firing: Counter[tuple[str, str]] = Counter()
         registry.register(self)
@@ -121,6 +124,11 @@ class Alerting(Collector):
 
     def _evaluate(self) -> None:
         evaluator = self._evaluator
+        offset_s = time.time() - time.monotonic()
+        if abs(offset_s - self._clock_offset_s) > _CLOCK_JUMP_S:
+            log.warning("the clock jumped by %+d s", offset_s - self._clock_offset_s)
+            evaluator.listen_afresh()
+        self._clock_offset_s = offset_s
         revisions = evaluator.evaluate(at_us := now_us())
         incidents = evaluator.tracker.open.values()
         self._dispatch.post(revisions, incidents)
@@ -156,8 +164,8 @@ def silence_route(receiver: Receiver, shared: SharedStore) -> Route:
             silence = msgspec.json.decode(body, type=Silence)
             with shared.turn() as store:
                 records.write_silence(store, silence)
-        except StoreError:
-            raise RefusalError(503, "store_away", "the store is away; retry") from None
+        except StoreError as error:
+            raise store_away(error) from None
         except (msgspec.DecodeError, UnicodeError, FlopledgerError) as error:
             raise RefusalError(400, "bad_silence", str(error)[:200]) from None
         return JSONResponse({})

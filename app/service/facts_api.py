@@ -12,15 +12,17 @@ from starlette.routing import Route
 
 from flopledger.app.service.reader import SharedStore
 from flopledger.core.errors import StoreError
-from flopledger.core.facts import FACT_TABLES, SPANS, STREAMS
+from flopledger.core.facts import FACT_TABLES, SPANS, STREAM_IMPORTS, STREAMS
 from flopledger.core.options import Options
 from flopledger.ingest.otlp.batch import Batch
 from flopledger.ingest.otlp.http import writer_endpoint
-from flopledger.ingest.otlp.receiver import Receiver, RefusalError
+from flopledger.ingest.otlp.receiver import Receiver, RefusalError, store_away
 from flopledger.ingest.remote import ARROW_TYPE
 from flopledger.sql.store import Store
 
-_WRITABLE = {table.name: table for table in (STREAMS, *FACT_TABLES) if table is not SPANS}
+_WRITABLE = {
+    table.name: table for table in (STREAMS, STREAM_IMPORTS, *FACT_TABLES) if table is not SPANS
+}
 _STALLED = """
 SELECT job_id, hosts, toUnixTimestamp64Second(stalled_since) AS since
 FROM jobs AS j JOIN attempts AS a ON j.job_id = a.job_id AND j.attempts = a.attempt
@@ -36,11 +38,12 @@ def facts_routes(
         try:
             with shared.turn() as store:
                 yield store
-        except StoreError:
-            raise RefusalError(503, "store_away", "the store is away; retry") from None
+        except StoreError as error:
+            raise store_away(error) from None
 
     def list_streams(body: bytes, request: Request) -> Response:
         with store_turn() as store:
+            store.settle_imports()  # an import begins with this request
             streams = store.read_streams().filter(~pl.col("is_live"))
         return Response(streams.write_ipc_stream(None).getvalue(), media_type=ARROW_TYPE)
 
@@ -60,10 +63,10 @@ def facts_routes(
         batch = Batch()
         with _decoding():
             frame = table.conform(pl.read_ipc_stream(io.BytesIO(body)))
+            for options in frame["options"].unique() if table in (STREAMS, STREAM_IMPORTS) else ():
+                Options.from_json(options)  # bad options would stop every analysis
             if table is STREAMS:
                 rows = frame.with_columns(pl.col("imported").cast(pl.Int64)).to_dicts()
-                for row in rows:
-                    Options.from_json(row["options"])  # bad options would stop every analysis
                 batch.streams = {row["stream"]: row for row in rows}
             else:
                 batch.facts[table].append(frame)

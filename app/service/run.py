@@ -36,10 +36,10 @@ from flopledger.sql.connection import (
     public_name,
     running_service,
 )
+from flopledger.sql.expiry import set_retention
 from flopledger.sql.http import sql_app
 from flopledger.sql.publishing import DEFAULTS_STATE, write_state
 from flopledger.sql.store import Store
-from flopledger.sql.upkeep import set_retention
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.reading import Reading
 from flopledger.ingest.source import Source
 from flopledger.simulator.megatron_log import MegatronLog
+from flopledger.sql.expiry import expire, set_retention
 from flopledger.sql.store import open_store
-from flopledger.sql.upkeep import set_retention
 
 from live import attributes, logs_request
 from sdk_records import T0_US, Launch
@@ -83,6 +83,7 @@ def test_records_that_come_late_or_twice_change_nothing_and_a_stall_is_taken_bac
         old = opened.read_table(SDK_STEPS).with_columns(job=pl.lit("old"), received=1000)
         opened.insert(SDK_STEPS.name, old)
         set_retention(opened, 1)
-        opened.command("OPTIMIZE TABLE sdk_steps FINAL")
+        for day in (5, 6):
+            expire(opened, day)
         left = opened.read_keys(SDK_STEPS, "job", ["old"])
         assert (len(left), left["is_timeline"].all()) == (4 * 12, True)

@@ -29,7 +29,7 @@ from flopledger.simulator.layout import Layout
 from flopledger.simulator.lifecycle import simulate
 from flopledger.simulator.recording import Recording
 from flopledger.simulator.truth import truth_of
-from flopledger.sql import publishing, upkeep
+from flopledger.sql import expiry, publishing, upkeep
 from flopledger.sql.store import open_store
 
 from live import attributes, events_request, line_records, logs_request, metrics_request, point
@@ -180,7 +180,7 @@ def test_results_and_hours_outlive_the_samples(cluster):
     cluster.utilisation("n1", range(0, 101, 10))
     cluster.redone()
     upkeep.roll_up(store)
-    upkeep.set_retention(store, 7)
+    expiry.set_retention(store, 7)
     publishing.write_state(store, "defaults", '{"price": 3}')
     cluster.analyst = Analyst(store)
     assert cluster.redone() == ["a"]
@@ -190,7 +190,8 @@ def test_results_and_hours_outlive_the_samples(cluster):
     store.command("TRUNCATE TABLE changes")
     store.command("TRUNCATE TABLE gpu_samples")
     store.insert("gpu_samples", aged)
-    store.command("OPTIMIZE TABLE gpu_samples FINAL")
+    for later in range(1, 9):
+        expiry.expire(store, T0 // 86_400 + later)
     assert store.read_table(GPU_SAMPLES).is_empty()
     publishing.write_state(store, "defaults", '{"price": 1}')
     cluster.analyst = Analyst(store)
@@ -206,7 +207,7 @@ def test_annotating_a_job_whose_samples_have_expired(cluster, monkeypatch):
     cluster.events("a", held("n1", 0, 100))
     cluster.utilisation("n1", range(0, 101, 10))
     cluster.redone()
-    upkeep.set_retention(cluster.store, 7)
+    expiry.set_retention(cluster.store, 7)
     annotating.annotate_jobs("", ["a"], Options(run="r"), clear=False)
     cluster.store.command("TRUNCATE TABLE changes")
     cluster.store.command("TRUNCATE TABLE gpu_samples")

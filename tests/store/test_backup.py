@@ -16,9 +16,9 @@ import pytest
 from flopledger.app import reporting
 from flopledger.core.errors import StoreError
 from flopledger.sql import archive, schema, snapshots
+from flopledger.sql.expiry import set_retention
 from flopledger.sql.publishing import read_state, write_state
 from flopledger.sql.store import open_store
-from flopledger.sql.upkeep import set_retention
 from flopledger.sql.write_gate import WRITES
 
 from live import Service, events_request, wait_for

@@ -13,7 +13,7 @@ import pytest
 from servers import engine_server, sql_port
 
 from flopledger.core.errors import StoreError
-from flopledger.sql import schema, upkeep
+from flopledger.sql import expiry, schema, upkeep
 from flopledger.sql.cluster import Cluster
 from flopledger.sql.connection import CLUSTER_VARIABLE, another_client, connect
 from flopledger.sql.limits import Limits
@@ -179,10 +179,11 @@ def test_distributed_tables_give_the_same_answers(server, events, tmp_path):
     assert report("--store", location, "--job", "j")["jobs"] == report(events)["jobs"]
     with open_store(location) as store:
         upkeep.roll_up(store)
-        upkeep.set_retention(store, 90)
         assert store.frame("SELECT sum(samples) FROM gpu_hourly WHERE toHour(hour) = 1").item() == 5
-        kept = store.frame("SHOW CREATE TABLE gpu_samples_local").item()
-    assert "toIntervalDay(90)" in kept
+        expiry.set_retention(store, 1)
+        for day in (40_000, 40_001):
+            expiry.expire(store, day)
+        assert store.frame("SELECT count() FROM gpu_samples").item() == 0
 
 
 @pytest.mark.parametrize(
