@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BENCHMARKS := command_line otlp_ingest storage inspector_files replay profiler_traces \
 	sacct_import history pages live_cluster
 
-.PHONY: install demo test test-system test-bounds lint bench clean
+.PHONY: install demo test test-system test-bounds docs lint bench clean
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -31,6 +31,9 @@ test-system: install
 test-bounds: $(BIN)/uv
 	.ci/test-bounds lowest-direct 3.11 -n auto --maxprocesses 4
 	.ci/test-bounds highest 3.14 -n auto --maxprocesses 4
+
+docs: install
+	$(BIN)/python docs/generate.py
 
 lint: install
 	$(BIN)/ruff check .

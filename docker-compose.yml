@@ -1,4 +1,4 @@
-# ClickHouse, the service, and a collector for this machine. docs/deploy.md explains the set-up.
+# ClickHouse, the service, and a collector for this machine. docs/service.md explains the set-up.
 #
 #   docker compose up --detach --build
 #   docker compose --profile demo up --detach --build     # with a simulated node

@@ -104,14 +104,14 @@ def complaints(outcome: Outcome) -> list[str]:
 
 
 def share(hits: Iterable[bool]) -> str:
-    """With its count, and Wilson's 95% interval."""
+    """Its count, and Wilson's 95% interval."""
     results = list(hits)
     if not (n := len(results)):
         return "–"
     rate, weight = sum(results) / n, _Z_95**2 / n
     middle = (rate + weight / 2) / (1 + weight)
     half = math.sqrt(weight * rate * (1 - rate) + weight**2 / 4) / (1 + weight)
-    return f"{sum(results)}/{n}, {rate:.1%} ({max(middle - half, 0):.0%}–{middle + half:.0%})"
+    return f"{sum(results)}/{n} ({100 * max(middle - half, 0):.0f}–{middle + half:.0%})"
 
 
 def precision(outcomes: list[Outcome], kind: str) -> str:

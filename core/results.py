@@ -37,7 +37,7 @@ class Party(StrEnum):
 
 
 class Cause(StrEnum):
-    """Why an attempt ended. `docs/attempts.md` gives the evidence for each."""
+    """Why an attempt ended. `docs/figures.md` gives the evidence for each."""
 
     COMPLETED = "completed"
     XID = "xid"

@@ -1,4 +1,4 @@
-# The agent, which only reads. It needs the secret flopledger-tokens: see docs/deploy.md.
+# The agent, which only reads. It needs the secret flopledger-tokens: see docs/kubernetes.md.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -1,4 +1,4 @@
-# The service, with its embedded store. It needs the secret flopledger-tokens: see docs/deploy.md.
+# The service, with its embedded store. It needs the secret flopledger-tokens: see docs/kubernetes.md.
 apiVersion: v1
 kind: Service
 metadata:

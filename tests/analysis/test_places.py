@@ -158,7 +158,7 @@ def test_telemetry_of_a_pod_that_went_back_and_forth_allows_no_command(tmp_path)
 
 
 def test_the_manuals_inventory(tmp_path):
-    table = re.search(r"```csv\n(.*?)```", (ROOT / "docs" / "places.md").read_text(), re.DOTALL)[1]
+    table = re.search(r"```csv\n(.*?)```", (ROOT / "docs/schedulers.md").read_text(), re.DOTALL)[1]
     places = Files(tmp_path, table).places
     found = [places.locate("worker-6", us(days * 86_400)) for days in (-60, 0)]
     assert [(place.host, place.rack) for place in found] == [("metal-07", "r1"), ("metal-07", "r4")]

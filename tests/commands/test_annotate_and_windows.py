@@ -94,7 +94,7 @@ def test_a_window_in_the_report_and_in_sql(store, tmp_path):
     def ask(query, *flags):
         return json.loads(run("sql", "--store", store, "--format", "jsonl", query, *flags).stdout)
 
-    query = re.search(r"```sql\n(.*?)```", (ROOT / "docs/attempts.md").read_text(), re.DOTALL)[1]
+    query = re.search(r"```sql\n(WITH.*?)```", (ROOT / "docs/sql.md").read_text(), re.DOTALL)[1]
     row = ask(query, "--param", f"since={since}", "--param", f"until={until}")
     assert row["goodput"] == pytest.approx(50 / 530)
     hourly = "SELECT sum(gpu_seconds) AS s FROM ledger_hourly WHERE charged_to = 'provider'"

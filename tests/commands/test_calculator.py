@@ -1,5 +1,4 @@
 import re
-import shlex
 import subprocess
 import sys
 
@@ -100,12 +99,6 @@ def test_it_loads_neither_the_store_nor_polars():
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stderr.strip() == "set()"
-
-
-def test_the_manuals_example(monkeypatch):
-    monkeypatch.setenv("COLUMNS", "100")
-    command, output = re.search(r"```\n\$ flopledger (.*?)\n(.*?)```", MFU_PAGE, re.DOTALL).groups()
-    assert run(*shlex.split(command)).stdout == output
 
 
 def test_the_manual_lists_every_architecture():

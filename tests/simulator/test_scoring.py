@@ -41,7 +41,7 @@ def test_the_headline_counts_each_kind_of_mistake():
 
 @pytest.mark.parametrize(
     ("hits", "misses", "text"),
-    [(10, 0, "10/10, 100.0% (72%–100%)"), (5, 5, "5/10, 50.0% (24%–76%)")],
+    [(10, 0, "10/10 (72–100%)"), (5, 5, "5/10 (24–76%)")],
 )
 def test_intervals_are_wilsons(hits, misses, text):
     assert share([True] * hits + [False] * misses) == text
