@@ -9,7 +9,6 @@ from flopledger.core.errors import InputError
 MAX_HOSTS = 200_000
 # In the syntax that Python and Polars share.
 HOSTLIST_ITEM = r"(?:[^,\s\[\]]|\[[^\[\]]*\])+"
-ONE_RANGE_LIST = r"^[^\[\]]*\[[0-9,-]+\]$"
 _ITEM = re.compile(HOSTLIST_ITEM)
 _BRACKETS = re.compile(r"\[([^\[\]]*)\]")
 _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")

@@ -4,14 +4,17 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from flopledger.core.errors import InputError
-from flopledger.core.frames import INT, TEXT, US_PER_S
-from flopledger.core.hosts import HOSTLIST_ITEM, MAX_HOSTS, ONE_RANGE_LIST, expand_hosts
+from flopledger.core.frames import INT, S_PER_HOUR, TEXT, US_PER_S
+from flopledger.core.host_ranges import host_ranges
+from flopledger.core.hosts import HOSTLIST_ITEM, MAX_HOSTS, expand_hosts
 from flopledger.ingest.parsing.times import TimeReader
 
 _STANDARD_TIME = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-5][0-9]:[0-5][0-9]$"
+_LAYOUTS = ("%Y-%m-%dT%H:%M:%S", "%Y-%m-%d %H:%M:%S")
 
 
 def converted(
@@ -33,33 +36,41 @@ def converted(
 
 def times_us(texts: pl.Series, clock: TimeReader) -> pl.DataFrame:
     """`us` and `fault`. Zones change their offset on the hour, so each hour is looked up once."""
-    text = pl.col("text")
-    is_standard, is_epoch = text.str.contains(_STANDARD_TIME), text.str.contains(r"^[1-3][0-9]{9}$")
-    minutes, seconds = (text.str.slice(at, 2).cast(INT, strict=False) for at in (14, 17))
-    parts = (
-        texts.rename("text")
-        .to_frame()
-        .select(
-            whole=pl.when(is_standard)
-            .then(text.str.slice(0, 13) + ":00:00")
-            .when(is_epoch)
-            .then(pl.lit("0"))
-            .otherwise(text),
-            rest_s=pl.when(is_standard)
-            .then(minutes * 60 + seconds)
-            .when(is_epoch)
-            .then(text.cast(INT, strict=False))
-            .otherwise(0),
-        )
-    )
+    local_s = _local_s(texts)
+    hours = local_s // S_PER_HOUR
+    known = hours.drop_nulls().unique()
+    spelled = pl.from_epoch(known * S_PER_HOUR).dt.to_string(_LAYOUTS[0])
+    starts = _unusual_times_us(spelled, clock)["us"]
+    by_hour = hours.replace_strict(known, starts, default=None, return_dtype=INT)
+    us = by_hour + local_s % S_PER_HOUR * US_PER_S
+    found = pl.DataFrame({"us": us}).with_columns(fault=pl.lit(None, TEXT))
+    if len(at := (us.is_null() & texts.is_not_null()).arg_true()):
+        others = _unusual_times_us(texts.gather(at), clock)
+        return pl.DataFrame(column.scatter(at, others[column.name]) for column in found)
+    return found
 
+
+def _local_s(texts: pl.Series) -> pl.Series:
+    """The seconds that the clock showed, for times in Slurm's own layout."""
+    standard = pl.select(pl.when(texts.str.contains(_STANDARD_TIME)).then(texts)).to_series()
+    local_s = pl.repeat(None, len(texts), dtype=INT, eager=True)
+    for layout in _LAYOUTS:
+        if local_s.count() < standard.count():
+            times = standard.str.to_datetime(layout, strict=False, cache=False)
+            local_s = local_s.fill_null(times.dt.epoch("s"))
+    return local_s
+
+
+def _unusual_times_us(texts: pl.Series, clock: TimeReader) -> pl.DataFrame:
     def read(one: str) -> tuple[int]:
         if one != "0" and re.fullmatch(r"\d{1,8}([.,]\d*)?", one):
             raise InputError(f"{one!r} is too small for epoch seconds; is it a spreadsheet's day?")
         return (clock.epoch_us(one),)
 
-    found = converted(parts["whole"], read, {"us": INT})
-    return found.with_columns(pl.col("us") + parts["rest_s"] * US_PER_S)
+    is_epoch = pl.lit(texts.str.contains(r"^[1-3][0-9]{9}$"))
+    found = converted(pl.select(pl.when(~is_epoch).then(texts)).to_series(), read, {"us": INT})
+    epoch_us = texts.cast(INT, strict=False) * US_PER_S
+    return found.with_columns(us=pl.when(is_epoch).then(epoch_us).otherwise("us"))
 
 
 def duration_s(text: pl.Expr) -> pl.Expr:
@@ -81,14 +92,8 @@ def once_each(texts: pl.Series, convert: pl.Expr) -> pl.Series:
 
 def hosts_in(hostlists: pl.Series) -> tuple[set[str], dict[str, str]]:
     """Every host, and the fault of each bad list. Lists are many, but their ranges are few."""
-    lists = hostlists.drop_nulls().unique().rename("list").to_frame().with_row_index("at")
-    item = pl.col("item")
-    items = lists.select("at", item=pl.col("list").str.extract_all(HOSTLIST_ITEM)).explode("item")
-    is_plain = item.str.contains(ONE_RANGE_LIST)
-    halves = item.str.strip_suffix("]").str.split_exact("[", 1).struct
-    plain = items.filter(is_plain).select("at", stem=halves[0], item=halves[1].str.split(","))
-    plain = plain.explode("item").select("at", item=pl.col("stem") + "[" + item + "]")
-    ranges = pl.concat([plain, items.filter(~is_plain)])
+    lists = hostlists.drop_nulls().unique()
+    ranges, uses = host_ranges(lists)
     hosts: set[str] = set()
 
     def size(one: str) -> tuple[int]:
@@ -97,13 +102,11 @@ def hosts_in(hostlists: pl.Series) -> tuple[set[str], dict[str, str]]:
             hosts.difference_update(own)
         return (len(own),)
 
-    sizes = converted(ranges["item"], size, {"size": INT}).with_columns(ranges["at"])
-    totals = sizes.group_by("at").agg(pl.col("size").sum(), pl.col("fault").count())
-    totals = lists.join(totals, on="at", how="left")
-    is_unbalanced = pl.col("list").str.replace_all(HOSTLIST_ITEM, "").str.contains(r"[^, \t]")
-    suspect = totals.filter((pl.col("size") > MAX_HOSTS) | (pl.col("fault") > 0) | is_unbalanced)
+    sizes = converted(ranges, size, {"size": INT})["size"].fill_null(MAX_HOSTS + 1)
+    totals = np.bincount(uses["list"], sizes.gather(uses["range"]), minlength=len(lists))
+    is_unbalanced = lists.str.replace_all(HOSTLIST_ITEM, "").str.contains(r"[^, \t]")
     faults = {}
-    for hostlist in suspect["list"]:
+    for hostlist in lists.filter(is_unbalanced | pl.Series(totals > MAX_HOSTS)):
         try:
             expand_hosts(hostlist)
         except InputError as error:

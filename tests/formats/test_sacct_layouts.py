@@ -200,8 +200,16 @@ def test_times_by_the_column_are_those_read_one_by_one():
     # Both of 2026's clock changes, and other spellings.
     texts = [f"2026-{day}T0{h}:41:07" for day in ("03-29", "10-25") for h in range(5)]
     texts += [str(T0), "2026-05-01T10:00:00+05:30", "2026/05/01 10:00:00"]
+    texts += ["2026-05-01 10:59:59"]
     clock = TimeReader("Europe/Zurich")
     assert times_us(pl.Series(texts), clock)["us"].to_list() == list(map(clock.epoch_us, texts))
+
+
+def test_a_bad_time_in_a_column_is_named_as_it_was_written():
+    found = times_us(pl.Series(["2026-02-30T10:41:07", None, str(T0)]), TimeReader("UTC"))
+    assert found["us"].to_list() == [None, None, T0 * 10**6]
+    assert "2026-02-30T10:41:07" in found["fault"][0]
+    assert found["fault"].count() == 1
 
 
 @settings(max_examples=40, deadline=None)
