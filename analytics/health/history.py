@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 import polars as pl
 
-from flopledger.core.frames import REAL, S_PER_HOUR, TEXT, US_PER_S, Frames, with_epoch_us
+from flopledger.core.frames import INT, REAL, S_PER_HOUR, TEXT, US_PER_S, Frames, with_epoch_us
 from flopledger.core.health import JOB_PARTS
+from flopledger.core.overlap import overlapped
 from flopledger.core.results import ATTEMPTS, FINDINGS, JOBS, LEDGER, Cause, Entry, Party
 
 HOUR_US = S_PER_HOUR * US_PER_S
@@ -16,6 +17,9 @@ _HARDWARE = [Cause.XID, Cause.NODE_FAILURE, Cause.HARDWARE_ERROR]
 # A node is taken out this near to the end of the job that it killed. The window is Meta's.
 _BEFORE_END_US, _AFTER_END_US = 600 * US_PER_S, 300 * US_PER_S
 _TOGETHER_US = 600 * US_PER_S
+_IS_PLACED = pl.col("hosts").list.len() > 0
+# Not repeated for each host, since `failure` and `culprit` say what they did.
+_SPENT = ("state", "charged_to", "is_interruption", "failed_node", "fault_host", "down_host")
 _SUMS = (pl.col("start_us").min(), pl.col("end_us").max(), pl.col("gpu_us").sum())
 
 
@@ -25,22 +29,52 @@ def short_hosts(name: pl.Expr) -> pl.Expr:
     return pl.when(label.str.contains(r"^\d+$")).then(name).otherwise(label.str.to_lowercase())
 
 
+def _shortened(names: pl.Series) -> pl.Series:
+    """Rows are many, but the names in them are few."""
+    distinct = names.drop_nulls().unique()
+    short = pl.select(short_hosts(pl.lit(distinct))).to_series()
+    return names if short.equals(distinct) else names.replace(distinct, short)
+
+
 def whole_history(parts: Iterable[Frames]) -> pl.DataFrame:
     """The attempts of all the parts. Uneventful ones too old to tell a lemon are summed by node."""
-    kept = attempt_history({view: part.empty() for view, part in JOB_PARTS.items()})
-    kept, sums = kept.cast({"gpus": REAL}), []
-    for results in parts:
-        kept = pl.concat([kept, attempt_history(results).cast({"gpus": REAL})])
-        is_placed = pl.col("hosts").list.len() > 0
-        latest_us = pl.when(is_placed).then("end_us").max().over("cluster")
+    history = _History()
+    for _ in overlapped(history.add, parts):
+        pass
+    return history.whole()
+
+
+class _History:
+    def __init__(self) -> None:
+        none = attempt_history({view: part.empty() for view, part in JOB_PARTS.items()})
+        self._kept, self._swept_rows = none.cast({"gpus": REAL}), 0
+        self._latest = none.select("cluster", "end_us")
+        self._sums: list[pl.DataFrame] = []
+
+    def add(self, results: Frames) -> None:
+        attempts = attempt_history(results).cast({"gpus": REAL})
+        ends = attempts.select("cluster", end_us=pl.when(_IS_PLACED).then("end_us"))
+        self._latest = pl.concat([self._latest, ends]).group_by("cluster").max()
+        self._kept = pl.concat([self._kept, self._less_the_old(attempts)])
+        # A later part can age earlier ones. Looking after each part would take quadratic time.
+        if len(self._kept) > 2 * self._swept_rows:
+            self._kept = self._less_the_old(self._kept)
+            self._swept_rows = len(self._kept)
+
+    def whole(self) -> pl.DataFrame:
+        kept = self._less_the_old(self._kept)
+        stand_ins = [_stand_ins(pl.concat(self._sums))] if self._sums else []
+        return pl.concat([kept, *stand_ins], how="diagonal_relaxed").sort(KEY)
+
+    def _less_the_old(self, attempts: pl.DataFrame) -> pl.DataFrame:
+        latest_us = pl.col("cluster").replace_strict(*self._latest, default=None, return_dtype=INT)
         is_old = pl.col("end_us") < latest_us - WINDOW_DAYS * 24 * HOUR_US
         is_eventful = pl.col("is_interruption") | pl.col("cause").is_in(_HARDWARE).fill_null(False)
-        is_summed = is_old & is_placed & ~is_eventful & pl.col("gpus").is_not_null()
-        if (summed := kept.select(is_summed.fill_null(False)).to_series()).any():
-            sums.append(_by_node(kept.filter(summed)))
-            kept = kept.filter(~summed)
-    stand_ins = [_stand_ins(pl.concat(sums))] if sums else []
-    return pl.concat([kept, *stand_ins], how="diagonal_relaxed").sort(KEY)
+        is_summed = is_old & _IS_PLACED & ~is_eventful & pl.col("gpus").is_not_null()
+        if not (summed := attempts.select(is_summed.fill_null(False)).to_series()).any():
+            return attempts
+        self._sums.append(_by_node(attempts.filter(summed)))
+        return attempts.filter(~summed)
 
 
 def _by_node(attempts: pl.DataFrame) -> pl.DataFrame:
@@ -111,19 +145,16 @@ def holdings(history: pl.DataFrame, outages: pl.DataFrame) -> pl.DataFrame:
     `failure` is `hardware`, `unexplained` or null. `culprit` is the one host known to be at fault.
     An `is_echo` failure only repeats another, as when one fault kills all the jobs of a node.
     """
-    is_users = pl.col("charged_to").eq_missing(Party.USER)
-    held = (
+    is_failure = pl.col("is_interruption") & pl.col("charged_to").ne_missing(Party.USER)
+    attempts = (
         history.with_row_index("row")
         .with_columns(size=pl.col("hosts").list.len())
         .filter(pl.col("size") > 0)
-        .explode("hosts")
-        .with_columns(host=short_hosts(pl.col("hosts")))
-        .drop("hosts")
     )
     downs = with_epoch_us(outages).filter(~pl.col("is_planned"))
-    ended = held.filter(pl.col("is_interruption") & ~is_users)
+    ended = attempts.filter(is_failure & pl.lit(not downs.is_empty()))
     taken_out = (
-        ended.select("row", "host", "cluster", from_us=pl.col("end_us") - _BEFORE_END_US)
+        _by_host(ended.select("row", "hosts", "cluster", from_us=pl.col("end_us") - _BEFORE_END_US))
         .sort("from_us")
         .join_asof(
             downs.select("host", down_cluster="cluster", down_us="start_us").sort("down_us"),
@@ -143,27 +174,39 @@ def holdings(history: pl.DataFrame, outages: pl.DataFrame) -> pl.DataFrame:
         .agg(downs=pl.len(), down_host=pl.col("host").first())
     )
     is_hardware = pl.col("cause").is_in(_HARDWARE) | pl.col("downs").is_not_null()
-    held = held.join(taken_out, on="row", how="left").with_columns(
-        failure=pl.when(pl.col("is_interruption") & ~is_users).then(
+    attempts = attempts.join(taken_out, on="row", how="left", maintain_order="left").with_columns(
+        failure=pl.when(is_failure).then(
             pl.when(is_hardware).then(pl.lit("hardware")).otherwise(pl.lit("unexplained"))
         ),
         culprit=pl.coalesce(
             "fault_host",
-            short_hosts(pl.col("failed_node")),
+            _shortened(attempts["failed_node"]),
             pl.when(pl.col("downs") == 1).then("down_host"),
-            pl.when(pl.col("size") == 1).then("host"),
+            pl.when(pl.col("size") == 1).then(_shortened(attempts["hosts"].list.first())),
         ).cast(TEXT),
     )
-    return held.with_columns(is_echo=pl.col("row").is_in(_echoes(held).implode()))
+    attempts = attempts.drop(_SPENT)
+    echoes = _echoes(_by_host(attempts.filter(pl.col("failure").is_not_null())))
+    return _by_host(attempts.with_columns(is_echo=pl.col("row").is_in(echoes.implode())))
 
 
-def _echoes(held: pl.DataFrame) -> pl.Series:
-    suspects = held.filter(
-        pl.col("failure").is_not_null(), (pl.col("culprit") == pl.col("host")).fill_null(True)
-    ).sort("end_us", "row")
+def _by_host(attempts: pl.DataFrame) -> pl.DataFrame:
+    held = attempts.explode("hosts")
+    return held.with_columns(host=_shortened(held["hosts"])).drop("hosts")
+
+
+def _echoes(failed: pl.DataFrame) -> pl.Series:
+    alike = ("cluster", "host", "failure")
+    suspects = (
+        failed.filter((pl.col("culprit") == pl.col("host")).fill_null(True))
+        .select(*alike, "row", "job_id", "start_us", "end_us", "fault_id")
+        .sort("end_us", "row")
+        .with_columns(group=pl.int_range(pl.len()))
+        .with_columns(pl.col("group").first().over(alike))
+    )
 
     def before(name: str) -> pl.Expr:
-        return pl.col(name).shift().over("cluster", "host", "failure")
+        return pl.col(name).shift().over("group")
 
     is_soon = pl.col("end_us") - before("end_us") <= _TOGETHER_US
     is_same_event = (pl.col("start_us") < before("end_us")) | (pl.col("job_id") == before("job_id"))

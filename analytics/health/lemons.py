@@ -107,8 +107,10 @@ def _trials(held: pl.DataFrame, test: _Test) -> pl.DataFrame:
         # A user's broken sweep fails wherever it lands, and mostly lands on the node it just freed.
         held = held.filter(pl.col("cause").is_not_null(), ~_IS_HARDWARE.fill_null(False))
         burst = (pl.coalesce("user", "job_id"), pl.col("start_us") // _BURST_US, "host")
-        repeats = held.sort("start_us", "row").filter(
-            pl.col("row").first().over(burst) != pl.col("row")
+        repeats = (
+            held.select("row", "size", "user", "job_id", "start_us", "host")
+            .sort("start_us", "row")
+            .filter(pl.col("row").first().over(burst) != pl.col("row"))
         )
         whole_repeats = repeats.filter(pl.len().over("row") == pl.col("size"))["row"]
         held = held.filter(~pl.col("row").is_in(whole_repeats.implode()))

@@ -82,7 +82,8 @@ def reliability(
 ) -> pl.DataFrame:
     """`events` are NODE_EVENTS, and `faults` has the host and start of each critical one."""
     marks = _marks(events)
-    known = pl.concat(part.select(*_NODE) for part in (held, marks)).unique()
+    extents = _extents(held)
+    known = pl.concat(part.select(*_NODE) for part in (extents, marks)).unique()
     known = known.filter(pl.col("cluster") != "").filter(pl.len().over("host") == 1)
 
     def in_cluster(rows: pl.DataFrame) -> pl.DataFrame:
@@ -91,12 +92,13 @@ def reliability(
         joined = rows.join(known.rename({"cluster": "only"}), on="host", how="left")
         return joined.with_columns(cluster=pl.coalesce(named, "only", pl.lit(""))).drop("only")
 
-    held, downs = in_cluster(held), in_cluster(with_epoch_us(outages)).filter(~pl.col("is_planned"))
-    nodes = _watched(held, in_cluster(marks))
+    downs = in_cluster(with_epoch_us(outages)).filter(~pl.col("is_planned"))
+    nodes = _watched(in_cluster(extents), in_cluster(marks))
     struck = pl.DataFrame(list(faults), {"host": TEXT, "at_us": INT}, orient="row")
-    failures = _failures(held, downs, in_cluster(struck.with_columns(cluster=pl.lit(""))))
+    broken = in_cluster(held.filter(failure="hardware"))
+    failures = _failures(broken, downs, in_cluster(struck.with_columns(cluster=pl.lit(""))))
     repairs = downs.select(*_NODE, hours=(pl.col("end_us") - pl.col("start_us")) / HOUR_US)
-    attempts = _attempts(history, held, nodes)
+    attempts = _attempts(history, in_cluster(held.filter(pl.col("row").is_first_distinct())), nodes)
     fleets = pl.concat(part.select(*_FLEET) for part in (nodes, attempts)).unique().sort(_FLEET)
     rows = []
     for cluster, provider in fleets.iter_rows():
@@ -134,6 +136,15 @@ def _marks(events: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def _extents(held: pl.DataFrame) -> pl.DataFrame:
+    """Of each node's attempts with one provider, two rows: the first start and the last."""
+    start_us = pl.col("start_us")
+    nodes = held.group_by(*_NODE, "provider").agg(
+        start_us.min(), pl.col("end_us").max(), last_us=start_us.max()
+    )
+    return pl.concat([nodes, nodes.with_columns(start_us="last_us")])
+
+
 def _watched(held: pl.DataFrame, marks: pl.DataFrame) -> pl.DataFrame:
     """Each node, from its first evidence to its last.
 
@@ -166,7 +177,7 @@ def _watched(held: pl.DataFrame, marks: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _failures(held: pl.DataFrame, downs: pl.DataFrame, faults: pl.DataFrame) -> pl.DataFrame:
+def _failures(broken: pl.DataFrame, downs: pl.DataFrame, faults: pl.DataFrame) -> pl.DataFrame:
     """One row for each, whichever sources tell of it."""
     answered = faults.join(downs, on=_NODE).filter(
         pl.col("start_us") <= pl.col("at_us") + _RESPONSE_US,
@@ -177,8 +188,7 @@ def _failures(held: pl.DataFrame, downs: pl.DataFrame, faults: pl.DataFrame) -> 
     faults = faults.sort("at_us").filter(
         (pl.col("at_us").diff().over(_NODE) > _RESPONSE_US).fill_null(True)
     )
-    deaths = held.filter(
-        pl.col("failure") == "hardware",
+    deaths = broken.filter(
         ~pl.col("is_echo"),
         pl.col("downs").is_null(),
         pl.col("fault_id").is_null(),
@@ -186,12 +196,13 @@ def _failures(held: pl.DataFrame, downs: pl.DataFrame, faults: pl.DataFrame) -> 
     return pl.concat(part.select(*_NODE) for part in (downs, faults, deaths))
 
 
-def _attempts(history: pl.DataFrame, held: pl.DataFrame, nodes: pl.DataFrame) -> pl.DataFrame:
+def _attempts(history: pl.DataFrame, firsts: pl.DataFrame, nodes: pl.DataFrame) -> pl.DataFrame:
     """An attempt that names no cluster or provider has those of its first node."""
-    placed = held.unique(KEY, keep="first").select(*KEY, *_NODE, "failure")
+    placed = firsts.unique(KEY, keep="first").select(*KEY, *_NODE, "failure")
     placed = placed.join(nodes.select(*_NODE, "provider"), on=_NODE)
     is_hardware = pl.col("cause").is_in([Cause.XID, Cause.NODE_FAILURE, Cause.HARDWARE_ERROR])
-    return history.join(placed, on=KEY, how="left", suffix="_node").with_columns(
+    attempts = history.select(*KEY, *_FLEET, "start_us", "end_us", "gpus", "cause", "charged_to")
+    return attempts.join(placed, on=KEY, how="left", suffix="_node").with_columns(
         *(
             pl.when(pl.col(name) == "")
             .then(pl.col(f"{name}_node").fill_null(""))

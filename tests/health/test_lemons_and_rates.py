@@ -18,7 +18,13 @@ HOUR = 3600
 CAUSES = {"COMPLETED": "completed", "FAILED": "crash", "NODE_FAIL": "node_failure"}
 
 
-def analysed(ran, outages=(), providers=None):
+def results_of(rows):
+    jobs = {row["job_id"]: row for row in rows}
+    results = {ATTEMPTS: ATTEMPTS.from_rows(rows), JOBS: JOBS.from_rows(list(jobs.values()))}
+    return results | {view: view.empty() for view in (LEDGER, FINDINGS)}
+
+
+def analysed(ran, outages=(), providers=None, rows_a_part=10**9):
     rows = [
         one._asdict()
         | {"job_id": one.job, "attempt": n, "gpus": 8 * len(one.hosts), "cause": CAUSES[one.state]}
@@ -26,10 +32,9 @@ def analysed(ran, outages=(), providers=None):
         | {"is_interruption": one.state != "COMPLETED", "provider": (providers or {}).get(one.job)}
         for n, one in enumerate(ran)
     ]
-    jobs = {row["job_id"]: row for row in rows}
     fleet = Fleet()
-    results = {ATTEMPTS: ATTEMPTS.from_rows(rows), JOBS: JOBS.from_rows(list(jobs.values()))}
-    fleet.set_history([results | {view: view.empty() for view in (LEDGER, FINDINGS)}])
+    parts = (rows[at : at + rows_a_part] for at in range(0, len(rows), rows_a_part))
+    fleet.set_history(map(results_of, parts))
     spans = [
         {"host": host, "start": down_s * 10**6, "end": up_s * 10**6, "is_planned": is_planned}
         for host, down_s, up_s, is_planned in outages
@@ -157,8 +162,11 @@ def test_summing_the_old_attempts_changes_no_figure(monkeypatch):
     # These two nodes are in none of the recent attempts.
     ran[:4] = [one._replace(hosts=["old1", "old2"], state="COMPLETED") for one in ran[:4]]
     summed = analysed(ran, providers=providers)
+    # The oldest come first, and are only known to be old from the later parts.
+    in_parts = analysed(ran, providers=providers, rows_a_part=70)
     monkeypatch.setattr(history, "WINDOW_DAYS", 10**4)
     whole = analysed(ran, providers=providers)
     assert whole[FLEET_FINDINGS]["hosts"].to_list() == [["n0"]]
     for table in (RELIABILITY, FLEET_FINDINGS):
         assert_frame_equal(summed[table], whole[table], rel_tol=1e-12)
+        assert_frame_equal(in_parts[table], whole[table], rel_tol=1e-12)
