@@ -1,7 +1,7 @@
 """Gather the facts of many files, and write each batch while the next is being read."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -30,6 +30,7 @@ class FactSink(Protocol):
 @dataclass
 class _Batch:
     facts: dict[Table, list[_Part]] = field(default_factory=lambda: defaultdict(list))
+    overflow: list[tuple[int, Table, Iterable[pl.DataFrame]]] = field(default_factory=list)
     streams: list[dict[str, Any]] = field(default_factory=list)
     forgotten: list[int] = field(default_factory=list)
     rows: int = 0
@@ -59,6 +60,9 @@ class FactWriter:
                 self._batch.facts[table].append((stream, frame))
                 self._batch.rows += len(frame)
 
+    def add_overflow(self, stream: int, overflow: Mapping[Table, Iterable[pl.DataFrame]]) -> None:
+        self._batch.overflow += [(stream, table, pieces) for table, pieces in overflow.items()]
+
     def add_stream(self, row: dict[str, Any]) -> None:
         self._batch.streams.append(row)
 
@@ -68,7 +72,7 @@ class FactWriter:
 
     def write_if_full(self) -> None:
         """Call it between files: a stream is written with its facts."""
-        if self._batch.rows >= _BATCH_ROWS:
+        if self._batch.rows >= _BATCH_ROWS or self._batch.overflow:
             self._wait()
             self._writing = self._thread.submit(self._write, self._batch)
             self._batch = _Batch()
@@ -82,6 +86,9 @@ class FactWriter:
             return
         if batch.forgotten:
             self._sink.forget_streams(batch.forgotten)
+        for stream, table, pieces in batch.overflow:
+            for piece in pieces:
+                self._sink.write_facts({table: _joined(table, [(stream, piece)])}, STREAMS.empty())
         facts = {table: _joined(table, batch.facts.pop(table)) for table in list(batch.facts)}
         self._sink.write_facts(facts, STREAMS.from_rows(batch.streams))
 

@@ -138,6 +138,7 @@ class _Importer:
         if not row or options.for_reading != earlier.for_reading:
             parsed = parsed or self._parse(source, found, options)
             self._writer.add_facts(stream, parsed.frames)
+            self._writer.add_overflow(stream, parsed.overflow)
             row = dict(parsed.tally)
             if stored:
                 self._writer.forget(stream)

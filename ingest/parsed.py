@@ -1,10 +1,12 @@
 """One file's facts, and the tally of reading it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from flopledger.core.frames import Frames
+import polars as pl
+
+from flopledger.core.frames import Frames, Table
 from flopledger.core.options import Options
 from flopledger.ingest.formats import nccl_log
 from flopledger.ingest.parsing.times import TimeReader
@@ -17,6 +19,7 @@ class Parsed:
     frames: Frames
     tally: Mapping[str, Any]
     """Columns of its row in `streams`."""
+    overflow: Mapping[Table, Iterable[pl.DataFrame]] = field(default_factory=dict)
 
 
 def parse(source: Source, found: Format, options: Options) -> Parsed:
@@ -32,4 +35,4 @@ def parse(source: Source, found: Format, options: Options) -> Parsed:
         "warnings": reading.warnings(),
         "zone_assumed": reading.times.zone_assumed,
     }
-    return Parsed(frames, tally)
+    return Parsed(frames, tally, reading.overflow)

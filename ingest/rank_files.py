@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import polars as pl
+
 from flopledger.core.errors import InputError
 from flopledger.core.facts import COLLECTIVES
 from flopledger.core.options import Options
@@ -28,19 +30,30 @@ def read_packed(paths: Sequence[str], options: Options) -> dict[str, bytes]:
         try:
             found = next((one for one in _TRIED if source.is_text and one.recognises(source)), None)
             if found and found in _OWN:
-                digest, parsed = source.digest, parse(source, found, options)
-                # A table is known by its identity, so it travels by name.
-                frames = {table.name: frame for table, frame in parsed.frames.items()}
-                done[path] = pickle.dumps((digest, frames, parsed.tally))
+                done[path] = _packed(source.digest, parse(source, found, options))
         except InputError:
             continue
     return done
 
 
+def _packed(digest: bytes, parsed: Parsed) -> bytes:
+    # A table is known by its identity, so it travels by name.
+    frames = {table.name: frame for table, frame in parsed.frames.items()}
+    overflow = {
+        table.name: [one.write_ipc_stream(None, compression="zstd").getvalue() for one in pieces]
+        for table, pieces in parsed.overflow.items()
+    }
+    return pickle.dumps((digest, frames, parsed.tally, overflow))
+
+
 def unpacked(packed: bytes) -> tuple[bytes, Parsed]:
-    """A file's digest, and its facts."""
-    digest, frames, tally = pickle.loads(packed)
-    return digest, Parsed({_TABLES[name]: frame for name, frame in frames.items()}, tally)
+    """A file's digest, and its facts. A large one's stay compressed until they are written."""
+    digest, frames, tally, overflow = pickle.loads(packed)
+    return digest, Parsed(
+        {_TABLES[name]: frame for name, frame in frames.items()},
+        tally,
+        {_TABLES[name]: map(pl.read_ipc_stream, blocks) for name, blocks in overflow.items()},
+    )
 
 
 def _serve() -> None:

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import polars as pl
+
 from flopledger.core.errors import InputError
-from flopledger.core.frames import Frames
+from flopledger.core.frames import Frames, Table
 from flopledger.core.hosts import MAX_HOSTS
 from flopledger.core.redaction import without_secrets
 from flopledger.ingest.parsing.times import TimeReader
@@ -33,6 +35,8 @@ class Reading:
     decimal_mark: str | None = None
     records: int = 0
     skipped: int = 0
+    overflow: dict[Table, Iterable[pl.DataFrame]] = field(default_factory=dict)
+    """A large file's facts beyond those that its reader returns. They can be gone through once."""
     _skips: list[str] = field(default_factory=list)
     _warnings: Counter[str] = field(default_factory=Counter)
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import polars as pl
 
-from flopledger.core.facts import COLLECTIVES, GPU_SAMPLES
+from flopledger.core.facts import ALLOCATIONS, COLLECTIVES, GPU_SAMPLES
 from flopledger.core.frames import INT
 from flopledger.core.gpu_fields import GPU_FIELDS
 from flopledger.sql.connection import Client, may_set
@@ -16,7 +16,7 @@ _SURE_DIGITS = 15
 """Those of a double. The digits after them are noise, which would not compress."""
 _POWERS = 10 ** np.arange(19)
 # Repeats in these are rare, and merges and FINAL remove them. Looking is a third of an insert.
-_BULKY = (GPU_SAMPLES.name, COLLECTIVES.name)
+_BULKY = (GPU_SAMPLES.name, COLLECTIVES.name, ALLOCATIONS.name)
 _KNOWS_VIEWS = "26.11"
 
 

@@ -16,6 +16,7 @@ from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.parsing.values import NOT_A_NUMBER
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
+from flopledger.ingest.spool import Spool
 
 SIGNATURE = re.compile(r'"(inspector_output_format_version|coll_perf|p2p_perf)"\s*:')
 _LIST = re.compile(rb"\s*\[\s*\{")
@@ -41,15 +42,21 @@ def read(reading: Reading) -> Frames:
 
 
 def read_blocks(reading: Reading, blocks: Iterable[bytes]) -> pl.DataFrame:
-    """Each block is whole lines of one file."""
-    parser = _Parser()
-    frames = [parser.operations(block, reading).frame() for block in blocks] or [
-        Operations().frame()
-    ]
-    collectives = frames[0] if len(frames) == 1 else pl.concat(frames)
-    reading.records += len(collectives)
-    _warn(reading, collectives["duration_us"].null_count(), parser.dropped)
-    return collectives
+    """Each block is whole lines of one file. A large one's first rows are the `overflow`."""
+    parser, spool, impossible = _Parser(), Spool(_joined), 0
+    for block in blocks:
+        collectives = parser.operations(block, reading).frame()
+        reading.records += len(collectives)
+        impossible += collectives["duration_us"].null_count()
+        spool.add(collectives)
+    _warn(reading, impossible, parser.dropped)
+    if spool.has_pieces:
+        reading.overflow[COLLECTIVES] = spool.pieces()
+    return spool.rest()
+
+
+def _joined(frames: list[pl.DataFrame]) -> pl.DataFrame:
+    return frames[0] if len(frames) == 1 else pl.concat(frames or [Operations().frame()])
 
 
 def read_pieces(pieces: Sequence[bytes]) -> tuple[pl.DataFrame, dict[int, Reading]]:

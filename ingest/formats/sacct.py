@@ -7,10 +7,9 @@ import polars as pl
 from flopledger.core.frames import Frames
 from flopledger.ingest.parsing.line_frames import numbered_lines
 from flopledger.ingest.reading import Format, Reading
-from flopledger.ingest.schedulers import sacct_layout, slurm_jobs
+from flopledger.ingest.schedulers import sacct_layout, slurm_facts, slurm_jobs
 from flopledger.ingest.schedulers.sacct_layout import SacctLayout
 from flopledger.ingest.schedulers.sacct_records import FREE_TEXT, SHAPES, RecordSplitter
-from flopledger.ingest.schedulers.slurm_facts import JobRecords
 from flopledger.ingest.source import Source
 
 _BLOCK_BYTES = 2**24
@@ -23,7 +22,11 @@ def recognises(source: Source) -> bool:
 
 
 def read(reading: Reading) -> Frames:
-    jobs = JobRecords(reading)
+    return slurm_facts.facts_of_many(_cells(reading), reading)
+
+
+def _cells(reading: Reading) -> Iterator[pl.DataFrame]:
+    """The sound records as they come, and last those that needed the lines around them."""
     held: list[pl.DataFrame] = []
     ragged: dict[SacctLayout, list[tuple[int, str]]] = {}
     for layout, lines in _batches(reading):
@@ -38,15 +41,14 @@ def read(reading: Reading) -> Frames:
         if held or is_cut or layout.delimiter == " ":
             held.append(whole)
         else:
-            jobs.add(whole)
+            yield whole
         ragged.setdefault(layout, []).extend(
             cells.select("line", "text").filter(~cells["is_whole"]).rows()
         )
     for layout, rest in ragged.items():
         held.append(slurm_jobs.cells_of(RecordSplitter(layout).records(rest, reading)))
     cells = pl.concat([slurm_jobs.cells_of([]), *held], how="diagonal").sort("line")
-    jobs.add(_with_whole_ids(cells, reading))
-    return jobs.facts()
+    yield _with_whole_ids(cells, reading)
 
 
 def _batches(reading: Reading) -> Iterator[tuple[SacctLayout, pl.DataFrame]]:
