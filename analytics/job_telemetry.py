@@ -148,6 +148,7 @@ def _add_collectives(found: JobTelemetry, summary: segments.Summary) -> None:
         )
     found.launches, found.sampling = list(summary.launches), summary.sampling
     found.activity = summary.activity
+    found.notes += summary.notes
     found.ranks = max(found.ranks or 0, *(launch.ranks for launch in found.launches))
     if found.sampling:
         share = found.sampling.window_us / found.sampling.period_us

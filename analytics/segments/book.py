@@ -14,8 +14,8 @@ SECONDS = {"time_us": INT, "records": INT}
 """For each second with a collective, its last one and their number."""
 LONGEST_US = S_PER_HOUR * US_PER_S
 ENOUGH_RECORDS = 500_000
-_UNSAMPLED_WINDOW_US = 300 * US_PER_S
-_OVERLAP_US = 30 * US_PER_S
+UNSAMPLED_WINDOW_US = 300 * US_PER_S
+OVERLAP_US = 30 * US_PER_S
 _TIME_US = pl.col("time_us")
 
 
@@ -44,7 +44,7 @@ class SegmentBook:
             kept = self.seconds.filter(~_TIME_US.is_between(from_us, until_us, "left"))
             self.seconds = pl.concat([kept, records.seconds(from_us, until_us - 1)]).sort("time_us")
         planned = self._planned(terms)
-        overlap_us = 0 if terms.sampling else _OVERLAP_US
+        overlap_us = 0 if terms.sampling else OVERLAP_US
         befores = [None, *((max(end - overlap_us, start), end) for start, end in planned)]
         reaches = {span: (before or span)[0] for span, before in zip(planned, befores)}  # noqa: B905
         self._segments = {
@@ -81,7 +81,7 @@ class SegmentBook:
 
     def _planned(self, terms: Terms) -> list[Span]:
         """Hours count from the first window, so late records move no edge beyond their hour."""
-        window_us = terms.sampling.period_us if terms.sampling else _UNSAMPLED_WINDOW_US
+        window_us = terms.sampling.period_us if terms.sampling else UNSAMPLED_WINDOW_US
         # Unsampled windows count from the first record, so that a short job is judged whole.
         zero_us = 0 if terms.sampling else _TIME_US.min() // US_PER_S * US_PER_S
         window = pl.col("window")
@@ -111,6 +111,6 @@ class SegmentBook:
 def _is_slight(span_us: Span, records: int, terms: Terms) -> bool:
     """Alone, a segment that has just begun would show no fault, and so seem to end it."""
     length_us = span_us[1] - span_us[0]
-    if not terms.sampling and length_us < _UNSAMPLED_WINDOW_US:
+    if not terms.sampling and length_us < UNSAMPLED_WINDOW_US:
         return True
     return 2 * records < ENOUGH_RECORDS and 2 * length_us < LONGEST_US

@@ -141,6 +141,7 @@ class Summary:
     """As `record_coverage` counts them."""
     impossible: int
     sampling: Sampling | None
+    notes: tuple[str, ...] = ()
 
 
 def summarise(rows: pl.DataFrame, terms: Terms, before: pl.DataFrame | None = None) -> Summary:

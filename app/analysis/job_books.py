@@ -12,6 +12,7 @@ from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.assembly.telemetry import Piece
 from flopledger.analytics.segments import summary as segments
 from flopledger.analytics.segments.book import SegmentBook
+from flopledger.analytics.segments.files import summary_of_files
 from flopledger.analytics.series import terms as series_terms
 from flopledger.analytics.series.book import Series, SeriesBook
 from flopledger.analytics.series.summary import Summary
@@ -23,7 +24,6 @@ from flopledger.core.frames import S_PER_HOUR, US_PER_S, with_epoch_us
 from flopledger.sql.store import Store
 from flopledger.sql.telemetry_reads import read_samples, read_traced_seconds
 
-_TIME_US = pl.col("time_us")
 # A collector sends the last records of a window within this long.
 _DELIVERY_US = 10 * US_PER_S
 _STAND_IN_US = 5 * US_PER_S
@@ -200,9 +200,6 @@ class TraceKeeper:
 
 
 def _of_files(terms: segments.Terms, records: _Records) -> Traced:
-    """Files are judged once, and so whole."""
     times_us = [at_us for span in records.spans_us.values() for at_us in span]
-    if (rows := records.rows(min(times_us), max(times_us))).is_empty():
-        return Traced(None, [])
-    seconds = rows.group_by(second=_TIME_US // US_PER_S).agg(_TIME_US.max())
-    return Traced(segments.summarise(rows, terms), seconds["time_us"].sort().to_list())
+    seconds = records.seconds(min(times_us), max(times_us))
+    return Traced(summary_of_files(terms, seconds, records), seconds["time_us"].sort().to_list())
