@@ -62,11 +62,11 @@ def price_faults(case: Case) -> None:
         finding.cost_gpu_hours = lost_us / US_PER_HOUR
         if ended.attempt.state == "RUNNING":
             finding.lost_gpu_hours_per_hour = ended.gpus
-        _mark_hangs(case, finding.attempt)
+        _take_over_hangs(case, finding.attempt)
 
 
-def _mark_hangs(case: Case, number: int) -> None:
-    """The fault's price holds the last stall of the attempt, so a sum must leave its hang out."""
+def _take_over_hangs(case: Case, number: int) -> None:
+    """The fault's price holds the last stall of the attempt, so its hang has none of its own."""
     attempt = case.attempts[number - 1]
     last_step_us = 0 if attempt.steps.is_empty() else attempt.steps["start_us"][-1]
     for hang in case.findings:
@@ -74,5 +74,8 @@ def _mark_hangs(case: Case, number: int) -> None:
             continue
         is_inside = attempt.overlap_us(hang.start_us, hang.start_us) >= 0
         if is_inside and (hang.end_us is None or hang.end_us > (last_step_us or 0)):
-            hang.attempt = number
-            hang.evidence.append(f"The GPU fault of attempt {number} prices this stall too.")
+            hang.evidence.append(
+                f"Its {hang.cost_gpu_hours:,.2f} GPU-hours are in the price of the GPU fault "
+                f"that stopped attempt {number}."
+            )
+            hang.attempt, hang.cost_gpu_hours = number, None

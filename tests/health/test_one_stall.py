@@ -15,7 +15,7 @@ TIMEOUT = (
 )
 
 
-def test_a_node_is_blamed_once_for_a_fault_and_its_hang(store, tmp_path):
+def test_a_fault_and_its_hang_are_priced_once(store, tmp_path):
     named = {"job": "4711"}
     events = [
         event("start", 0, gpus=4, hosts="n1", **named),
@@ -32,5 +32,5 @@ def test_a_node_is_blamed_once_for_a_fault_and_its_hang(store, tmp_path):
         found = opened.frame("SELECT kind, hosts, cost_gpu_hours FROM findings ORDER BY 1").rows()
         blamed = opened.frame("SELECT sum(blamed_gpu_hours) FROM nodes").item()
     stall = pytest.approx(4 * 600 / 3600)
-    assert found == [("gpu_fault", ["n1"], stall), ("hang", ["n1"], stall)]
+    assert found == [("gpu_fault", ["n1"], stall), ("hang", ["n1"], None)]
     assert blamed == stall
