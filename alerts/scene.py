@@ -164,7 +164,7 @@ class Scene:
     @cached_property
     def outages(self) -> dict[str, list[Row]]:
         by_host = defaultdict(list)
-        for row in self.rows("SELECT host, start, end FROM node_outages"):
+        for row in self.rows("SELECT host, start, back_by AS end FROM node_outages"):
             by_host[row["host"]].append(row)
         return dict(by_host)
 

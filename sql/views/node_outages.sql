@@ -3,10 +3,11 @@ CREATE OR REPLACE VIEW node_outages (
     cluster Nullable(String) COMMENT 'The cluster that its events name',
     reason String COMMENT 'Why it was taken out, in the words of the scheduler',
     start DateTime64(6, 'UTC') COMMENT 'The first node_down with this reason',
-    end Nullable(DateTime64(6, 'UTC')) COMMENT 'The next node_up with this reason, or with none; null while it is still down',
-    down_s Float64 COMMENT 'Seconds from start to end; with no end, to the first job that was then scheduled on the node, or else to the latest event or attempt in the store',
+    end Nullable(DateTime64(6, 'UTC')) COMMENT 'The next node_up with this reason, or with none; null when there has been none',
+    down_s Float64 COMMENT 'Seconds from start to back_by, or else to the latest event or attempt in the store',
     provider Nullable(String) COMMENT 'The provider that its node_down names',
-    is_planned Bool COMMENT 'True when the reason speaks of maintenance, an upgrade or scaling, and of no fault'
+    is_planned Bool COMMENT 'True when the reason speaks of maintenance, an upgrade or scaling, and of no fault',
+    back_by Nullable(DateTime64(6, 'UTC')) COMMENT 'end, or else the start of the first job that was then scheduled on the node; null while it is still down'
 ) COMMENT 'One stretch of a node out of service for one reason. Those with different reasons can overlap'
 AS WITH (
     SELECT max(latest) FROM (
@@ -28,16 +29,17 @@ AS WITH (
 ) AS open_since
 SELECT
     host, nullIf(named_cluster, '') AS cluster, reason, min(time) AS start, next_up AS end,
-    dateDiff('microsecond', start, coalesce(end, arrayReduce('minOrNull', arrayFilter(
-        (job_start, job_cluster) -> job_start > start + INTERVAL 1 MINUTE
-            AND (job_cluster IN ('', lowerUTF8(named_cluster)) OR named_cluster = ''),
-        any(job_starts), any(job_clusters)
-    )), as_of, start)) / 1e6 AS down_s,
+    dateDiff('microsecond', start, coalesce(back_by, as_of, start)) / 1e6 AS down_s,
     max(named_provider) AS provider,
     toBool(
         match(reason, '(?i)\\b(maint|planned|scheduled|upgrad|reserv|reimag|decommis|scale.?down|power(ed|ing)?.?(down|sav))')
         AND NOT match(reason, '(?i)fail|error|fault|xid|ecc|unexpected|not respond')
-    ) AS is_planned
+    ) AS is_planned,
+    coalesce(end, arrayReduce('minOrNull', arrayFilter(
+        (job_start, job_cluster) -> job_start > start + INTERVAL 1 MINUTE
+            AND (job_cluster IN ('', lowerUTF8(named_cluster)) OR named_cluster = ''),
+        any(job_starts), any(job_clusters)
+    ))) AS back_by
 FROM (
     SELECT
         host, named_cluster, named_provider, reason, time, event,

@@ -3,7 +3,7 @@ CREATE OR REPLACE VIEW nodes (
     clusters Array(String) COMMENT 'Clusters that have a node of this name; if several, the row sums them',
     gpus Nullable(Int64) COMMENT 'Its GPUs: the most that `places` or telemetry has shown in it',
     gpu_model Nullable(String) COMMENT 'The name that the driver gives them, or else the scheduler',
-    down_since Nullable(DateTime64(6, 'UTC')) COMMENT 'Start of its oldest open outage; null when none is known',
+    down_since Nullable(DateTime64(6, 'UTC')) COMMENT 'Start of its oldest outage that neither a node_up nor a job has followed; null when there is none',
     down_reasons Array(String) COMMENT 'The reasons of its open outages',
     outages Int64 COMMENT 'Its rows in `node_outages`',
     down_s Float64 COMMENT 'Seconds out of service, with overlapping outages counted once',
@@ -13,7 +13,7 @@ CREATE OR REPLACE VIEW nodes (
     gpu_hours Nullable(Float64) COMMENT 'Allocated GPU-hours, with each attempt split evenly over its nodes',
     last_held Nullable(DateTime64(6, 'UTC')) COMMENT 'End of the latest attempt on it, or its last evidence',
     findings Int64 COMMENT 'Findings that blame it',
-    blamed_gpu_hours Nullable(Float64) COMMENT 'What those cost, with each split evenly over the nodes that it blames. A lemon_node, and a hang that a gpu_fault prices, add nothing',
+    blamed_gpu_hours Nullable(Float64) COMMENT 'What those cost, with each split evenly over the nodes that it blames. A lemon_node adds nothing',
     last_blamed Nullable(DateTime64(6, 'UTC')) COMMENT 'When the latest of them was last seen',
     faults Int64 COMMENT 'Its rows in `faults` that do not blame an application',
     critical_faults Int64 COMMENT 'Those that call for taking it out of service',
@@ -52,16 +52,15 @@ AS SELECT
 FROM (
     SELECT
         'outage' AS source, host AS name, cluster AS in_cluster, '' AS id, reason AS label,
-        start AS began, end AS ended, down_s AS amount
+        start AS began, back_by AS ended, down_s AS amount
     FROM node_outages
     UNION ALL
     SELECT 'attempt', arrayJoin(a.hosts), j.cluster, a.job_id, a.state, a.start, a.end, a.gpu_hours / length(a.hosts)
     FROM attempts AS a LEFT JOIN jobs AS j ON a.job_id = j.job_id
     UNION ALL
     SELECT 'finding', arrayJoin(hosts), NULL, '', kind, start, coalesce(end, start),
--- A lemon's cost is that of the attempts it failed, some of which have findings of their own,
--- and a fault that ended an attempt prices the stall of its hang too.
-        if(kind = 'lemon_node' OR (kind = 'hang' AND attempt IS NOT NULL), NULL, cost_gpu_hours / length(hosts))
+-- A lemon's cost is that of the attempts it failed, some of which have findings of their own.
+        if(kind = 'lemon_node', NULL, cost_gpu_hours / length(hosts))
     FROM findings
     UNION ALL
     SELECT 'fault', assumeNotNull(host), NULL, '', severity, start, end, NULL

@@ -53,6 +53,7 @@ def test_whose_downtime_counts_and_at_what_price(store, tmp_path):
     with open_store(str(store)) as opened:
         claims = opened.frame("SELECT host, cost, is_below_sla FROM downtime_monthly ORDER BY 1")
         down_cost = opened.frame("SELECT sum(down_cost) FROM capacity_daily").item()
+        still_down = opened.frame("SELECT host FROM nodes WHERE down_since IS NOT NULL")
     assert claims.rows() == [
         ("a100", None, None),
         ("back", 8 * 3 * 2, False),
@@ -63,3 +64,5 @@ def test_whose_downtime_counts_and_at_what_price(store, tmp_path):
         ("west", None, None),
     ]
     assert down_cost == pytest.approx(claims["cost"].sum())
+    # No node_up came for `back`, but a job has been scheduled on it since.
+    assert still_down.is_empty()
