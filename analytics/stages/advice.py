@@ -5,13 +5,14 @@ from flopledger.analytics.advice.data_stall import data_stall
 from flopledger.analytics.advice.divergence import diverged
 from flopledger.analytics.advice.idle_gpus import idle_gpus
 from flopledger.analytics.advice.slowdown import slowdowns
+from flopledger.analytics.advice.telemetry_gap import telemetry_gap
 from flopledger.analytics.findings import Finding
 from flopledger.analytics.stages.case import Case
 
 
 def advise(case: Case) -> None:
     if case.booked:
-        case.findings += filter(None, [idle_gpus(case)])
+        case.findings += filter(None, [idle_gpus(case), telemetry_gap(case)])
     if case.booked and case.runs:
         case.findings += filter(None, [checkpoint_interval(case)])
         case.findings += slowdowns(case)

@@ -85,14 +85,15 @@ def test_a_data_stall_that_collectives_show_too_is_said_once(monkeypatch):
     assert (finding["confidence"], finding["evidence"][-1]) == (0.9, "All wait.")
 
 
-def idle_findings(is_idle, every_s=30):
+def idle_findings(is_idle, every_s=30, unsampled=(), authority=Authority.SCHEDULER):
     """Four GPUs for an hour, known from their counters."""
     samples = [
         {"gpu": f"g{gpu}", "time": (T0 + s) * 10**6, "util": 0.0 if is_idle(gpu, s) else 0.9}
         for gpu in range(4)
         for s in range(0, HOUR + 1, every_s)
+        if s not in unsampled
     ]
-    held = Attempt(T0 * 10**6, (T0 + HOUR) * 10**6, Authority.SCHEDULER, allocated_gpus=4)
+    held = Attempt(T0 * 10**6, (T0 + HOUR) * 10**6, authority, allocated_gpus=4)
     job = Job("j", [held], is_scheduled=True)
     findings = analyse_job(job, JobTelemetry(series=series_of(job, samples)), Options()).findings
     return [(f.kind, f.summary[:6], f.cost_gpu_hours) for f in findings]
@@ -109,6 +110,15 @@ def test_start_up_and_short_pauses_are_not_idle_gpus():
 
 def test_one_rare_sample_is_not_idle_gpus():
     assert idle_findings(lambda gpu, s: s == 0, every_s=1800) == []
+
+
+def test_a_long_break_in_the_samples_is_a_finding_with_no_price():
+    def found_in(unsampled, **more):
+        return idle_findings(lambda gpu, s: False, unsampled=unsampled, **more)
+
+    assert found_in(range(1200, 2100)) == [("telemetry_gap", "The sa", None)]
+    assert found_in(range(1200, 1400)) == []
+    assert found_in(range(1200, 2100), authority=Authority.EVIDENCE) == []
 
 
 def with_losses(losses):
