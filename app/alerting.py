@@ -29,7 +29,7 @@ from flopledger.alerts.silences import MATCHERS, Silence
 from flopledger.alerts.symptoms import Subject, Suspects
 from flopledger.alerts.transport import send
 from flopledger.alerts.wording import clock, rfc3339
-from flopledger.app.reporting import bring_up_to_date, import_with_warnings, service_writer
+from flopledger.app.importing import bring_up_to_date, import_with_warnings, service_writer
 from flopledger.core.errors import FlopledgerError
 from flopledger.core.frames import US_PER_S
 from flopledger.core.options import Options

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from flopledger.app.reporting import bring_up_to_date, service_writer
+from flopledger.app.importing import bring_up_to_date, service_writer
 from flopledger.core.errors import FlopledgerError
 from flopledger.core.facts import (
     ALLOCATIONS,

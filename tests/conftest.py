@@ -7,7 +7,7 @@ import clickhouse_connect
 import pytest
 from clickhouse_connect.driver.binding import format_str
 
-from flopledger.app import comparing, exporting, reporting
+from flopledger.app import comparing, reporting
 from flopledger.sql import engine
 
 from scratch_store import ScratchStore
@@ -35,7 +35,7 @@ def _private_default_store(tmp_path_factory, monkeypatch):
 def _one_scratch_store():
     with closing(ScratchStore()) as scratch, pytest.MonkeyPatch.context() as patch:
         patch.setattr(engine, "running", scratch.make_way)
-        for module in (comparing, exporting, reporting):
+        for module in (comparing, reporting):
             patch.setattr(module, "temporary_store", scratch.emptied)
         yield
 

@@ -64,32 +64,25 @@ def report(
         raise click.UsageError("--tz and --columns act on files: import them again with the flag")
     if finding is not None and (html_file or as_json or window):
         raise click.UsageError("--finding prints a ticket, and takes no --html, --json or window")
-    if html_file or finding is not None:
-        from flopledger.app import exporting
-
-        if not paths and any(_was_typed(context, name) for name in flags.keys() - {"job", "tz"}):
-            raise click.UsageError(
-                "--html and --finding show the store as it is; `flopledger annotate` changes a job"
-            )
-        if finding is not None:
-            exporting.print_ticket(finding, paths, store, options)
-        elif html_file:
-            exporting.write_html(html_file, paths, store, options, window, every_job=every_job)
-        if not as_json:
-            return
+    is_changed = any(_was_typed(context, name) for name in flags.keys() - {"job", "tz"})
+    if (html_file or finding is not None) and not paths and is_changed:
+        raise click.UsageError(
+            "--html and --finding show the store as it is; `flopledger annotate` changes a job"
+        )
+    wanted = window, as_json, every_job, html_file, finding
     if not paths:
-        from flopledger.app.reporting import report_store
+        from flopledger.app.reporting import Wanted, report_store
 
-        report_store(store, options, window, as_json=as_json, every_job=every_job)
+        report_store(store, options, Wanted(*wanted))
         return
     from flopledger.ingest.discovery import find_files
     from flopledger.ingest.read_ahead import ReadAhead
 
     # Large files are parsed on other cores during the second that the analysis takes to load.
     with ReadAhead(find_files(paths), options) as ahead:
-        from flopledger.app.reporting import report_files
+        from flopledger.app.reporting import Wanted, report_files
 
-        report_files(paths, options, window, ahead, as_json=as_json, every_job=every_job)
+        report_files(paths, options, ahead, Wanted(*wanted))
 
 
 @click.command("import", short_help="Add files to the store.")
@@ -103,6 +96,6 @@ def import_(paths: tuple[Path, ...], store: str, **flags: Any) -> None:
     Flags are kept with the files. Importing a file twice changes nothing.
     """
     options = options_from(flags)
-    from flopledger.app import reporting
+    from flopledger.app import importing
 
-    reporting.import_files(store, paths, options)
+    importing.import_files(store, paths, options)

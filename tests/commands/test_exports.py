@@ -1,5 +1,6 @@
 """`report --html` and `report --finding`."""
 
+import json
 import re
 from html.parser import HTMLParser
 
@@ -48,6 +49,14 @@ def test_the_page_has_its_charts_and_fetches_nothing(folder, tmp_path):
     assert {"src", "href", "xlink:href"}.isdisjoint(page.attributes)
     for text in (NAME, "Xid 79", "lost_work", "Step time (s)", "FLOPs are unknown"):
         assert text in page.text
+
+
+def test_one_reading_of_standard_input_gives_the_page_and_the_json(folder, tmp_path):
+    text = (folder / "events.csv").read_text()
+    result = run("report", "-", "--html", tmp_path / "page.html", "--json", stdin=text)
+    alone = run("report", "-", "--json", stdin=text)
+    assert json.loads(result.stdout)["jobs"] == json.loads(alone.stdout)["jobs"]
+    assert "lost_work" in (tmp_path / "page.html").read_text()
 
 
 def test_an_unknown_mfu_has_no_chart_though_the_tokens_are_known(tmp_path):
