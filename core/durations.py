@@ -10,4 +10,6 @@ def duration(seconds: float) -> str:
         return f"{seconds:.0f} s"
     if seconds < 2 * S_PER_HOUR:
         return f"{seconds / 60:.0f} min"
-    return f"{seconds / S_PER_HOUR:,.1f} h"
+    if seconds < 96 * S_PER_HOUR:
+        return f"{seconds / S_PER_HOUR:.1f} h"
+    return f"{seconds / S_PER_HOUR / 24:,.1f} days"

@@ -78,13 +78,11 @@ class Places:
         self._slurm_nodes: set[str] = set()
         self._signatures: dict[str, int] = {}
         self._gpus_on: dict[str, list[_Row]] = defaultdict(list)
-        self._gpus: dict[str, list[_Row]] = defaultdict(list)
         self._processes: dict[tuple[str, int | None], list[_Row]] = defaultdict(list)
         self._aliases: set[str] = set()
         for row in _rows(facts) if facts is not None and len(facts) else ():
             key, host = short_host(row.name), short_host(row.host)
             if row.kind == Named.GPU:
-                self._gpus[row.name].append(row)
                 self._gpus_on[host].append(row)
             elif row.kind == Named.PROCESS:
                 self._processes[key, row.pid].append(row)
@@ -256,10 +254,6 @@ class Places:
                 slots[row.name if row.gpu_index is None else row.gpu_index].append(row)
         return {slot: _nearest(rows, time_us)[-1].name for slot, rows in slots.items()}
 
-    def host_of_gpu(self, gpu: str, time_us: int | None = None) -> str | None:
-        rows = _nearest(self._gpus.get(gpu, []), time_us)
-        return self.host_of(rows[-1].host, time_us) if rows else None
-
     def grouped(
         self, names: Iterable[str], level: Level, time_us: int | None = None
     ) -> dict[str | None, list[str]]:
@@ -268,17 +262,6 @@ class Places:
         for name in names:
             groups[getattr(self.locate(name, time_us), level)].append(name)
         return dict(groups)
-
-    def shared_by(
-        self, names: Iterable[str], time_us: int | None = None
-    ) -> tuple[Level, str] | None:
-        """What all of two or more machines have in common, such as ("rack", "r12")."""
-        places = [self.locate(name, time_us) for name in names]
-        for level in LEVELS if len({short_host(place.host) for place in places}) > 1 else ():
-            values = {getattr(place, level) for place in places}
-            if len(values) == 1 and (value := values.pop()):
-                return level, value
-        return None
 
 
 NO_PLACES = Places()

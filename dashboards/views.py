@@ -10,6 +10,7 @@ import polars as pl
 from flopledger.core.errors import InputError
 from flopledger.dashboards.blocks import Row
 from flopledger.dashboards.wording import UNKNOWN, number
+from flopledger.sql.capacity import Capacity, find_capacity
 from flopledger.sql.store import Store
 
 _FIRST, _LAST = datetime(1970, 1, 1, tzinfo=UTC), datetime(2100, 1, 1, tzinfo=UTC)
@@ -20,6 +21,7 @@ class Views:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._answers: dict[str, pl.DataFrame] = {}
+        self._capacity: Capacity | None = None
 
     def rows(self, sql: str, **parameters: Any) -> list[Row]:
         """Parameters are written `%(name)s`, and quoted by the driver.
@@ -32,10 +34,17 @@ class Views:
 
     def forget(self) -> None:
         self._answers.clear()
+        self._capacity = None
 
     def one(self, sql: str, **parameters: Any) -> Row:
         """The first row, or an empty one."""
         return next(iter(self.rows(sql, **parameters)), {})
+
+    @property
+    def capacity(self) -> Capacity:
+        """All parts of a page draw on the same copy."""
+        self._capacity = self._capacity or find_capacity(self.store)
+        return self._capacity
 
     def is_empty(self) -> bool:
         return not self.rows("SELECT 1 FROM streams LIMIT 1")

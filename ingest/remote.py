@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Collection
-from typing import Any
 
 import orjson
 import polars as pl
@@ -57,9 +56,6 @@ class RemoteFacts:
 
     def add_silence(self, silence: bytes) -> None:
         self._call("POST", "/v1/silences", silence)
-
-    def stalled_jobs(self) -> list[dict[str, Any]]:
-        return list(orjson.loads(self._call("GET", "/v1/stalled"))["jobs"])
 
     def _call(
         self,

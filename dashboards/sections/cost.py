@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from flopledger.core.durations import duration
 from flopledger.core.results import Entry
 from flopledger.dashboards.blocks import Block, Columns, Download, Row
 from flopledger.dashboards.charts.comparisons import intervals
@@ -31,8 +32,7 @@ from flopledger.dashboards.sections.fleet import (
 from flopledger.dashboards.sections.job import NO_EVIDENCE, NO_PRICE, whose_loss
 from flopledger.dashboards.spreadsheet import csv_of
 from flopledger.dashboards.views import Views, Window
-from flopledger.dashboards.wording import amount, duration, percent
-from flopledger.sql.capacity import find_capacity
+from flopledger.dashboards.wording import amount, percent
 
 GROUPINGS = {
     "provider": ("provider", "gpu_model"),
@@ -134,7 +134,7 @@ def spend(views: Views, by: str, window: Window) -> Iterator[Block]:
 def capacity(views: Views, window: Window) -> Iterator[Block]:
     if (total := views.one(f"SELECT {SUMS} FROM {DAYS} WHERE {window.has_day()}"))["hours"]:
         yield from paid_to_productive(views, window, total)
-    days = find_capacity(views.store)
+    days = views.capacity
     parts = ("paid", "on_demand", *_PAID_COLOURS)
     sums = ", ".join(f"sumIf({part}_gpu_hours, n = 1) AS {part}" for part in parts)
     pools = views.rows(
@@ -249,8 +249,9 @@ def _downtime(views: Views, window: Window) -> Iterator[Block]:
     ]
     yield heading("Downtime, for a claim", _cut(months))
     if months:
+        is_inside = window.touches("start", "ifNull(back_by, now64(6))")
         outages = views.rows(
-            f"SELECT * FROM node_outages WHERE {window.touches('start', 'ifNull(end, now64(6))')} "
+            f"SELECT * FROM node_outages WHERE {is_inside} "
             f"ORDER BY start, host LIMIT {_MAX_EXPORTED}"
         )
         by_month = Download("Download months as CSV", "downtime.csv", csv_of(months))

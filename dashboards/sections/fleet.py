@@ -24,7 +24,7 @@ from flopledger.dashboards.sections.findings import PRICED, findings_table
 from flopledger.dashboards.sections.job import NO_EVIDENCE, NO_PRICE
 from flopledger.dashboards.views import Views, Window
 from flopledger.dashboards.wording import amount, counted, percent
-from flopledger.sql.capacity import Capacity, find_capacity
+from flopledger.sql.capacity import Capacity
 
 LOSSES = [entry.value for entry in Entry if entry not in (Entry.PRODUCTIVE, Entry.UNKNOWN)]
 SUMS = ", ".join(
@@ -171,7 +171,7 @@ def _trend(
 
 def paid_to_productive(views: Views, window: Window, total: Row) -> Iterator[Block]:
     """Jobs outside any contract are paid for as they are allocated."""
-    capacity = find_capacity(views.store)
+    capacity = views.capacity
     parts = ", ".join(f"sum({p}_gpu_hours) AS {p}" for p in ("free", "down", "unobserved"))
     unheld = views.one(
         f"SELECT count() AS days, {parts} FROM {capacity.source} WHERE {window.has_day()}"

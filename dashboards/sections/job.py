@@ -5,6 +5,7 @@ from datetime import datetime
 
 from markupsafe import Markup
 
+from flopledger.core.durations import duration
 from flopledger.core.errors import InputError
 from flopledger.core.results import Entry
 from flopledger.dashboards.blocks import Block, Columns, Row
@@ -41,7 +42,7 @@ from flopledger.dashboards.sections.findings import (
 )
 from flopledger.dashboards.sections.job_history import attempts, gpu_metrics, progress
 from flopledger.dashboards.views import Views, Window
-from flopledger.dashboards.wording import amount, counted, duration, percent
+from flopledger.dashboards.wording import amount, counted, percent
 
 NO_PRICE = "No price: pass --price, or import contracts."
 NO_EVIDENCE = "No input shows what the GPUs were doing."

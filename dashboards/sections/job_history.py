@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
+from flopledger.core.durations import duration
 from flopledger.dashboards.blocks import Block, Columns, Row
 from flopledger.dashboards.charts.ledger import timeline
 from flopledger.dashboards.charts.series import MARK_COLOURS, line
@@ -21,7 +22,7 @@ from flopledger.dashboards.markup import (
 )
 from flopledger.dashboards.palette import ENTRY_COLOURS, GREEN, PINK
 from flopledger.dashboards.views import Views, Window
-from flopledger.dashboards.wording import amount, counted, duration
+from flopledger.dashboards.wording import amount, counted
 
 _MAX_ATTEMPTS = 30
 _POINTS = 400

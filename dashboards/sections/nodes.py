@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from markupsafe import Markup
 
+from flopledger.core.durations import duration
 from flopledger.core.errors import InputError
 from flopledger.core.hosts import short_host
 from flopledger.dashboards.blocks import Block, Row
@@ -35,7 +36,7 @@ from flopledger.dashboards.markup import (
 )
 from flopledger.dashboards.sections.findings import PRICED, commands_in, finding_cards
 from flopledger.dashboards.views import Views, Window
-from flopledger.dashboards.wording import amount, counted, duration, in_words
+from flopledger.dashboards.wording import amount, counted, in_words
 from flopledger.sql.views import short_host_sql
 
 # A sign as well as a colour, worst first.

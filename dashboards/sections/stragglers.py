@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from markupsafe import Markup
 
+from flopledger.core.durations import duration
 from flopledger.dashboards.blocks import Block, Row
 from flopledger.dashboards.charts.ranks import heat_map
 from flopledger.dashboards.markup import (
@@ -33,7 +34,7 @@ from flopledger.dashboards.sections.findings import (
 )
 from flopledger.dashboards.sections.job import job_title
 from flopledger.dashboards.views import Views, Window
-from flopledger.dashboards.wording import amount, duration, percent
+from flopledger.dashboards.wording import amount, percent
 from flopledger.sql.views import short_host_sql
 
 _SHORT_HOST = short_host_sql("ifNull(host, '')")

@@ -105,8 +105,7 @@ def test_sources_of_the_topology(tmp_path, text):
     names = ["n1", "n2", "n3"]
     assert places.grouped(names, "switch") == {"s1": ["n1", "n2"], None: ["n3"]}
     assert places.grouped(names, "rack") == {None: names}
-    assert places.shared_by(names) == ("nvlink_domain", "b1")
-    assert places.shared_by(["n1", "n9"]) is None
+    assert places.grouped(names, "nvlink_domain") == {"b1": names}
 
 
 def test_the_inventory_is_dated_and_outranks_features(tmp_path):
@@ -129,7 +128,6 @@ def test_a_replaced_gpu_gives_way_to_its_successor(tmp_path):
     rows = f"m1,GPU-old,0,,{at(100)},n1\nm1,GPU-new,0,{at(100)},,n1\n"
     places = Files(tmp_path, "host,gpu_uuid,gpu_index,since,until,slurm_node\n" + rows).places
     assert [places.gpu_of("n1", us(s), index=0) for s in (50, 200)] == ["GPU-old", "GPU-new"]
-    assert places.host_of_gpu("GPU-new") == "m1"
 
 
 def test_dcgm_labels_place_a_pod_and_its_gpu(tmp_path):
