@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BENCHMARKS := command_line otlp_ingest storage inspector_files replay profiler_traces \
 	sacct_import history pages live_cluster
 
-.PHONY: install demo test test-system test-bounds docs lint bench clean
+.PHONY: install demo test test-system test-bounds docs lint pin released-files bench clean
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -40,6 +40,14 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# Add what is new in the public contract to its snapshots.
+pin: install
+	FLOPLEDGER_TEST_PIN=1 $(BIN)/pytest -q -m '' tests/contract/test_pinned.py
+
+# Once for each new format of the store.
+released-files: install
+	PYTHONPATH=tests $(BIN)/python tests/contract/make_released_files.py
 
 # For example: make bench BENCHMARKS=replay FLAGS="--scale 10"
 bench: install

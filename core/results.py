@@ -58,6 +58,15 @@ class Cause(StrEnum):
     UNKNOWN = "unknown"
 
 
+FINDING_KINDS = (
+    # These blame hardware or one process.
+    *("slow_rank", "pauses", "slow_link", "hang", "gpu_fault", "lemon_node", "drift"),
+    "failed_check",
+    # These blame no rank.
+    *("stage_imbalance", "sequence_imbalance", "expert_imbalance", "data_stall", "placement"),
+    *("idle_gpus", "diverged", "slowdown", "checkpoint_interval", "telemetry_gap"),
+)
+
 JOB_LABELS = ("cluster", "user", "team", "provider")
 """The columns of `jobs` that say whose it is. No other figure but its cost depends on them."""
 

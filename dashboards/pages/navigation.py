@@ -12,7 +12,7 @@ from flopledger.dashboards.pages.site import Site
 from flopledger.dashboards.palette import BLUE
 from flopledger.dashboards.views import Views
 
-_PAGES: dict[str, Callable[[Site, Views], None]] = {
+PAGES: dict[str, Callable[[Site, Views], None]] = {
     "Fleet": pages.fleet_page,
     "Jobs": pages.jobs_page,
     "Job": pages.job_page,
@@ -56,12 +56,12 @@ def show(site: Site) -> None:
             views = Views(site.store())
             if name == "Fleet" and views.is_empty():
                 st.switch_page(every["Sources"])
-            _PAGES[name](site, views)
+            PAGES[name](site, views)
 
         path = name.lower()
         return st.Page(lambda: guarded(content), title=name, url_path=path, default=name == "Fleet")
 
-    every = {name: page(name) for name in _PAGES}
+    every = {name: page(name) for name in PAGES}
     current = st.navigation(list(every.values()), position="top")
     st.set_page_config(page_title=f"{current.title} · flopledger")
     st.html(f"{stylesheet()}<style>{_asset('frame.css')}</style>")

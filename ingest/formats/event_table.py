@@ -18,7 +18,7 @@ from flopledger.ingest.source import Source
 
 _PHASES = ("checkpoint", "restore", "eval", "data_wait")
 _NODE_EVENTS = ("node_down", "node_up")
-_EVENTS = ("submit", "start", "running", "end", "step", *_PHASES, *_NODE_EVENTS)
+EVENTS = ("submit", "start", "running", "end", "step", *_PHASES, *_NODE_EVENTS)
 _MAX_DURATION_S = 10**8
 
 
@@ -92,8 +92,8 @@ def parse_event(record: Mapping[str, Any], times: TimeReader) -> dict[str, Any]:
     job = str(record["job"]).strip() if record.get("job") is not None else ""
     fields = {name: value for name, value in record.items() if not is_blank(value)}
     event = str(fields.get("event", "step" if "step" in fields else "")).strip().lower()
-    if event not in _EVENTS:
-        raise InputError(f"the event {event[:40]!r} is not one of {', '.join(_EVENTS)}")
+    if event not in EVENTS:
+        raise InputError(f"the event {event[:40]!r} is not one of {', '.join(EVENTS)}")
     if not job and event not in _NODE_EVENTS:
         raise InputError("the event has no job")
     if "time" not in fields:

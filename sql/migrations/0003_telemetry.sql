@@ -1,5 +1,5 @@
 -- The dense facts: samples, steps, collectives and traces, keyed as the other facts are.
--- Those that expire get their TTL from `sql/upkeep.py`, since it is a setting.
+-- `sql/expiry.py` says which of them expire.
 
 -- One scrape can arrive in parts, which merge. A page saved to a file has no time: its `time` is
 -- the epoch and `page`, otherwise 0, tells it from other pages. `slice` is a MIG instance.
