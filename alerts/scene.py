@@ -15,6 +15,7 @@ from flopledger.core.hosts import short_host
 from flopledger.core.places import Places
 from flopledger.core.remedies import drain_commands
 from flopledger.core.results import Cause, Entry
+from flopledger.sql.inventory import read_places
 from flopledger.sql.store import Store
 
 Row = dict[str, Any]
@@ -174,7 +175,7 @@ class Scene:
 
     @cached_property
     def _places(self) -> Places:
-        return self._store.read_places()
+        return read_places(self._store)
 
     def node(self, host: str) -> Subject:
         name = short_host(host)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from functools import lru_cache
 
 from flopledger.core.errors import InputError
 
@@ -44,6 +45,7 @@ def _check_count(count: int) -> None:
         raise InputError(f"a host list names more than {MAX_HOSTS:,} hosts")
 
 
+@lru_cache(2**16)
 def short_host(host: str) -> str:
     """The name without its domain, to match telemetry with the scheduler. Addresses stay whole."""
     label = host.partition(".")[0]

@@ -18,10 +18,9 @@ from flopledger.core.health import (
     WINDOW_US,
 )
 from flopledger.core.results import FINDINGS, LEDGER
-from flopledger.sql.store import Store
+from flopledger.sql.store import COMMITTED, Store
 from flopledger.sql.views import current_among
 
-_COMMITTED = "stream IN (SELECT stream FROM streams)"
 _KEYS_IN_A_QUERY = 500
 _JOBS_IN_A_BATCH = 125_000
 # Beyond this, one pass over a table costs less than its lookups.
@@ -47,7 +46,7 @@ SELECT toString(gpu) AS gpu, intDiv(at_us, {WINDOW_US}) * {WINDOW_US} AS window_
     max(s.thermal_violation_s) AS thermal_violation_s,
     {{fields}}
 FROM gpu_samples AS s FINAL
-WHERE s.{_COMMITTED}
+WHERE s.{COMMITTED}
     AND time >= fromUnixTimestamp64Micro(toInt64(%(from_us)s))
     AND time < fromUnixTimestamp64Micro(toInt64(%(until_us)s))
 GROUP BY gpu, window_us
@@ -119,7 +118,7 @@ def read_signals(store: Store, nodes: Collection[str] | None = None) -> pl.DataF
     parts = (
         store.select(
             GPU_SIGNALS,
-            f"FINAL WHERE NOT is_retracted AND {_COMMITTED} AND {condition} "
+            f"FINAL WHERE NOT is_retracted AND {COMMITTED} AND {condition} "
             f"AND gpu IN (SELECT gpu FROM gpu_signals WHERE value > 0 AND {condition})",
             keys=keys,
         )
@@ -137,7 +136,7 @@ def announce_signals(store: Store, nodes: Collection[str]) -> None:
 
 def read_node_events(store: Store) -> Frames:
     events = store.select(
-        NODE_EVENTS, f"WHERE job = '' AND event IN ('node_down', 'node_up') AND {_COMMITTED}"
+        NODE_EVENTS, f"WHERE job = '' AND event IN ('node_down', 'node_up') AND {COMMITTED}"
     )
     outages = store.read_view(NODE_OUTAGES) if len(events) else NODE_OUTAGES.empty()
     return {NODE_EVENTS: events, NODE_OUTAGES: outages}

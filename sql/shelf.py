@@ -6,11 +6,12 @@ import polars as pl
 
 from flopledger.core.facts import ALLOCATIONS, JOB_EVENTS
 from flopledger.core.frames import ID, INT, TEXT, Table
+from flopledger.core.shelf import Kind
 from flopledger.sql.publishing import MADE_IN_BULK
-from flopledger.sql.store import Store
+from flopledger.sql.store import COMMITTED, Store
+from flopledger.sql.views import shelved
 
 RECORD_TABLES = (ALLOCATIONS, JOB_EVENTS)
-_COMMITTED = "stream IN (SELECT stream FROM streams)"
 _SHELVED = "SELECT job_id FROM result_pointers FINAL WHERE is_shelved"
 _NAMES = " UNION ALL ".join(
     f"SELECT job, raw_id, stream FROM {table.name} WHERE job != ''" for table in RECORD_TABLES
@@ -36,12 +37,10 @@ def names_in(store: Store, table: Table, streams: Collection[int]) -> pl.Series:
     return _names(store, f"SELECT DISTINCT job FROM {table.name} WHERE stream IN ({listed})")
 
 
-def open_names(store: Store) -> pl.Series:
-    """Those that are not on the shelf."""
-    return _names(
-        store,
-        f"SELECT DISTINCT job FROM ({_NAMES}) WHERE {_COMMITTED} AND job NOT IN ({_SHELVED})",
-    )
+def read_names(store: Store, *, with_shelved: bool) -> pl.Series:
+    is_down = f"job NOT IN ({_SHELVED}) AND job NOT IN ({shelved(Kind.NAME)})"
+    is_wanted = "1" if with_shelved else is_down
+    return _names(store, f"SELECT DISTINCT job FROM ({_NAMES}) WHERE {COMMITTED} AND {is_wanted}")
 
 
 def shelved_names(store: Store) -> pl.Series:
@@ -50,7 +49,13 @@ def shelved_names(store: Store) -> pl.Series:
 
 def vanished_names(store: Store) -> pl.Series:
     """Shelved jobs whose records are gone, as when a file is read again with other columns."""
-    return _names(store, f"{_SHELVED} AND job_id NOT IN (SELECT job FROM ({_NAMES}))")
+    keyed = f"SELECT job_id FROM shelf_keys WHERE kind = '{Kind.ANY}'"
+    names = f"{_SHELVED} AND job_id NOT IN ({keyed}) UNION ALL {shelved(Kind.NAME)}"
+    return _names(
+        store,
+        f"SELECT job_id FROM ({names}) "
+        f"WHERE job_id NOT IN (SELECT job FROM ({_NAMES}) UNION ALL SELECT job FROM sdk_ranks)",
+    )
 
 
 def tangled_names(store: Store) -> pl.Series:
@@ -92,7 +97,7 @@ def read_records(store: Store, table: Table, names: Collection[str]) -> pl.DataF
 
 def read_between(store: Store, table: Table, names: pl.Series) -> pl.DataFrame:
     """`names` are sorted, and near to one another."""
-    clauses = f"FINAL WHERE {_COMMITTED} AND job BETWEEN %(first)s AND %(last)s"
+    clauses = f"FINAL WHERE {COMMITTED} AND job BETWEEN %(first)s AND %(last)s"
     rows = store.select(table, clauses, first=names[0], last=names[-1])
     return rows.filter(pl.col("job").is_in(names.implode()))
 

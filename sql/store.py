@@ -25,10 +25,9 @@ from flopledger.core.facts import (
     STREAM_IMPORTS,
     STREAMS,
 )
-from flopledger.core.frames import TIME, US_PER_S, Frames, Table
+from flopledger.core.frames import ID, TIME, US_PER_S, Frames, Table
 from flopledger.core.health import GPU_SIGNALS
 from flopledger.core.place_facts import PLACE_FACTS
-from flopledger.core.places import Places
 from flopledger.core.results import GPUS
 from flopledger.core.sdk import SDK_RANKS, SDK_STEPS
 from flopledger.sql import inserting, schema
@@ -36,7 +35,7 @@ from flopledger.sql.connection import clickhouse_errors, connect
 from flopledger.sql.summaries import changes_of, spans_of
 from flopledger.sql.write_gate import WRITES
 
-_COMMITTED = "stream IN (SELECT stream FROM streams)"
+COMMITTED = "stream IN (SELECT stream FROM streams)"
 _SPARSE_TABLES = (SDK_RANKS, LOG_FACTS, JOB_EVENTS, ALLOCATIONS, PLACE_FACTS, SPANS, GPU_DEVICES)
 # Keys travel in the query's text, which ClickHouse limits to 256 KiB.
 _KEYS_IN_A_QUERY = 500
@@ -104,6 +103,8 @@ class Store:
         self._forget_hours(ids)
         for table in (STREAMS, GPU_SIGNALS, *FACT_TABLES):
             self.command(f"DELETE FROM {table.name} WHERE stream IN ({ids})")
+        gone = pl.DataFrame({"stream": list(streams)}, {"stream": ID})
+        self.insert(CHANGES.name, changes_of({STREAMS: gone}))
 
     def _forget_hours(self, stream_ids: str) -> None:
         """Drop the roll-ups that those streams fed, and ask for whatever else was in them again."""
@@ -131,18 +132,14 @@ class Store:
 
     def read_timelines(self, sdk_ranks: pl.DataFrame) -> pl.DataFrame:
         """The steps and phases of the few ranks that report them all, in each of these runs."""
-        clauses = f"FINAL WHERE {_COMMITTED} AND is_timeline AND job IN %(keys)s"
+        clauses = f"FINAL WHERE {COMMITTED} AND is_timeline AND job IN %(keys)s"
         return self._among(SDK_STEPS, clauses, set(sdk_ranks["job"].unique()))
 
-    def read_places(self) -> Places:
-        facts = {table: self.read_table(table) for table in (PLACE_FACTS, SPANS, GPU_DEVICES)}
-        return Places.from_facts({STREAMS: self.read_streams(), **facts})
-
     def read_table(self, table: Table) -> pl.DataFrame:
-        return self.select(table, f"FINAL WHERE {_COMMITTED}")
+        return self.select(table, f"FINAL WHERE {COMMITTED}")
 
     def read_keys(self, table: Table, column: str, keys: Collection[Any]) -> pl.DataFrame:
-        return self._among(table, f"FINAL WHERE {_COMMITTED} AND {column} IN %(keys)s", keys)
+        return self._among(table, f"FINAL WHERE {COMMITTED} AND {column} IN %(keys)s", keys)
 
     def read_traces(self, streams: Collection[int], start_us: int, end_us: int) -> pl.DataFrame:
         if not len(streams):

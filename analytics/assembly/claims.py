@@ -6,7 +6,7 @@ costs only time. A new way to find a job needs its claim here.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import PurePosixPath
 
@@ -60,30 +60,15 @@ def claimed_ids(evidence: Evidence, jobs: Sequence[Job]) -> set[str]:
 
 @lru_cache(2**17)
 def _ids_in(path: str, folder: str) -> tuple[str, ...]:
-    return (*words_in(path), *words_in(folder))
+    return (*words_in(path), *_ids_in(folder, "")) if folder else tuple(words_in(path))
 
 
-def standing_alone(
-    jobs: Iterable[Job], evidence: Evidence, pieces: Sequence[Piece], ids: set[str]
-) -> set[str]:
-    """The names of those that are one name's records and scraped GPUs, and have none of `ids`."""
-    scraped = {p.stream for p in pieces if p.gpu and evidence.streams[p.stream].is_live}
-    by_name = evidence.allocated, evidence.from_events
-    alone = set()
-    for job in jobs:
-        records = [one for known in by_name for one in known.get(job.job_id, ())]
-        is_one_name = all(alias not in k for alias in job.aliases - {job.job_id} for k in by_name)
-        others = job.streams.difference(*(record.streams for record in records))
-        is_bare = others <= scraped and all(attempt.steps.is_empty() for attempt in job.attempts)
-        is_free = ids.isdisjoint(job.aliases) and "run" not in job.settings
-        if records and is_one_name and is_bare and is_free:
-            alone.add(job.job_id)
-    return alone
+def is_beside(folder: str, others: Collection[str] | None) -> bool:
+    """Whether what lies in `folder` could be given to a job with a file in one of `others`.
 
-
-def is_beside(folder: str, others: Collection[str]) -> bool:
-    """Whether what lies in `folder` could be given to a job whose record is in one of `others`."""
-    return any(_is_beside(folder, other) for other in others)
+    None stands for any folder.
+    """
+    return others is None or any(_is_beside(folder, other) for other in others)
 
 
 @lru_cache(2**16)
@@ -98,16 +83,17 @@ def claimed_stretches(
     jobs: Sequence[Job],
     pieces: Sequence[Piece],
     faults: Iterable[Fault],
-    folders: Collection[str],
+    folders: Collection[str] | None,
 ) -> pl.DataFrame:
-    """`folders` hold the schedulers' records. A claim keeps its `key` and place as it grows.
+    """`folders` hold the schedulers' records. With None, the jobs sought have logs or traces too.
 
-    One that `is_lasting` needs the job in every grouping. Scraped GPUs only add to its results.
+    A claim keeps its `key` and place as it grows. One that `is_lasting` needs the job in every
+    grouping. Scraped GPUs only add to its results.
     """
     places = evidence.places
     claims = [
         *_of_trainers(evidence, jobs, folders),
-        *_of_pieces(evidence.streams, jobs, placing.pieces_on_machines(pieces, places), folders),
+        *_of_pieces(evidence, jobs, pieces, folders),
         *(("alias", name, 0, _FOREVER_US, True) for name in places.aliases),
     ]
     for fault in faults:
@@ -115,7 +101,7 @@ def claimed_stretches(
             host = fault.host(places)
             span_us = fault.start_us - AFTER_END_US, fault.end_us or fault.start_us
             where = (short_host(host), NO_HOST) if host else (ANYWHERE,)
-            claims += [(fault.fault_id, place, *span_us, True) for place in where]
+            claims += [(str(hash(fault.signature)), place, *span_us, True) for place in where]
     return (
         pl.DataFrame(claims, _CLAIM, orient="row")
         .group_by("key", "place", "is_lasting")
@@ -124,14 +110,18 @@ def claimed_stretches(
 
 
 def _of_trainers(
-    evidence: Evidence, jobs: Sequence[Job], folders: Collection[str]
+    evidence: Evidence, jobs: Sequence[Job], folders: Collection[str] | None
 ) -> Iterator[Claim]:
     for job in jobs:
-        logs = [evidence.streams[key] for key in job.streams if key in evidence.logged]
-        if not (logs or any(attempt.sdk for attempt in job.attempts)):
+        keys = job.streams & evidence.logged.keys()
+        logs = [evidence.streams[key] for key in keys if key in evidence.streams]
+        # Any allocation can be a rival for the logs and traces of another.
+        if not (folders is None or logs or any(attempt.sdk for attempt in job.attempts)):
             continue
         tailed = {short_host(log.host) for log in logs} - {""}
-        is_near = any(is_beside(log.folder, folders) for log in logs)
+        is_near = any(
+            is_beside(log.folder, folders) and not _names(log.path, log, job) for log in logs
+        )
         for at, attempt in enumerate(job.attempts):
             held = set(map(short_host, attempt.hosts))
             by_folder = {ANYWHERE} if is_near and tailed.isdisjoint(held) else set()
@@ -140,29 +130,49 @@ def _of_trainers(
                 yield f"{job.job_id} {at}", place, *span_us, True
 
 
-def _of_pieces(
-    streams: Mapping[int, Stream],
-    jobs: Sequence[Job],
-    pieces: Sequence[Piece],
-    folders: Collection[str],
-) -> Iterator[Claim]:
-    hosts_of: dict[int, list[set[str]]] = defaultdict(list)
+def _names(path: str, stream: Stream, job: Job) -> bool:
+    """Then no folder or time decides whose the stream is."""
+    is_forced = bool(stream.options.job)
+    return is_forced or (job.is_scheduled and not job.aliases.isdisjoint(_ids_in(path, "")))
+
+
+def loose_pieces(evidence: Evidence, jobs: Sequence[Job], pieces: Sequence[Piece]) -> list[Piece]:
+    """Those that their folder placed, and not their host or their name."""
+    streams, holders = evidence.streams, defaultdict(list)
     traced = {piece.stream for piece in pieces if not piece.gpu}
     for job in jobs:
         if own := traced & job.streams:
             held = {short_host(host) for attempt in job.attempts for host in attempt.hosts}
             for key in own:
-                hosts_of[key].append(held)
-    for piece in pieces:
-        if not (piece.start_us and piece.end_us):
-            continue
+                holders[key].append((job, held))
+
+    def is_placed(piece: Piece) -> bool:
         stream, host = streams[piece.stream], short_host(piece.host or "")
-        is_scraped = bool(piece.gpu) and stream.is_live
-        yield str(piece.stream), host, piece.start_us, piece.end_us, not is_scraped
-        if is_scraped or any(host in held for held in hosts_of.get(piece.stream, ())):
-            continue
-        if is_beside(stream.folder, folders):
-            yield stream.folder, ANYWHERE, piece.start_us - HOUR_US, piece.end_us + HOUR_US, True
+        return any(
+            (piece.start_us and host in held) or _names(stream.folder, stream, job)
+            for job, held in holders.get(piece.stream, ())
+        )
+
+    others = [p for p in pieces if not (p.gpu and streams[p.stream].is_live)]
+    return [p for p in placing.pieces_on_machines(others, evidence.places) if not is_placed(p)]
+
+
+def _of_pieces(
+    evidence: Evidence,
+    jobs: Sequence[Job],
+    pieces: Sequence[Piece],
+    folders: Collection[str] | None,
+) -> Iterator[Claim]:
+    streams = evidence.streams
+    for piece in placing.pieces_on_machines(pieces, evidence.places):
+        if piece.start_us and piece.end_us:
+            is_scraped = bool(piece.gpu) and streams[piece.stream].is_live
+            host = short_host(piece.host or "")
+            yield str(piece.stream), host, piece.start_us, piece.end_us, not is_scraped
+    for piece in loose_pieces(evidence, jobs, pieces):
+        folder = streams[piece.stream].folder
+        if piece.start_us and piece.end_us and is_beside(folder, folders):
+            yield folder, ANYWHERE, piece.start_us - HOUR_US, piece.end_us + HOUR_US, True
 
 
 def growth(claims: pl.DataFrame, earlier: pl.DataFrame) -> pl.DataFrame:

@@ -1,9 +1,11 @@
 """The sparse facts, assembled for each stream and job name, and kept between passes."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Set
 from dataclasses import replace
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import polars as pl
 
@@ -16,6 +18,10 @@ from flopledger.core.facts import LIVE_TRAINER
 from flopledger.core.frames import US_PER_S, with_epoch_us
 from flopledger.core.options import Options
 from flopledger.core.places import NO_PLACES
+
+K, V = TypeVar("K"), TypeVar("V")
+# Thousands of streams in a row have the same.
+_options = lru_cache(1024)(Options.from_json)
 
 
 class Evidence:
@@ -34,10 +40,38 @@ class Evidence:
 
     def set_streams(self, streams: pl.DataFrame) -> None:
         """All of them, and before their logs."""
-        rows = with_epoch_us(streams).sort("imported_us", "path").iter_rows(named=True)
-        self.streams = {row["stream"]: self._stream(row, order) for order, row in enumerate(rows)}
+        self.update_streams(streams, list(self.streams))
 
-    def _stream(self, row: dict[str, Any], order: int) -> Stream:
+    def update_streams(self, streams: pl.DataFrame, keys: Collection[int]) -> None:
+        """Those of the `keys` that have no row are gone."""
+        gone = set(keys)
+        kept = [one for key, one in self.streams.items() if key not in gone]
+        new = map(self._stream, with_epoch_us(streams).iter_rows(named=True))
+        ordered = sorted([*kept, *new], key=lambda one: one.order)
+        self.streams = {one.stream: one for one in ordered}
+
+    def without(self, streams: Set[int | str], names: Set[int | str]) -> "Evidence":
+        def less(known: Mapping[K, V], keys: Set[int | str]) -> dict[K, V]:
+            return {key: value for key, value in known.items() if key not in keys}
+
+        rest = copy.copy(self)
+        rest.streams = less(self.streams, streams)
+        rest.allocated, rest.from_events = (
+            less(self.allocated, names),
+            less(self.from_events, names),
+        )
+        return rest
+
+    def forget(self, streams: Set[int], names: Set[str]) -> None:
+        self.streams = {key: one for key, one in self.streams.items() if key not in streams}
+        for by_stream in (self.logged, self.side_facts, self._live_formats):
+            for key in streams & by_stream.keys():
+                del by_stream[key]
+        for by_name in (self.allocated, self.from_events, self.from_sdk):
+            for name in names & by_name.keys():
+                del by_name[name]
+
+    def _stream(self, row: dict[str, Any]) -> Stream:
         sampling_s = row["sample_window_s"], row["sample_period_s"]
         window_us, period_us = (round((seconds or 0) * US_PER_S) for seconds in sampling_s)
         is_unnamed = row["format"] == LIVE_TRAINER
@@ -49,8 +83,8 @@ class Evidence:
             if is_unnamed
             else row["format"],
             zone_assumed=row["zone_assumed"],
-            options=Options.from_json(row["options"]),
-            order=order,
+            options=_options(row["options"]),
+            order=(row["imported_us"] or 0, row["path"]),
             is_live=bool(row["is_live"]),
             host=row["host"] or "",
             sampling_us=(window_us, period_us) if 0 < window_us < period_us else None,

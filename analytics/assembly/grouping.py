@@ -15,8 +15,6 @@ from flopledger.analytics.assembly.telemetry import Piece
 from flopledger.analytics.sdk import joining
 from flopledger.core.sdk import SDK_FORMAT
 
-_SIDE_FORMATS = ("mlperf_system", "mlperf_scaling", "model_config")
-
 
 def assemble_jobs(
     evidence: Evidence, pieces: Sequence[Piece], present: Present | None
@@ -50,8 +48,9 @@ def assemble_jobs(
     jobs = _with_logs(scheduled, logged, streams)
 
     def forced_name(job: Job) -> str | None:
-        latest = sorted((streams[stream] for stream in job.streams), key=lambda s: -s.order)
-        return next((stream.options.job for stream in latest if stream.options.job), None)
+        forced = (streams[stream] for stream in job.streams if streams[stream].options.job)
+        latest = max(forced, key=lambda stream: stream.order, default=None)
+        return latest.options.job if latest else None
 
     # A name that a scheduler knows means that job, whatever it is called here.
     meant = jobs_meant(jobs, {stream.options.job for stream in streams.values()})
@@ -207,13 +206,13 @@ def _apply_side_files(
     latest = {(s.folder, s.path): s for s in sorted(streams.values(), key=lambda s: s.order)}
     beside: dict[str, list[Stream]] = defaultdict(list)
     for stream in latest.values():
-        if stream.format in _SIDE_FORMATS:
+        if stream.format in logs.SIDE_FORMATS:
             beside[stream.folder].append(stream)
     for job in jobs if beside else ():
         trained = any(not attempt.steps.is_empty() for attempt in job.attempts)
         folders = sorted({streams[stream].folder for stream in job.streams}) if trained else []
         sides = [side for folder in folders for side in beside[folder]]
-        for kind in _SIDE_FORMATS:
+        for kind in logs.SIDE_FORMATS:
             of_kind = [side for side in sides if side.format == kind]
             stated = [settings_of(log_facts.get(side.stream, [])) for side in of_kind]
             if any(settings != stated[0] for settings in stated):

@@ -1,6 +1,5 @@
 """Set aside an input that grouping cannot cope with, so that all other jobs are still analysed."""
 
-import copy
 from collections.abc import Collection, Sequence
 
 from flopledger.analytics.assembly.evidence import Evidence
@@ -32,7 +31,7 @@ def assemble_what_can_be(
         left_out = every.difference(inputs)
         try:
             own = [piece for piece in pieces if piece.stream not in left_out]
-            return assemble_jobs(_without(evidence, left_out), own, present)
+            return assemble_jobs(evidence.without(left_out, left_out), own, present)
         except Exception as error:
             return error
 
@@ -67,11 +66,3 @@ def _inputs(evidence: Evidence) -> list[Input]:
     shared = {s for by_name in named for own in by_name.values() for j in own for s in j.streams}
     names = sorted({name for by_name in named for name in by_name})
     return [*names, *(stream for stream in evidence.streams if stream not in shared)]
-
-
-def _without(evidence: Evidence, inputs: set[Input]) -> Evidence:
-    rest = copy.copy(evidence)
-    rest.streams = {key: one for key, one in evidence.streams.items() if key not in inputs}
-    rest.allocated = {key: own for key, own in evidence.allocated.items() if key not in inputs}
-    rest.from_events = {key: own for key, own in evidence.from_events.items() if key not in inputs}
-    return rest

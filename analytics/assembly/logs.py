@@ -34,6 +34,7 @@ ASSEMBLERS: dict[str, Callable[[Sequence[Fact]], list[Attempt]]] = {
     "torchtitan": torchtitan.attempts,
     "trainer_state": trainer_state.attempts,
 }
+SIDE_FORMATS = ("mlperf_system", "mlperf_scaling", "model_config")
 _ONE_JOB_FOR_EACH_RUN = ("mllog",)
 _ENDINGS = re.compile(r"(\.(out|err|log|txt|stdout|stderr|gz|zst|xz|bz2))+$")
 _CLOCK_SLACK_US = 60 * US_PER_S
@@ -88,12 +89,12 @@ def _logged_attempts(
 
 
 def _is_stderr_of(log: Stream, error: Stream) -> bool:
-    """`x.out` with `x.err`, `x.o12` with `x.e12`, `stdout.log` with `stderr.log`."""
+    return log.folder == error.folder and neutral_name(log) == neutral_name(error)
 
-    def neutral(stream: Stream) -> str:
-        return re.sub(r"(std)?(output|error|out|err)|\.[oe](?=\d)", "", stem(stream.path))
 
-    return log.folder == error.folder and neutral(log) == neutral(error)
+def neutral_name(stream: Stream) -> str:
+    """The same for `x.out` and `x.err`, `x.o12` and `x.e12`, `stdout.log` and `stderr.log`."""
+    return re.sub(r"(std)?(output|error|out|err)|\.[oe](?=\d)", "", stem(stream.path))
 
 
 def _in_order(attempts: list[Logged]) -> list[Logged]:
@@ -124,10 +125,10 @@ def _follows(later: Logged, chain: list[Logged]) -> bool:
     earlier = trained[-1]
     if earlier.settings.get("trainer") != attempt.settings.get("trainer"):
         return False
-    if _model(earlier) != _model(attempt):
+    if model_of(earlier) != model_of(attempt):
         return False
     # With no model to go by, only their place says that two logs are of one run.
-    if not _model(attempt) and not _are_neighbours(previous.stream, later.stream):
+    if not model_of(attempt) and not _are_neighbours(previous.stream, later.stream):
         return False
     if attempt.is_dated and earlier.is_dated and not same_file:  # noqa: SIM102
         if (attempt.start_us or 0) < (earlier.end_us or 0) - _CLOCK_SLACK_US:
@@ -137,12 +138,19 @@ def _follows(later: Logged, chain: list[Logged]) -> bool:
         nothing_saved = not any(one.saved_steps or one.first_step != 1 for one in trained)
         if same_file:
             return earlier.state != "COMPLETED"
-        return earlier.has_failed and nothing_saved and _setup(earlier) == _setup(attempt)
-    is_finished = str(earlier.last_step) == earlier.settings.get("total_steps")
-    if is_finished and not same_file and attempt.first_step < (earlier.last_step or 0):
+        return earlier.has_failed and nothing_saved and setup_of(earlier) == setup_of(attempt)
+    if is_finished(earlier) and not same_file and attempt.first_step < (earlier.last_step or 0):
         return False
-    reach = (earlier.last_step or 0) + int(earlier.steps["count"][-1])
-    return same_file or (trained[0].first_step or 0) <= attempt.first_step <= reach
+    return same_file or (trained[0].first_step or 0) <= attempt.first_step <= reach(earlier)
+
+
+def is_finished(attempt: Attempt) -> bool:
+    return str(attempt.last_step) == attempt.settings.get("total_steps")
+
+
+def reach(attempt: Attempt) -> int:
+    """The last step at which another attempt can take over. It must have steps."""
+    return (attempt.last_step or 0) + int(attempt.steps["count"][-1])
 
 
 def _kinship(later: Logged, chain: list[Logged]) -> tuple[bool, int, bool]:
@@ -166,7 +174,7 @@ def _are_neighbours(one: Stream, other: Stream) -> bool:
     return bool({folders[0], folders[0].parent} & {folders[1], folders[1].parent})
 
 
-def _model(attempt: Attempt) -> dict[str, str]:
+def model_of(attempt: Attempt) -> dict[str, str]:
     """Only what is switched on, since newer versions print more arguments."""
     return {
         name: value
@@ -176,7 +184,7 @@ def _model(attempt: Attempt) -> dict[str, str]:
     }
 
 
-def _setup(attempt: Attempt) -> dict[str, str]:
+def setup_of(attempt: Attempt) -> dict[str, str]:
     """What it was launched with, and not what it measured."""
     own = ("slurm_job_id", "printed_tflops", "printed_mfu")
     return {name: value for name, value in attempt.settings.items() if name not in own}

@@ -189,8 +189,8 @@ class Stream:
     format: str
     zone_assumed: bool
     options: Options
-    order: int
-    """Its place in the order of import: a later flag replaces an earlier one."""
+    order: tuple[int, str]
+    """When it was imported, and its path: a later flag replaces an earlier one."""
     is_live: bool = False
     host: str = ""
     sampling_us: tuple[int, int] | None = None

@@ -35,6 +35,11 @@ class Fault:
     recovered_us: int | None
 
     @property
+    def signature(self) -> tuple[object, ...]:
+        """When it changes, the jobs that have this fault are redone."""
+        return self.fault_id, self.end_us, self.records, self.gpus, self.gpu_indices, self.evidence
+
+    @property
     def label(self) -> str:
         """`Xid 79`, or its kind."""
         if self.code is None:

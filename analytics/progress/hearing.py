@@ -1,6 +1,7 @@
 """What has reached the service and when, as the log of changes tells it."""
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import polars as pl
@@ -79,6 +80,10 @@ class Hearing:
                 self._hear(name if "/" in name else short_host(name), min(end_us, at_us), at_us)
             else:
                 self._arrive(name if kind == JOB_EVENTS.name else stream, end_us, at_us)
+
+    def forget(self, keys: Iterable[int | str]) -> None:
+        for key in keys:
+            self.arrivals.pop(key, None)
 
     def _hear(self, name: str, heard_us: int, received_us: int) -> None:
         voice = self._voices.setdefault(name, _Voice(heard_us, received_us))

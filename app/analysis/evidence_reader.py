@@ -11,6 +11,7 @@ from flopledger.app.analysis.turns import Turns
 from flopledger.core.facts import ALLOCATIONS, JOB_EVENTS, LOG_FACTS, STREAMS
 from flopledger.core.frames import Table
 from flopledger.core.sdk import SDK_RANKS
+from flopledger.sql import inventory
 from flopledger.sql.shelf import read_records
 from flopledger.sql.store import Store
 
@@ -21,10 +22,25 @@ class EvidenceReader:
         self._store, self._on_failure = store, on_failure
         self.turns = Turns()
 
-    def read_all_steps(self, evidence: Evidence) -> None:
+    def read_all_steps(self, evidence: Evidence, *, with_shelved: bool) -> None:
         """The trainers' logs and the SDK's records."""
         for table in (SDK_RANKS, LOG_FACTS):
-            self._take(evidence, table, (), self._store.read_table(table))
+            rows = inventory.read_table(self._store, table, with_shelved=with_shelved)
+            self._take(evidence, table, (), rows)
+
+    def read_steps_of(self, evidence: Evidence, streams: set[int]) -> None:
+        known = (evidence.streams[key] for key in streams & evidence.streams.keys())
+        # Traces are most of the streams, and have no steps.
+        keys = {stream.stream for stream in known if stream.format != "nccl_inspector"}
+        self._read(evidence, LOG_FACTS, keys)
+        self._read(
+            evidence, SDK_RANKS, set(self._store.read_keys(SDK_RANKS, "stream", keys)["job"])
+        )
+
+    def forget(self, evidence: Evidence, streams: set[int], names: set[str]) -> None:
+        evidence.forget(streams, names)
+        for table, keys in ((LOG_FACTS, streams), (JOB_EVENTS, names), (SDK_RANKS, names)):
+            self.turns.forget(table, keys)
 
     def read_new_steps(self, evidence: Evidence, changes: pl.DataFrame) -> None:
         def touched(table: Table, key: str) -> list[Any]:

@@ -1,35 +1,45 @@
 """Keep finished jobs out of the analysis, so that a pass does not slow down as history grows.
 
-A job is shelved when it is no more than its scheduler's records and the GPUs scraped on its hosts.
-Its results stay in the views. It is taken down as soon as a change or a claim reaches it.
+A shelved job's results stay in the views. It is taken down, with its logs and traces, as soon as a
+change or a claim reaches it. Only what is to be analysed again makes claims: a job that was taken
+down for another's sake, and comes out as it was, takes down no more.
 """
 
 import json
 import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import polars as pl
 
-from flopledger.analytics.assembly import claims
+from flopledger.analytics.assembly import claims, shelf_keys
 from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.model import Job, Stream
+from flopledger.analytics.assembly.shelf_keys import Belongings
 from flopledger.analytics.assembly.telemetry import Piece
 from flopledger.analytics.cost.billing import billed
 from flopledger.analytics.cost.prices import PriceList
 from flopledger.analytics.health.fault import Fault
 from flopledger.analytics.health.history import HOUR_US
 from flopledger.analytics.plain_jobs import plain_results
+from flopledger.app.analysis.shelf_index import ShelfIndex
 from flopledger.core.facts import ALLOCATIONS, CONTRACTS, GPU_SAMPLES, JOB_EVENTS, STREAMS
 from flopledger.core.frames import INT, TEXT, Frames, Table, with_epoch_us
 from flopledger.core.options import Options
 from flopledger.core.overlap import overlapped
-from flopledger.core.results import ATTEMPTS, JOBS
+from flopledger.core.results import ATTEMPTS, DEFINITIONS, JOBS
+from flopledger.core.sdk import SDK_RANKS
+from flopledger.core.shelf import Key, Kind
 from flopledger.sql import publishing, shelf
+from flopledger.sql.shelf_keys import JOBS_OF_A_FOLDER
 from flopledger.sql.store import Store
 
 FEWEST_JOBS = 200
 """Fewer cost a pass less than shelving them would."""
+_STREAMS_WORTH_A_JOB = 10
+# A job that is taken down again at once must not be shelved in every pass.
+PAUSE_US = HOUR_US // 6
 _JOBS_IN_A_BATCH = 100_000
 # Until then, late samples and the scheduler's last words are still to be expected.
 _SETTLED_AFTER_US = HOUR_US
@@ -42,6 +52,28 @@ _ATTEMPT = {"job_id": TEXT, "hosts": pl.List(TEXT), "start_us": INT, "end_us": I
 log = logging.getLogger(__name__)
 
 
+class Wanted(NamedTuple):
+    """What must be read before the jobs are grouped."""
+
+    names: Mapping[Table, set[str]]
+    streams: set[int]
+
+
+class Grouping(NamedTuple):
+    evidence: Evidence
+    jobs: Sequence[Job]
+    pieces: Sequence[Piece]
+
+    def without(self, owned: Mapping[str, Belongings]) -> "Grouping":
+        streams = set[int]().union(*(own.streams for own in owned.values()))
+        names = set[str]().union(*(own.names for own in owned.values()))
+        return Grouping(
+            self.evidence.without(streams, names),
+            [job for job in self.jobs if job.job_id not in owned],
+            [piece for piece in self.pieces if piece.stream not in streams],
+        )
+
+
 class Shelf:
     """A pass calls `take_in`, then `claimed` after each grouping, `pointers`, and last `close`.
 
@@ -51,11 +83,13 @@ class Shelf:
     def __init__(self, store: Store, *, is_used: bool) -> None:
         self._store, self._is_used = store, is_used
         self._has_begun = self._has_jobs = False
+        self._index = ShelfIndex(store)
+        self._resumes_us = 0
         self._extents = pl.DataFrame(schema=claims.STRETCH)
         self._folders: dict[str, tuple[int, int]] = {}
         self._record_streams: set[int] = set()
         self._kept_of: dict[int, set[str]] = {}
-        self._known_files: set[int] = set()
+        self._known_streams: set[int] = set()
         # What has been looked for, and what was found claimed when it might have been shelved.
         self._ids: set[str] = set()
         self._stretches: pl.DataFrame | None = None
@@ -63,8 +97,10 @@ class Shelf:
         self._pointed: set[str] | None = None
         # The work of the pass that is under way.
         self._taken: set[str] = set()
+        # These outlast an outage of the store: names to take down, and what then is to be read.
+        self._owed: set[str] = set()
         self._unread: set[str] = set()
-        """Those of them that an outage of the store has kept from being read."""
+        self._unread_streams: set[int] = set()
         self._bulk, self._bulk_run = pl.Series("job", dtype=TEXT), 0
         self._is_bulk_unchecked = False
         self._state: dict[str, str] = {}
@@ -73,12 +109,13 @@ class Shelf:
 
     def take_in(
         self, changes: pl.DataFrame, evidence: Evidence, state: Mapping[str, str], flags: Options
-    ) -> dict[Table, set[str]]:
-        """Analyse the plain jobs among the news, and give the names whose records must be read."""
+    ) -> Wanted:
+        """Analyse the plain jobs among the news, and say what must be read of the rest."""
         store, streams = self._store, evidence.streams
         self._bulk, self._state = self._bulk.clear(), {}
         if not self._has_begun and self._is_used and shelf.has_shelved(store):
             self._has_jobs = True
+            self._index.open()
             self._note_places(shelf.read_shelved_hosts(store))
             self._note_folders(evidence)
         # The last writes are followed again after a restart, and a large file must not be.
@@ -95,10 +132,9 @@ class Shelf:
         if files | saved:
             told.update(shelf.names_in(store, JOB_EVENTS, files | saved))
             names = shelf.names_in(store, ALLOCATIONS, files | saved)
-        in_files, in_hand = names, _in_hand(evidence)
+        in_files = names
         if not self._has_begun:
-            every = [] if self._is_used else [shelf.shelved_names(store)]
-            names = pl.concat([names, shelf.open_names(store), *every])
+            names = pl.concat([names, shelf.read_names(store, with_shelved=not self._is_used)])
         if self._is_used:
             names = self._less_the_plain(names, files, evidence, state, flags)
         if len(self._bulk):
@@ -106,13 +142,28 @@ class Shelf:
             self._state[_WRITES_STATE] = json.dumps(writes)
         wanted = set(names)
         self.rewritten = set(in_files.filter(in_files.is_in(names.implode()))) if saved else set()
-        self._known_files = set(streams)
-        unread = self._unread = (wanted | told | self._unread) - in_hand - {""}
-        self._taken |= unread
-        return {ALLOCATIONS: wanted | unread, JOB_EVENTS: (told | unread) - {""}}
+        touched = set(changes["stream"].unique()) - self._known_streams - {0}
+        # The jobs made in bulk were never grouped with the shelved logs and traces.
+        keys = [*map(shelf_keys.of_stream, touched), *[Key(Kind.ANY)] * bool(len(self._bulk))]
+        self._owed |= self._index.offering(keys) | set(changes.filter(source=SDK_RANKS.name)["job"])
+        self._take(wanted | told, evidence)
+        self._known_streams = set(streams)
+        return Wanted(
+            {ALLOCATIONS: wanted | self._unread, JOB_EVENTS: (told | self._unread) - {""}},
+            self._unread_streams,
+        )
+
+    def _take(self, names: set[str], evidence: Evidence) -> None:
+        self._owed |= names
+        taken = self._index.take_down(self._owed - {""})
+        self._unread |= (self._owed | taken.names) - _in_hand(evidence) - {""}
+        self._unread_streams |= taken.streams
+        self._taken |= self._unread | taken.jobs
+        self._owed = set()
 
     def note_read(self) -> None:
-        self._unread = set()
+        self._known_streams |= self._unread_streams
+        self._unread, self._unread_streams = set(), set()
 
     def _less_the_plain(
         self,
@@ -127,11 +178,11 @@ class Shelf:
         if not (files or len(names)) and self._has_begun and was[0] == flags.to_json():
             return names
         prices = PriceList(store.read_view(CONTRACTS))
-        if (terms := [flags.to_json(), prices.digest]) != was:
+        if (terms := [flags.to_json(), prices.digest, DEFINITIONS]) != was:
             self._state[_TERMS_STATE] = json.dumps(terms)
             names = pl.concat([names, shelf.shelved_names(store)]) if self._has_jobs else names
-        if self._has_jobs and files and (not self._has_begun or files & self._known_files):
-            self._taken.update(shelf.vanished_names(store))
+        if self._has_jobs and files and (not self._has_begun or files & self._known_streams):
+            self._owed.update(shelf.vanished_names(store))
         if len(names := names.unique()) < FEWEST_JOBS:
             return names
         tangled = pl.concat(
@@ -179,35 +230,52 @@ class Shelf:
 
     def claimed(
         self,
-        evidence: Evidence,
-        jobs: Sequence[Job],
-        pieces: Sequence[Piece],
+        grouping: Grouping,
+        settled: Collection[str],
         faults: Iterable[Fault],
         changes: pl.DataFrame,
-    ) -> set[str]:
-        """Shelved names that the jobs must be grouped with. Call again until there are none."""
+    ) -> Wanted | None:
+        """What the jobs must be grouped with. Call again until there is no more.
+
+        The `settled` jobs are as their stored results have them.
+        """
         if not self._has_jobs:
-            return set()
-        ids = self._claimed_ids(evidence, jobs, pieces).union(*(job.aliases for job in jobs))
-        stretches = claims.claimed_stretches(evidence, jobs, pieces, faults, self._folders)
-        is_scraped = ~pl.col("is_lasting")
+            return None
+        in_hand = {job.job_id for job in grouping.jobs}
+        owned = shelf_keys.belongings(*grouping) if settled else {}
+        news = grouping.without({name: owned[name] for name in settled})
+        ids = self._claimed_ids(*news).union(*(job.aliases for job in news.jobs))
+        folders = None if self._index.is_filled else self._folders
+        stretches = claims.claimed_stretches(*news, self._index.new_faults(faults), folders)
+        names = self._held_in(self._grown(stretches, changes), None) - in_hand
+        if self._is_bulk_unchecked:
+            # Settled or not, none of the others has met them.
+            ids |= self._claimed_ids(*grouping).union(*(job.aliases for job in grouping.jobs))
+            every = claims.claimed_stretches(*grouping, faults, self._folders)
+            names |= self._held_in(every.select(*claims.STRETCH), self._bulk_run)
+        asked = ids if self._is_bulk_unchecked else ids - self._ids
+        names |= shelf.names_with_ids(self._store, asked)
+        keys = set()
+        if self._index.is_filled:
+            latest_us = self._extents.select(pl.max("end_us")).item() or 0
+            keys = {Key(Kind.ID, name) for name in ids} | _folder_keys(news)
+            keys |= shelf_keys.asked_by_logs(news.evidence, latest_us)
+        names |= self._index.newly_offering(keys, faults)
+        self._ids, self._stretches, self._is_bulk_unchecked = ids, stretches, False
+        self._take(names - self._taken, grouping.evidence)
+        if not (self._unread or self._unread_streams):
+            return None
+        return Wanted(dict.fromkeys((ALLOCATIONS, JOB_EVENTS), self._unread), self._unread_streams)
+
+    def _grown(self, stretches: pl.DataFrame, changes: pl.DataFrame) -> pl.DataFrame:
+        scraped = stretches.filter(~pl.col("is_lasting"))
         # Of scraped GPUs, the changes tell what is new since the last run of the program.
-        earlier = stretches.filter(is_scraped) if self._stretches is None else self._stretches
+        earlier = scraped if self._stretches is None else self._stretches
         sampled = changes.filter(source=GPU_SAMPLES.name).select(
             "start_us", "end_us", key=pl.col("stream").cast(TEXT)
         )
-        sampled = sampled.join(stretches.filter(is_scraped).select("key", "place"), on="key")
-        news = pl.concat([claims.growth(stretches, earlier), sampled.select(*claims.STRETCH)])
-        names = self._held_in(news, None) - {job.job_id for job in jobs}
-        if self._is_bulk_unchecked:
-            names |= self._held_in(stretches.select(*claims.STRETCH), self._bulk_run)
-        asked = ids if self._is_bulk_unchecked else ids - self._ids
-        names |= shelf.names_with_ids(self._store, asked)
-        self._ids, self._stretches, self._is_bulk_unchecked = ids, stretches, False
-        names -= _in_hand(evidence) | self._taken
-        self._taken |= names
-        self._unread = set(names)
-        return names
+        sampled = sampled.join(scraped.select("key", "place"), on="key")
+        return pl.concat([claims.growth(stretches, earlier), sampled.select(*claims.STRETCH)])
 
     def _claimed_ids(
         self, evidence: Evidence, jobs: Sequence[Job], pieces: Sequence[Piece]
@@ -246,15 +314,15 @@ class Shelf:
 
     def close(
         self,
-        evidence: Evidence,
-        jobs: Sequence[Job],
-        pieces: Sequence[Piece],
-        faults: Iterable[Fault],
+        grouping: Grouping,
         unsettled: Collection[str],
         now_us: int | None,
-    ) -> None:
-        """After the jobs' results are published. The `unsettled` have none that are current."""
-        store = self._store
+    ) -> list[Belongings]:
+        """After the jobs' results are published. The `unsettled` have none that are current.
+
+        Gives what has been shelved, for the caller to forget.
+        """
+        store, jobs = self._store, grouping.jobs
         plain = self._bulk.filter(
             ~self._bulk.is_in(pl.Series([*self._taken], dtype=TEXT).implode())
         )
@@ -266,43 +334,66 @@ class Shelf:
             for job in (jobs if self._is_used else ())
             if job.job_id not in unsettled and _is_over(job, now_us)
         ]
-        if sum(job.job_id not in self._unshelvable for job in over) >= FEWEST_JOBS:
-            self._shelve(over, evidence, jobs, pieces, faults)
         for name, value in self._state.items():
             publishing.write_state(store, name, value)
+        fresh = (job for job in over if job.job_id not in self._unshelvable)
+        worth = sum(1 + len(job.streams) // _STREAMS_WORTH_A_JOB for job in fresh)
+        is_pausing = now_us is not None and 0 < self._resumes_us - now_us <= PAUSE_US
+        shelved = []
+        if worth >= FEWEST_JOBS and not is_pausing:
+            shelved = self._shelve(over, grouping)
+            self._resumes_us = (now_us or 0) + PAUSE_US
         self._has_begun, self._taken, self._bulk = True, set(), self._bulk.clear()
+        return shelved
 
-    def _shelve(
-        self,
-        over: Sequence[Job],
-        evidence: Evidence,
-        jobs: Sequence[Job],
-        pieces: Sequence[Piece],
-        faults: Iterable[Fault],
-    ) -> None:
+    def _shelve(self, over: Sequence[Job], grouping: Grouping) -> list[Belongings]:
+        evidence = grouping.evidence
         self._note_folders(evidence)
-        ids = self._claimed_ids(evidence, jobs, pieces)
-        stretches = claims.claimed_stretches(evidence, jobs, pieces, faults, self._folders)
-        alone = claims.standing_alone(over, evidence, pieces, ids)
-        # Under the scheduler's own names of the hosts, which is how an alias claims them.
-        rows = [
-            (record.job_id, a.hosts, *((a.start_us, a.end_us) if a.is_dated else (None, None)))
-            for record in claims.scheduled_jobs(evidence)
-            if record.job_id in alone
-            for a in record.attempts
-        ]
-        attempts = pl.DataFrame(rows, _ATTEMPT, orient="row")
-        alone -= claims.reached(attempts, stretches.filter("is_lasting"))
+        owned, tried = shelf_keys.belongings(*grouping), {job.job_id for job in over}
+        whole = {job.job_id: owned[job.job_id] for job in over if owned[job.job_id].is_whole}
+        over = [job for job in over if job.job_id in whole]
+        offered = {job.job_id: shelf_keys.offered(job, whole[job.job_id], evidence) for job in over}
+        rest = grouping.without(whole)
+        ids = self._claimed_ids(*rest)
+        folders = None if self._index.is_filled or any(offered.values()) else self._folders
+        stretches = claims.claimed_stretches(*rest, (), folders)
+        attempts = _attempts(over, whole, evidence)
+        needed = claims.reached(attempts, stretches.filter("is_lasting"))
+        needed.update(job.job_id for job in over if not ids.isdisjoint({job.job_id, *job.aliases}))
+        for key in _folder_keys(rest):
+            beside = sorted(name for name, keys in offered.items() if key in keys)
+            needed.update(beside[:JOBS_OF_A_FOLDER])
+        alone = whole.keys() - needed
+        self._index.put({name: offered[name] for name in alone if offered[name]})
         publishing.mark_shelved(self._store, alone)
         self._note_places(attempts.filter(pl.col("job_id").is_in(list(alone))))
-        for name in alone:
-            evidence.allocated.pop(name, None)
-            evidence.from_events.pop(name, None)
-        self._unshelvable = {job.job_id for job in over} - alone
+        self._unshelvable = tried - alone
         self._has_jobs |= bool(alone)
         # A shelved job's own ids are news again when something else comes to use them.
         self._ids, self._stretches = self._ids & ids, stretches
         self._pointed = self._pointed and self._pointed - alone
+        self._known_streams.difference_update(*(whole[name].streams for name in alone))
+        return [whole[name] for name in alone]
+
+
+def _folder_keys(grouping: Grouping) -> set[Key]:
+    streams = grouping.evidence.streams
+    return shelf_keys.asked_by_folders(streams[p.stream] for p in claims.loose_pieces(*grouping))
+
+
+def _attempts(
+    jobs: Sequence[Job], owned: Mapping[str, Belongings], evidence: Evidence
+) -> pl.DataFrame:
+    """Also under the scheduler's own names of the hosts, which is how an alias claims them."""
+    rows = [
+        (job.job_id, a.hosts, *((a.start_us, a.end_us) if a.is_dated else (None, None)))
+        for job in jobs
+        for by_name in (evidence.allocated, evidence.from_events, {job.job_id: [job]})
+        for name in {job.job_id, *owned[job.job_id].names}
+        for record in by_name.get(name, ())
+        for a in record.attempts
+    ]
+    return pl.DataFrame(rows, _ATTEMPT, orient="row")
 
 
 def _analysed(

@@ -32,12 +32,15 @@ class Turns:
 
     def note_read(self, table: Table, keys: Collection[Any], rows: pl.DataFrame) -> None:
         """`rows` has the `key` and the `stream` of every row that those keys have."""
-        for key in keys:
-            self._waiting.pop((table, key), None)
-            self._voices.pop((table, key), None)
+        self.forget(table, keys)
         sized = rows.group_by("key").agg(pl.len(), streams=pl.col("stream").unique())
         for key, _, streams in sized.filter(pl.col("len") >= LONG_ROWS).iter_rows():
             self._voices[table, key] = frozenset([key] if table is JOB_EVENTS else [key, *streams])
+
+    def forget(self, table: Table, keys: Collection[Any]) -> None:
+        for key in keys:
+            self._waiting.pop((table, key), None)
+            self._voices.pop((table, key), None)
 
     def less_the_long(self, table: Table, keys: Collection[Any]) -> set[Any]:
         """The others now wait for their turn."""

@@ -58,7 +58,7 @@ CREATE TABLE IF NOT EXISTS spans (
     busy_share SimpleAggregateFunction(min, Nullable(Float64)),
     received SimpleAggregateFunction(max, DateTime('UTC')) DEFAULT now()
 ) ENGINE = AggregatingMergeTree
-ORDER BY (stream, source, gpu)
+ORDER BY (source, stream, gpu)
 SETTINGS auto_statistics_types = '', merge_selector_base = 10, fsync_after_insert = 1, fsync_part_directory = 1;
 
 -- Written after the facts that it speaks of. Analysis workers follow it to learn what to redo.

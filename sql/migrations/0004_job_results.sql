@@ -3,15 +3,26 @@
 
 -- A pointer to a run with no rows retracts the job. `fingerprint` sums up what the job was made of,
 -- and is 0 once retracted. A shelved job is finished, and the analysis reads its facts again only
--- when something bears on it, such as a change to one of its `streams`.
+-- when something bears on it.
 CREATE TABLE IF NOT EXISTS result_pointers (
     job_id String,
     run UInt64,
     fingerprint UInt64,
-    is_shelved Bool,
-    streams Array(UInt64) CODEC(ZSTD)
+    is_shelved Bool
 ) ENGINE = ReplacingMergeTree(run)
 ORDER BY job_id
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+-- How a shelved job with logs or traces is found again, while `run` is its current one.
+CREATE TABLE IF NOT EXISTS shelf_keys (
+    kind LowCardinality(String),
+    name String CODEC(ZSTD),
+    low UInt64,
+    high UInt64,
+    job_id String CODEC(ZSTD),
+    run UInt64 CODEC(ZSTD)
+) ENGINE = ReplacingMergeTree(run)
+ORDER BY (kind, name, low, high, job_id)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
 
 CREATE TABLE IF NOT EXISTS result_jobs (

@@ -9,6 +9,8 @@ from functools import cache
 from graphlib import TopologicalSorter
 from importlib import resources
 
+from flopledger.core.shelf import Kind
+
 _SHORT_HOST = re.compile(r"SHORT_HOST\(((?:[^()]|\([^()]*\))+)\)")
 _READS = re.compile(r"\b(?:FROM|JOIN) (\w+)")
 
@@ -23,6 +25,14 @@ def current_among(condition: str = "1") -> str:
     # Matching a hash of the two takes a third of the time of matching the pair.
     key = "cityHash64(job_id, run)"
     return f"{key} IN (SELECT {key} FROM result_pointers FINAL WHERE {condition})"
+
+
+def shelved(kind: Kind) -> str:
+    """SQL: what the jobs that are on the shelf have under that kind of key."""
+    column = "low" if kind is Kind.STREAM else "name"
+    return (
+        f"SELECT {column} FROM shelf_keys WHERE kind = '{kind}' AND {current_among('is_shelved')}"
+    )
 
 
 @cache

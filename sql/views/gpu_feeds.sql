@@ -11,6 +11,6 @@ AS SELECT
     dateDiff('second', min(s.start), max(s.end)) / nullIf(greatest(sum(s.samples) / gpus - 1, 0), 0) AS usual_gap_s,
     max(s.end) AS last_sample, toDateTime64(max(s.received), 6, 'UTC') AS last_received
 FROM spans AS s
-JOIN (SELECT DISTINCT stream, host FROM streams WHERE is_live AND host != '') AS t ON s.stream = t.stream
-WHERE s.gpu != ''
+JOIN (SELECT DISTINCT stream, host FROM streams WHERE is_live AND format = 'gpu_metrics' AND host != '') AS t ON s.stream = t.stream
+WHERE s.source = 'gpu_samples'
 GROUP BY host

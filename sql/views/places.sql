@@ -30,7 +30,7 @@ FROM (
     UNION ALL
     SELECT 'gpu', d.gpu, assumeNotNull(d.host), 0, s.start, s.end, '', '', NULL, NULL, NULL, NULL, d.model, '', d.`index`, 0
     FROM (SELECT * FROM gpu_devices FINAL WHERE host != '' AND stream IN (SELECT stream FROM streams)) AS d
-    GLOBAL LEFT JOIN (SELECT stream, gpu, start, end FROM spans WHERE gpu != '') AS s
+    GLOBAL LEFT JOIN (SELECT stream, gpu, start, end FROM spans WHERE source = 'gpu_samples') AS s
         ON d.stream = s.stream AND d.gpu = s.gpu
 )
 GROUP BY kind, name, host, stay, rack, switch, nvlink_domain, gpu, gpu_index

@@ -1,12 +1,17 @@
 """Whatever reaches a shelved job, the views end as one whole analysis of the store would."""
 
+import os
+import random
 import time
 from datetime import UTC, datetime
+from functools import partial
 
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+from flopledger.analytics.assembly import fingerprint
+from flopledger.analytics.stages import summary
 from flopledger.app.analysis import shelf
 from flopledger.app.analysis.analyst import Analyst, analyse_all
 from flopledger.core.facts import STREAMS
@@ -17,11 +22,12 @@ from flopledger.ingest.importer import import_paths
 from flopledger.ingest.otlp.committer import Committer
 from flopledger.ingest.otlp.logs import read_logs
 from flopledger.ingest.otlp.metrics import read_metrics
-from flopledger.sql import publishing
+from flopledger.sql import inventory, publishing
 from flopledger.sql.store import open_store
 
-from live import events_request, line_records, logs_request, metrics_request, point
+from live import attributes, events_request, line_records, logs_request, metrics_request, point
 from samples import inspector_line, megatron
+from sdk_records import Launch
 from support import T0, event, write
 
 pytestmark = pytest.mark.system
@@ -78,6 +84,11 @@ class Site:
         assert outcome.failed == {}
         return outcome
 
+    def restart(self):
+        """Long enough after the last change that none is followed again."""
+        self.store.command("TRUNCATE TABLE changes")
+        self.analyst = Analyst(self.store)
+
     def check(self):
         outcome, whole = self.run_pass(), analyse_all(self.store)
         for view in VIEWS:
@@ -92,6 +103,7 @@ class Site:
 @pytest.fixture
 def site(store, tmp_path, monkeypatch):
     monkeypatch.setattr(shelf, "FEWEST_JOBS", 1)
+    monkeypatch.setattr(shelf, "PAUSE_US", 0)
     monkeypatch.setattr(shelf, "_KEPT_OF_A_FOLDER", 2)
     with open_store(str(store), create=True) as opened:
         made = Site(opened, tmp_path)
@@ -160,3 +172,91 @@ def test_jobs_go_when_their_file_is_read_with_other_columns(site):
     site.add("c/d/e/bare", rows, columns="UID,JobID,State,Elapsed,AllocTRES")
     site.check()
     assert site.job("700")["gpu_hours"] == pytest.approx(8 / 6)
+
+
+def deliveries(site):
+    """Jobs with logs, traces and runs of the SDK, and all the ways in which they meet."""
+
+    def held(job, host, slot, state="COMPLETED", **more):
+        start = event("start", slot_s(slot), job, gpus=8, hosts=host, **more)
+        end = event("end", slot_s(slot) + 200, job, state=state)
+        return partial(site.send, events_request([start, end]))
+
+    def tailed(path, host, lines, slot):
+        records = line_records(path, lines, T0 + slot_s(slot) + 190)
+        return partial(site.send, logs_request(records, host))
+
+    def logged(path, host, slot, *steps, **model):
+        return tailed(path, host, megatron(*steps, from_s=slot_s(slot) + 10, **model).lines, slot)
+
+    def traced(path, slot, rank=0):
+        lines = [inspector_line(rank, slot_s(slot) + 60 + n) for n in range(5)]
+        return tailed(path, "n1", lines, slot)
+
+    launch = Launch(8, run="by-the-sdk").steps(range(1, 5)).end()
+    marked = attributes({"flopledger.format": "sdk"})
+    of_sdk = [{"body": {"stringValue": line}, "attributes": marked} for line in launch.lines()]
+    note = {"stream": 5, "path": "8003", "folder": "", "format": ANNOTATION, "imported": 1}
+    noted = STREAMS.from_rows([note | {"options": '{"team": "red"}'}])
+    copy = "\n".join(megatron(from_s=slot_s(33) + 10, num_layers=3).lines)
+    xid = f"{stamp(slot_s(34) + 190)}Z n1 kernel: {XID}\n"
+    died = f"slurmstepd: error: *** JOB 8009 ON p9 CANCELLED AT {stamp(slot_s(39) + 150)} ***"
+    early = [*megatron(1, 3, slot_s(39) + 10, num_layers=9).lines, died]
+    return {
+        "first": held("8001", "p1", 31, "FAILED"),
+        "first's log": logged("/l/8001/a.out", "p1", 31, 1, 10, num_layers=1),
+        "first's errors": tailed("/l/8001/a.err", "p1", ["torch.OutOfMemoryError: CUDA"], 31),
+        "resumed": held("8002", "p2", 32),
+        "resumed log": logged("/l/8002/a.out", "p2", 32, 9, 18, num_layers=1),
+        "by host": held("8003", "p3", 33),
+        "by host's log": logged("/m/x/y/train.out", "p3", 33, num_layers=3),
+        "by host's copy": partial(site.add, "u/v/w/copy.log", copy),
+        "by host's note": partial(site.store.write_facts, {}, noted),
+        "traced": held("8004", "n1", 34),
+        "one rank": traced("/t/a/n1-pid70.log", 34),
+        "the other rank": traced("/t/a/n1-pid71.log", 34, 1),
+        "its Xid": partial(site.add, "k/l/m/kern.log", xid),
+        "shared": held("8005", "n1", 35),
+        "its rival": held("8006", "n1", 35),
+        "either's trace": traced("/s/b/c/n1-pid70.log", 35),
+        "in a run": held("8007", "p7", 37, run="long"),
+        "in that run": held("8008", "p8", 38, run="long"),
+        "its samples": partial(site.scrape, "p7", slot_s(37)),
+        "died early": held("8009", "p9", 39, "FAILED"),
+        "with no checkpoint": tailed("/l/8009/a.out", "p9", early, 39),
+        "began again": held("8010", "p10", 40),
+        "from nothing": logged("/l/8010/a.out", "p10", 40, num_layers=9),
+        "the SDK": partial(site.send, logs_request(of_sdk[:4])),
+        "its other ranks": partial(site.send, logs_request(of_sdk[4:])),
+    }
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SHELF_SEEDS", 2))))
+def test_jobs_with_logs_and_traces_come_out_the_same_in_any_order(site, seed):
+    chance, due = random.Random(seed), list(deliveries(site).items())
+    for name, deliver in chance.sample(due, len(due)) if seed else due:
+        print(name)
+        deliver()
+        site.run_pass()
+        if seed % 2 and chance.random() < 0.3:
+            site.restart()
+    site.check()
+    assert (site.job("8001")["attempts"], site.job("8009")["attempts"]) == (2, 2)
+    assert site.job("8004")["collectives"] == 5
+
+    site.restart()
+    site.send(events_request([event("submit", slot_s(99), "3000")]))
+    assert site.run_pass().jobs <= 6
+    streams = inventory.read_all(site.store, with_shelved=False)[STREAMS]["path"]
+    assert not [path for path in streams if path.startswith(("/l/", "/t/", "the SDK"))]
+
+
+def test_a_release_that_defines_the_results_anew_redoes_the_shelf(site, monkeypatch):
+    for name in ("by host", "by host's log"):
+        deliveries(site)[name]()
+    site.run_pass()
+    for module in (fingerprint, shelf, summary):
+        monkeypatch.setattr(module, "DEFINITIONS", 2)
+    site.restart()
+    site.check()
+    assert set(site.store.read_view(JOBS)["definitions"]) == {2}

@@ -1,0 +1,33 @@
+"""The keys by which a shelved job with logs or traces of its own is found again."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Kind(StrEnum):
+    """The values are stored."""
+
+    ANY = "any"
+    NAME = "name"
+    """Of a record, an event or a run of the SDK that is shelved with it."""
+    STREAM = "stream"
+    """Shelved with it. The range is the stream's id."""
+    ID = "id"
+    FOLDER = "folder"
+    FAULT = "fault"
+    LOG = "log"
+    TWIN = "twin"
+    """What a log's name shares with that of its error stream."""
+    MODEL = "model"
+    """The range holds the steps at which a run of that model could resume it."""
+    SETUP = "setup"
+    """Of a run that died with no checkpoint, which the same setup would repeat."""
+
+
+class Key(NamedTuple):
+    """Two keys meet when the kind and the name are the same, and the ranges overlap."""
+
+    kind: str
+    name: str = ""
+    low: int = 0
+    high: int = 0
