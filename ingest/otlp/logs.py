@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import orjson
@@ -27,6 +28,7 @@ from flopledger.ingest.reading import Format
 _log = logging.getLogger(__name__)
 _POSITIONS = ("log.file.record_number", "log.file.record_offset")
 _FORMAT = f"{PREFIX}format"
+_IS_A_TRACE = KeyValue(key=_FORMAT, value=AnyValue(string_value=INSPECTOR)).SerializeToString()
 _OF_OTHER_RECORDS = {f"{PREFIX}event", f"{PREFIX}step", f"{PREFIX}heartbeat", "k8s.resource.name"}
 
 
@@ -68,28 +70,32 @@ class _Request:
 
     def sort(self, body: bytes) -> None:
         for sent in wire.Logs.FromString(body).resources[:]:
-            resource = wire.resource_attributes(b"".join(sent.resource[:]))
+            resource = b"".join(sent.resource[:])
             for scope in sent.scopes[:]:
-                records = scope.records[:]
-                stated = [record.attributes[:] for record in records]
-                starts = [at for at in range(len(stated)) if not at or stated[at] != stated[at - 1]]
-                for start, end in zip(starts, [*starts[1:], len(records)], strict=False):
-                    attributes = resource | dict(map(_attribute, stated[start]))
-                    self._sort_alike(records[start:end], attributes)
+                self._sort_records(resource, scope.records[:])
         while self._traces:
             feed, texts = self._traces.popitem()
             self.pieces.append(Piece(self.tally, feed, "\n".join(texts).encode(), len(texts)))
 
-    def _sort_alike(self, records: list[wire.LogRecord], attributes: dict[str, Any]) -> None:
-        """Records in a row that have the same attributes, as nearly all of the Inspector's do."""
-        if attributes.get(_FORMAT) == INSPECTOR and _OF_OTHER_RECORDS.isdisjoint(attributes):
-            feed = feed_of(attributes, "", self._trainers, self._zone)
-            self._traces[feed] += [one.body.string_value or _text(one.body) for one in records]
-            read_ns = [one.observed_ns for one in records]
-            self._batch.hear(feed.host, _time_us(max(read_ns)) or _latest_us(read_ns))
-        else:
-            for record in records:
-                self._sort_one(record, attributes)
+    def _sort_records(self, resource: bytes, records: list[wire.LogRecord]) -> None:
+        """Nearly all are the Inspector's, from a few files, and each file's have one description."""
+        known: dict[tuple[bytes, ...], tuple[list[str], list[int]] | None] = {}
+        read_ns: dict[str, list[int]] = defaultdict(list)
+        stated, texts, times_ns = None, None, list[int]()
+        for record in records:
+            if (own := record.attributes[:]) != stated:
+                stated, key = own, tuple(own)
+                if key not in known:
+                    feed = _trace_feed(resource, key, self._zone)
+                    known[key] = feed and (self._traces[feed], read_ns[feed.host])
+                texts, times_ns = known[key] or (None, [])
+            if texts is None:
+                self._sort_one(record, _attributes(resource, own))
+            else:
+                texts.append(record.body.string_value or _text(record.body))
+                times_ns.append(record.observed_ns)
+        for host, own_ns in read_ns.items():
+            self._batch.hear(host, _time_us(max(own_ns)) or _latest_us(own_ns))
 
     def _sort_one(self, record: wire.LogRecord, attributes: dict[str, Any]) -> None:
         if attributes.get(_FORMAT) == SDK_FORMAT:
@@ -125,6 +131,27 @@ class _Request:
                 # A fault in one file's parser must not cost the request's other files their lines.
                 _log.exception("the lines of %r could not be read", feed.path)
                 self.tally.reject("unreadable", f"{feed.path}: {error!r}", len(lines))
+
+
+def _attributes(resource: bytes, own: Sequence[bytes]) -> dict[str, Any]:
+    return wire.resource_attributes(resource) | dict(map(_attribute, own))
+
+
+def _described(resource: bytes, own: tuple[bytes, ...], zone: str | None) -> Feed | None:
+    attributes = _attributes(resource, own)
+    if attributes.get(_FORMAT) == INSPECTOR and _OF_OTHER_RECORDS.isdisjoint(attributes):
+        return feed_of(attributes, "", (), zone)
+    return None
+
+
+_remembered = lru_cache(wire.REMEMBERED)(_described)
+
+
+def _trace_feed(resource: bytes, own: tuple[bytes, ...], zone: str | None) -> Feed | None:
+    """None for a record that does not say that it is the Inspector's."""
+    size_bytes = len(resource) + sum(map(len, own))
+    is_kept = size_bytes <= wire.LONGEST_REMEMBERED_BYTES and _IS_A_TRACE in own
+    return (_remembered if is_kept else _described)(resource, own, zone)
 
 
 @wire.remembered
