@@ -9,8 +9,6 @@ import polars as pl
 
 from flopledger.core.errors import FlopledgerError
 from flopledger.core.facts import LIVE_TRAINER
-from flopledger.core.hosts import short_host
-from flopledger.core.results import JOBS
 from flopledger.core.sdk import SDK_FORMAT
 from flopledger.dashboards.checkup import render_checkup
 from flopledger.ingest.formats import FORMATS
@@ -165,9 +163,8 @@ def check_up(store: Store, job_id: str | None = None) -> dict[str, Any]:
 
 
 def check_sources(store: Store, job_id: str | None = None) -> dict[str, Any]:
-    streams, is_running = health.stream_ages(store), True
-    if job_id is not None:
-        streams, is_running = _streams_of(store, job_id, streams)
+    is_running = job_id is None or _is_running(store, job_id)
+    streams = health.stream_ages(store, job_id)
     found = {one.name: _check(one, streams, is_running) for one in SOURCES}
     unneeded = {one.name for one in SOURCES if one.is_extra}
     if found[_SDK]["streams"]:
@@ -176,26 +173,17 @@ def check_sources(store: Store, job_id: str | None = None) -> dict[str, Any]:
     return {"job_id": job_id, "sources": listed}
 
 
-def _streams_of(store: Store, job_id: str, streams: pl.DataFrame) -> tuple[pl.DataFrame, bool]:
-    jobs = store.select(JOBS, "WHERE job_id = %(job)s", job=job_id).to_dicts()
-    if not jobs:
+def _is_running(store: Store, job_id: str) -> bool:
+    states = store.frame("SELECT state FROM jobs WHERE job_id = %(job)s", {"job": job_id})
+    if states.is_empty():
         raise FlopledgerError(f"the store has no job {job_id!r}; `report --all` lists them")
-    hosts = store.frame(
-        "SELECT arrayJoin(hosts) FROM attempts WHERE job_id = %(job)s", {"job": job_id}
-    )
-    held = {short_host(host) for (host,) in hosts.iter_rows()}
-    on_its_hosts = pl.Series(
-        [short_host(host or "") in held for host in streams["host"]], dtype=pl.Boolean
-    )
-    is_own = pl.col("path").is_in(jobs[0]["inputs"]) | (
-        (pl.col("format") == "kernel_log") & on_its_hosts
-    )
-    return streams.filter(is_own), jobs[0]["state"] == "RUNNING"
+    return bool(states.item() == "RUNNING")
 
 
 def _check(source: _Source, streams: pl.DataFrame, is_running: bool) -> dict[str, Any]:
     own = streams.filter(pl.col("format").is_in(source.formats)) if len(streams) else streams
-    found = {"name": source.name, "adds": source.adds, "how": source.how, "streams": len(own)}
+    found: dict[str, Any] = {"name": source.name, "adds": source.adds, "how": source.how}
+    found["streams"] = own["streams"].sum() if len(own) else 0
     found |= {"status": "missing", "age_s": None, "hosts": 0, "stale_hosts": []}
     if own.is_empty():
         return found

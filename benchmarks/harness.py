@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from functools import cache
 from pathlib import Path
@@ -95,6 +96,25 @@ def alternate(repeats: int, *measures: Callable[[], Cost]) -> list[Runs]:
     """Taking turns gives each the same share of whatever else slows the machine."""
     rounds = [[measure() for measure in measures] for _ in range(repeats)]
     return [Runs(costs) for costs in zip(*rounds, strict=True)]
+
+
+def family(pid: int) -> list[int]:
+    """A process and its children. Linux only."""
+    pids = [pid]
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(OSError):  # the thread has just ended
+            pids += map(int, (task / "children").read_text().split())
+    return pids
+
+
+def used_cpu_s(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def peak_mb(pid: int) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
 def check(is_right: object, what: str) -> None:

@@ -11,7 +11,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ import polars as pl
 from fleet_year import NODES, YEAR_S, Truth, write_year
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 
+from flopledger.app.analysis.analyst import Analyst
 from flopledger.app.doctor import check_sources
 from flopledger.core.errors import StoreError
 from flopledger.core.frames import ID, INT, TIME
@@ -28,15 +29,19 @@ from flopledger.core.results import FINDINGS, LEDGER, LEDGER_PERIODS
 from flopledger.dashboards.blocks import Columns
 from flopledger.dashboards.sections import cost, fleet, job, job_list, nodes, sources
 from flopledger.dashboards.views import Views, Window
+from flopledger.ingest.otlp.batch import Group
+from flopledger.ingest.otlp.committer import Committer
+from flopledger.ingest.otlp.logs import add_logs
 from flopledger.ingest.remote import RemoteFacts
 from flopledger.sql.connection import connect
 from flopledger.sql.store import Store, open_store
 
 from harness import FLOPLEDGER, HEADER, Cost, Runs, check, parser, row, run
-from otlp_bodies import FIELDS, GPUS_A_NODE, Node, attributes, packed
+from otlp_bodies import FIELDS, GPUS_A_NODE, Node, attributes, launch, packed
 from receivers import Server, ours
 
 JOBS, FEW_JOBS, JOBS_WITH_STEPS, PASSES = 100_000, 100, 1000, 9
+TRACED_JOBS, TRACED_NODES, TRACED_FROM_S = 100, 128, 1_750_000_000
 SCRAPED_NODES, SCRAPE_S, ROLLED_UP_GPUS = 256, 10, 256
 TARGET_S, IDLE_CPU_S = 1, 0.15
 ROLES = "receiver,analysis,sql,alerts"
@@ -122,7 +127,6 @@ def _cut_ledgers(store: Store) -> None:
 
 
 def add_jobs_with_steps(folder: Path, jobs: int) -> None:
-    """These are never shelved."""
     with (path := folder.with_suffix(".csv")).open("w") as file:
         print("job,time,event,gpus,hosts,step,duration_s,state", file=file)
         for number in range(jobs):
@@ -134,14 +138,35 @@ def add_jobs_with_steps(folder: Path, jobs: int) -> None:
     run(FLOPLEDGER, "import", path, "--store", folder)
 
 
+def add_traced_jobs(folder: Path, jobs: int) -> None:
+    """They come live, with a stream for each rank, and are analysed a few at a time."""
+    hosts = f"gpu-node-[00000-{TRACED_NODES - 1:05}]"
+    with open_store(str(folder)) as store, closing(Committer(store)) as committer:
+        analyst = Analyst(store)
+        for number in range(jobs):
+            start_s = TRACED_FROM_S + number * 600
+            bodies = [_events(f"traced-{number}", hosts, TRACED_NODES * GPUS_A_NODE, start_s)]
+            bodies += launch(TRACED_NODES, f"traced-{number}", start_s + 10)
+            add_logs(group := Group.of(len(bodies)), bodies, (), None)
+            committer.submit(group.finished()).result()
+            if number % 10 == 9 or number == jobs - 1:
+                check(not analyst.run_pass().failed, "the analysis of a traced job failed")
+        ranks = store.frame("SELECT sum(ranks) FROM jobs WHERE job_id LIKE 'traced-%'").item()
+        check(ranks == jobs * TRACED_NODES * GPUS_A_NODE, f"the traced jobs have {ranks} ranks")
+
+
 def one_job(name: str) -> bytes:
+    return packed(_events(name, "gpu0001", 8, time.time() - 60))
+
+
+def _events(name: str, hosts: str, gpus: int, start_s: float) -> bytes:
     request = ExportLogsServiceRequest()
     records = request.resource_logs.add().scope_logs.add().log_records
-    for event, ago_s, more in (("start", 60, {"gpus": 8}), ("end", 0, {"state": "COMPLETED"})):
-        told = {"job": name, "event": event, "time": time.time() - ago_s, "hosts": "gpu0001"}
+    for event, at_s, more in (("start", 0, {"gpus": gpus}), ("end", 60, {"state": "COMPLETED"})):
+        told = {"job": name, "event": event, "time": start_s + at_s, "hosts": hosts}
         named = {f"flopledger.{key}": value for key, value in (told | more).items()}
         records.add().attributes.extend(attributes(named))
-    return packed(request.SerializeToString())
+    return request.SerializeToString()
 
 
 def passes(folder: Path, jobs: int) -> Passes:
@@ -268,14 +293,19 @@ def main() -> None:
         build(small, FEW_JOBS)
         truth = build(large, round(JOBS * flags.scale))
         few, many = passes(small, FEW_JOBS), passes(large, truth.jobs)
+        histories = {f"{truth.jobs:,} from sacct": many}
         add_jobs_with_steps(small, trained := round(JOBS_WITH_STEPS * min(flags.scale, 1)))
-        for after, later in (
-            (f"{truth.jobs:,} from sacct", many),
-            (f"{trained:,} with steps", passes(small, FEW_JOBS + PASSES + trained)),
-        ):
+        histories[f"{trained:,} with steps"] = passes(small, jobs := FEW_JOBS + PASSES + trained)
+        add_traced_jobs(small, traced := round(TRACED_JOBS * flags.scale))
+        ranks = traced * TRACED_NODES * GPUS_A_NODE
+        histories[f"{traced:,} more with traces, {ranks:,} files in all"] = passes(
+            small, jobs + PASSES + traced
+        )
+        for after, later in histories.items():
             row(
                 f"A pass and its alerts for one new job, after {after}",
                 later.runs,
+                peak_mb=later.peak_mb,
                 baseline=f"{few.runs} after {FEW_JOBS} from sacct",
                 result=f"{(ratio := later.runs.wall_s / few.runs.wall_s):.2f} times",
                 target="about the same (1.5 times)",

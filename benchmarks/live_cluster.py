@@ -30,7 +30,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from flopledger.core.facts import GPU_SAMPLES
 from flopledger.sql.store import open_store
 
-from harness import FLOPLEDGER, HEADER, check, parser, row
+from harness import FLOPLEDGER, HEADER, check, family, parser, peak_mb, row, used_cpu_s
 
 HOSTS, INTERVAL_S = 2048, 15
 _PAGE_S, _MEMORY_MB = 60, 8000
@@ -67,24 +67,14 @@ class Watch:
             }
             ended_s = self.metrics["last_success_timestamp_seconds"]
             self.passes_s[ended_s] = self.metrics["last_duration_seconds"]
-        for pid in self._processes():
+        for pid in family(self.pid):
             with suppress(OSError, IndexError):  # it has just ended
-                status = Path(f"/proc/{pid}/status").read_text()
-                self.peaks_mb[pid] = int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+                self.peaks_mb[pid] = peak_mb(pid)
 
-    def cpu_s(self) -> float:
-        stats = (Path(f"/proc/{pid}/stat").read_text() for pid in self._processes())
-        ticks = sum(int(n) for stat in stats for n in stat.rpartition(")")[2].split()[11:13])
-        return ticks / os.sysconf("SC_CLK_TCK")
-
-    def _processes(self) -> list[int]:
-        """The service, and its dashboard."""
-        own = [self.pid]
-        for stat in Path("/proc").glob("[0-9]*/stat"):
-            with suppress(OSError):
-                state, parent, *_ = stat.read_text().rpartition(")")[2].split()
-                own += [int(stat.parent.name)] * (int(parent) == self.pid and state != "Z")
-        return own
+    def cpu_s(self) -> np.ndarray:
+        """Of the process that receives and holds the engine, and of its children."""
+        own_s, *others_s = map(used_cpu_s, family(self.pid))
+        return np.array([own_s, sum(others_s)])
 
 
 @contextmanager
@@ -210,22 +200,23 @@ def measure(store: Path, bodies: Path, shape: Shape) -> None:
             looking.join()
         watch.look()
         wall_s = time.time() - load.start_s
-        cores = (watch.cpu_s() - cpu_s) / wall_s, (time.process_time() - own_cpu_s) / wall_s
+        receiving, analysing = (watch.cpu_s() - cpu_s) / wall_s
+        sending = (time.process_time() - own_cpu_s) / wall_s
         # From here on the nodes are silent, and may rightly be paged for that.
         pages = list(pages)
         has_caught_up = _catches_up(watch.url)
     print(HEADER)
     report_backlog(delivery, load)
     report_passes(watch, load, wall_s)
-    peak_mb = sum(watch.peaks_mb.values())
-    used = f"{cores[0]:.2f} cores of {len(os.sched_getaffinity(0))}"
+    total_mb = sum(watch.peaks_mb.values())
     row(
-        "Live: the service, with its dashboard",
-        used,
-        peak_mb=peak_mb,
-        baseline=f"the senders took {cores[1]:.2f} cores",
+        "Live: the service",
+        f"{receiving + analysing:.2f} cores of {len(os.sched_getaffinity(0))}",
+        peak_mb=total_mb,
+        baseline=f"the senders took {sending:.2f} cores",
+        result=f"{receiving:.2f} for the receiver and the engine, {analysing:.2f} for the analysis",
         target="under 8 GB",
-        is_met=peak_mb < _MEMORY_MB,
+        is_met=total_mb < _MEMORY_MB,
     )
     report_page(pages, load)
     check(has_caught_up, "the analysis did not catch up")

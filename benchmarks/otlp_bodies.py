@@ -150,7 +150,9 @@ def _tailed(host: str, files: Mapping[str, Sequence[str]], observed_ns: int) -> 
     return request.SerializeToString()
 
 
-def _inspector_line(nodes: int, node: int, gpu: int, seq: int, duration_us: int) -> str:
+def _inspector_line(
+    nodes: int, node: int, gpu: int, seq: int, duration_us: int, start_s: int = 1_790_000_000
+) -> str:
     """Tensor parallelism within the node and data parallelism across them, in turn."""
     is_tensor = seq % 2 == 0
     header = {
@@ -163,7 +165,7 @@ def _inspector_line(nodes: int, node: int, gpu: int, seq: int, duration_us: int)
         "inspector_output_format_version": "v4.0",
         "git_rev": "",
         "rec_mechanism": "nccl_profiler_interface",
-        "dump_timestamp_us": 1_790_000_000_000_000 + seq * 50_000 + duration_us,
+        "dump_timestamp_us": start_s * 10**6 + seq * 50_000 + duration_us,
         "hostname": f"gpu-node-{node:05}",
         "pid": 4000 + gpu,
     }
@@ -178,6 +180,21 @@ def _inspector_line(nodes: int, node: int, gpu: int, seq: int, duration_us: int)
         "coll_busbw_gbs": round(size_bytes / duration_us / 1e3 * 1.75, 6),
     }
     return orjson.dumps({"header": header, "metadata": metadata, "coll_perf": operation}).decode()
+
+
+def launch(nodes: int, job: str, start_s: int) -> list[bytes]:
+    """A few records of each rank of one job, not yet packed."""
+    bodies = []
+    for node in range(nodes):
+        host = f"gpu-node-{node:05}"
+        files = {
+            f"/var/log/flopledger/{job}/{host}-pid{4000 + gpu}.log": [
+                _inspector_line(nodes, node, gpu, seq, 5000, start_s) for seq in range(2)
+            ]
+            for gpu in range(GPUS_A_NODE)
+        }
+        bodies.append(_tailed(host, files, start_s * 10**9))
+    return bodies
 
 
 class Traces(NamedTuple):

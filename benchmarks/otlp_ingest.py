@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -21,8 +22,8 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from flopledger.core.gpu_fields import meaning
 
 import receivers
-from harness import HEADER, Cost, Runs, alternate, check, parser, row
-from otlp_bodies import FIELDS, GPUS_A_NODE, SCRAPE_S, Fleet, traces
+from harness import HEADER, Cost, Runs, alternate, check, growth, parser, row
+from otlp_bodies import FIELDS, GPUS_A_NODE, SCRAPE_S, Fleet, Traces, traces
 
 NODES, SCRAPES = 2048, 4
 POINTS_A_SCRAPE = len(FIELDS) * GPUS_A_NODE
@@ -117,11 +118,7 @@ def dcgm(folder: Path, nodes: int, scrapes: int, repeats: int) -> None:
         for server in servers.values():
             server.send("metrics", first, 4)
         points = nodes * scrapes * POINTS_A_SCRAPE
-        shapes = (
-            ("a node a request", 1, math.ceil(nodes / 4)),
-            (f"{batch} nodes a request", batch, GATEWAY_CONNECTIONS),
-        )
-        for work, nodes_a_body, connections in shapes:
+        for work, nodes_a_body, connections in _shapes(nodes):
             rounds = [fleet.bodies(scrapes, nodes_a_body) for _ in range(repeats)]
             compare_dcgm(work, rounds, points, connections, servers)
         for server in peers:
@@ -129,10 +126,7 @@ def dcgm(folder: Path, nodes: int, scrapes: int, repeats: int) -> None:
             check(stored == fleet.points, f"the peer has {stored} of {fleet.points} points")
         at_their_pace(ours, fleet.bodies(1))
         at_their_pace(ours, fleet.bodies(1, nodes=math.ceil(nodes / 8)))
-        values = " + ".join(f"count({m.field.column})" for n in FIELDS if (m := meaning(n)))
-        stored, power_w = ours.sql(f"SELECT {values}, sum(power_w) FROM gpu_samples FINAL")
-        check(int(stored) == fleet.points, f"the store has {stored} of {fleet.points} points")
-        check(math.isclose(power_w, fleet.power_w), "the stored power is not what was sent")
+        _check_points(ours, fleet)
 
 
 def inspector(folder: Path, requests: int, repeats: int) -> None:
@@ -150,9 +144,7 @@ def inspector(folder: Path, requests: int, repeats: int) -> None:
         ours, polars = alternate(
             repeats, lambda: server.send("logs", next(turns), 2 * TRACED_NODES), lambda: timed(read)
         )
-        stored = server.sql("SELECT count(), sum(duration_us) FROM collectives FINAL")
-    expected = [records * repeats, sum(one.total_us for one in made)]
-    check(list(map(int, stored)) == expected, f"the store has {stored}, not {expected}")
+        _check_records(server, made)
     ratio = polars.wall_s / ours.wall_s
     row(
         f"Inspector over OTLP, stored, {records:,} records",
@@ -165,11 +157,53 @@ def inspector(folder: Path, requests: int, repeats: int) -> None:
     )
 
 
+def costs_at(nodes: int, scale: float) -> dict[str, Cost]:
+    """Each on a new service, so that its peak memory is its own."""
+    costs, batch = {}, BATCH_POINTS // POINTS_A_SCRAPE
+    for work, nodes_a_body, connections in _shapes(nodes):
+        with tempfile.TemporaryDirectory() as folder, receivers.ours(Path(folder, "s")) as server:
+            fleet = Fleet(nodes)
+            server.send("metrics", fleet.bodies(1, batch), 4)
+            bodies = fleet.bodies(math.ceil(SCRAPES * scale), nodes_a_body)
+            costs[f"DCGM over OTLP, {work}"] = server.send("metrics", bodies, connections)
+            _check_points(server, fleet)
+    with tempfile.TemporaryDirectory() as folder, receivers.ours(Path(folder, "s")) as server:
+        made = traces(TRACED_NODES, math.ceil(TRACE_REQUESTS * scale), 0)
+        costs["Inspector over OTLP"] = server.send("logs", made.bodies, 2 * TRACED_NODES)
+        _check_records(server, [made])
+    return costs
+
+
+def _shapes(nodes: int) -> list[tuple[str, int, int]]:
+    """Each with its nodes in a request, and its connections."""
+    batch = BATCH_POINTS // POINTS_A_SCRAPE
+    return [
+        ("a node a request", 1, math.ceil(nodes / 4)),
+        (f"{batch} nodes a request", batch, GATEWAY_CONNECTIONS),
+    ]
+
+
+def _check_points(server: receivers.Server, fleet: Fleet) -> None:
+    values = " + ".join(f"count({m.field.column})" for n in FIELDS if (m := meaning(n)))
+    stored, power_w = server.sql(f"SELECT {values}, sum(power_w) FROM gpu_samples FINAL")
+    check(int(stored) == fleet.points, f"the store has {stored} of {fleet.points} points")
+    check(math.isclose(power_w, fleet.power_w), "the stored power is not what was sent")
+
+
+def _check_records(server: receivers.Server, sent: Sequence[Traces]) -> None:
+    stored = server.sql("SELECT count(), sum(duration_us) FROM collectives FINAL")
+    expected = [sum(one.records for one in sent), sum(one.total_us for one in sent)]
+    check(list(map(int, stored)) == expected, f"the store has {stored}, not {expected}")
+
+
 def main() -> None:
-    options = parser(__doc__)
+    options = parser(__doc__, has_growth=True)
     options.add_argument("--nodes", type=int, default=NODES, help="of eight GPUs, for DCGM")
     options.add_argument("--only", choices=("dcgm", "inspector"))
     flags = options.parse_args()
+    if flags.growth:
+        growth(partial(costs_at, flags.nodes), flags.scale)
+        return
     print(HEADER)
     with tempfile.TemporaryDirectory() as folder:
         if flags.only != "inspector":

@@ -17,6 +17,7 @@ from typing import Any
 import urllib3
 import uvloop
 
+import harness
 from harness import FLOPLEDGER, Cost, check
 
 PEER_VARIABLE = "VICTORIA_METRICS"
@@ -55,12 +56,10 @@ class Server:
         return list(json.loads(reply.data))
 
     def cpu_s(self) -> float:
-        user, system = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+        return sum(map(harness.used_cpu_s, harness.family(self.pid)))
 
     def peak_mb(self) -> float:
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+        return sum(map(harness.peak_mb, harness.family(self.pid)))
 
     def send(
         self, signal: str, bodies: Sequence[bytes], connections: int, per_s: float | None = None

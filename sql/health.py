@@ -3,22 +3,47 @@
 import polars as pl
 
 from flopledger.core.facts import FACT_TABLES, GPU_DEVICES, SPANS
+from flopledger.sql.following import LATE_COMMIT_US
 from flopledger.sql.store import Store
 from flopledger.sql.upkeep import row_sizes
+from flopledger.sql.views import short_host_sql
 
 _RATE_WINDOW_S = 3600
 _MIN_RATE_WINDOW_S = 20
 _S_PER_DAY = 86_400
+_UNNOTED = (
+    "SELECT stream, received FROM changes WHERE received >= "
+    "(SELECT max(received) FROM arrivals WHERE received <= now64(6)) "
+    f"- toIntervalMicrosecond({LATE_COMMIT_US})"
+)
+_IS_THE_JOBS = (
+    "path IN (SELECT arrayJoin(inputs) FROM jobs WHERE job_id = %(job)s) "
+    f"OR format = 'kernel_log' AND {short_host_sql('host')} IN (SELECT {short_host_sql('held')} "
+    "FROM attempts ARRAY JOIN hosts AS held WHERE job_id = %(job)s)"
+)
 _ONE_ROW_FOR_EACH_GPU = (SPANS, GPU_DEVICES)
 
 
-def stream_ages(store: Store) -> pl.DataFrame:
-    """Each stream, and the seconds since anything of it arrived."""
+def stream_ages(store: Store, job_id: str | None = None) -> pl.DataFrame:
+    """By format and host, the `streams` and the seconds since anything of them arrived.
+
+    With a job, only its own streams and the kernel logs of its hosts.
+    """
+    is_wanted = "1" if job_id is None else _IS_THE_JOBS
     return store.frame(
-        "SELECT path, toString(format) AS format, host, is_live, "
-        "dateDiff('second', greatest(imported, c.latest), now()) AS age_s "
-        "FROM streams AS s FINAL LEFT JOIN "
-        "(SELECT stream, max(received) AS latest FROM changes GROUP BY stream) AS c USING stream"
+        "SELECT toString(format) AS format, host, is_live, toInt64(count()) AS streams, "
+        "dateDiff('second', max(greatest(imported, c.latest)), now()) AS age_s "
+        "FROM streams AS s FINAL LEFT JOIN (SELECT stream, max(received) AS latest FROM "
+        f"(SELECT stream, received FROM arrivals FINAL UNION ALL {_UNNOTED}) GROUP BY stream) AS c "
+        f"USING stream WHERE {is_wanted} GROUP BY format, host, is_live",
+        {"job": job_id},
+    )
+
+
+def note_arrivals(store: Store) -> None:
+    """So that `stream_ages` need not read all the changes, of which a day brings millions."""
+    store.command(
+        f"INSERT INTO arrivals SELECT stream, max(received) FROM ({_UNNOTED}) GROUP BY stream"
     )
 
 

@@ -19,7 +19,8 @@ from flopledger.core.frames import US_PER_S, with_epoch_us
 from flopledger.core.options import Options
 from flopledger.core.places import NO_PLACES
 
-K, V = TypeVar("K"), TypeVar("V")
+K = TypeVar("K")
+V = TypeVar("V")
 # Thousands of streams in a row have the same.
 _options = lru_cache(1024)(Options.from_json)
 

@@ -115,9 +115,9 @@ class Analyst:
         present = None if now_us is None else _present(now_us, self._hearing, state)
         grouped = self._grouper.group(changes, state, present, pace.deadline_s)
         self._last = outcome = self._redo(grouped, state, present, pace)
+        self._grouper.close(grouped.grouping, {*outcome.failed, *outcome.behind}, present)
         self._publish_health()
         outcome.failed |= self._grouper.take_failures()
-        self._grouper.close(grouped.grouping, {*outcome.failed, *outcome.behind}, present)
         self._follower.acted_on(changes)
         # After a restart, only the changes would tell of a job that was put off.
         if self._follower.followed_us != stored_us and not self._last.unmarked:
@@ -143,7 +143,7 @@ class Analyst:
     ) -> Pass:
         store, streams = self._store, self._grouper.evidence.streams
         own = [one for one in grouped.standings if self._owns(one.job.job_id)]
-        latest_run, now_us = publishing.latest_run(store), present and present.now_us
+        latest_run, now_us = publishing.latest_run(store), present.now_us if present else None
         retention_ns = int(state.get(RETENTION_STATE, 0)) * _NS_PER_DAY
         expired_before = (
             (now_us * 1000 if now_us else latest_run) - retention_ns if retention_ns else 0

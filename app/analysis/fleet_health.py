@@ -60,9 +60,12 @@ class FleetHealth:
         if has_moved:
             book.set_gpus(gpus)
         signalled = set(changes.filter(source=GPU_SIGNALS.name)["job"])
-        if self._is_leader and (written := self._sifter.update(changes, gpus)):
-            signalled |= written
-            fleet_health.announce_signals(store, written)
+        if self._is_leader:
+            self._sifter.update(changes, gpus)
+        if changed := self._sifter.changed_nodes:
+            signalled |= changed
+            fleet_health.announce_signals(store, changed)
+            changed.clear()
         tables = [GPU_XIDS.name, GPU_SIGNALS.name, CHECK_RUNS.name]
         has_news = signalled or new_files or sources & {*tables, JOB_EVENTS.name}
         if not (is_afresh or has_moved or has_news):

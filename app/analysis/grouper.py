@@ -59,8 +59,8 @@ class Grouper:
         self.evidence = Evidence()
         self._inventory: Inventory | None = None
         self._shelf = Shelf(store, is_used=has_shelf)
-        self._failed: dict[Input, str] = {}
-        self._reader = EvidenceReader(store, self._failed.__setitem__)
+        self._failed: dict[str, str] = {}
+        self._reader = EvidenceReader(store, self._fail)
         self.turns = self._reader.turns
         self._set_aside: dict[Input, Exception] = {}
 
@@ -102,7 +102,8 @@ class Grouper:
             grouping = Grouping(evidence, jobs, pieces)
             settled = [one.job.job_id for one in standings if one.is_current]
             if not (wanted := self._shelf.claimed(grouping, settled, book, changes)):
-                self._failed |= {one: repr(error) for one, error in self._set_aside.items()}
+                for one, error in self._set_aside.items():
+                    self._fail(one, repr(error))
                 telemetry = TelemetryReader(self._store, pieces, facts)
                 return Grouped(standings, pointers, news, telemetry, grouping)
             self._read(inventory, wanted)
@@ -127,7 +128,7 @@ class Grouper:
         self, grouping: Grouping, unsettled: Collection[str], present: Present | None
     ) -> None:
         """After the results are published. The `unsettled` jobs have none that are current."""
-        shelved = self._shelf.close(grouping, unsettled, present and present.now_us)
+        shelved = self._shelf.close(grouping, unsettled, present.now_us if present else None)
         streams = set[int]().union(*(own.streams for own in shelved))
         names = set[str]().union(*(own.names for own in shelved))
         if shelved and self._inventory:
@@ -145,9 +146,11 @@ class Grouper:
 
     def take_failures(self) -> dict[str, str]:
         """By the input that could not be assembled, why."""
-        failed = {name_of(one, self.evidence): reason for one, reason in self._failed.items()}
-        self._failed.clear()
+        failed, self._failed = self._failed, {}
         return failed
+
+    def _fail(self, one: Input, reason: str) -> None:
+        self._failed[name_of(one, self.evidence)] = reason
 
     @contextmanager
     def guarding_health(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ from flopledger.app.analysis.redoing import Pace, Pass
 from flopledger.app.analysis.reviewing import Reviewer
 from flopledger.app.analysis.summariser import Summariser
 from flopledger.core.errors import StoreError
-from flopledger.sql import expiry, publishing, upkeep
+from flopledger.sql import expiry, health, publishing, upkeep
 from flopledger.sql.store import Store
 
 _UPKEEP_EVERY_S = 300
@@ -108,6 +108,8 @@ class AnalysisLoop:
             began_s, now_us = time.monotonic(), time.time_ns() // 1000
             if (is_last and not (wait and wait.is_last)) or (not wait and ticket > self._served):
                 wait = _Wait(ticket, is_last, now_us)
+            if wait:
+                wait.since_us = min(wait.since_us, now_us)  # the clock may have been set back
             outcome = self._guarded(partial(self._pass, now_us, is_awaited=bool(wait)))
             self._tell(STORED)
             is_whole = bool(wait and outcome and wait.is_over(outcome))
@@ -163,5 +165,6 @@ class AnalysisLoop:
 def _upkeep(store: Store) -> None:
     upkeep.roll_up(store)
     expiry.expire(store)
+    health.note_arrivals(store)
     upkeep.record_row_sizes(store)
     publishing.drop_replaced_results(store)

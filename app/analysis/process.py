@@ -17,12 +17,15 @@ from flopledger.app.analysis.messages import STOP, CaughtUp, Orders
 _NICENESS = 5
 
 
-class _Parent:
-    def __init__(self, line: Connection) -> None:
-        self._line, self._lock = line, threading.Lock()
+class _Parent(QueueHandler):
+    """It takes the records of the log too."""
 
-    def put_nowait(self, message: object) -> None:
-        with self._lock, suppress(OSError):
+    def __init__(self, line: Connection) -> None:
+        logging.Handler.__init__(self)
+        self._line, self._sending = line, threading.Lock()
+
+    def enqueue(self, message: object) -> None:
+        with self._sending, suppress(OSError):
             self._line.send(message)
 
 
@@ -42,8 +45,8 @@ def _obey(line: Connection) -> None:
     from flopledger.sql.relay import RelayedStore
 
     orders: Orders = line.recv()
-    tell = (parent := _Parent(line)).put_nowait
-    logging.getLogger().addHandler(QueueHandler(parent))
+    tell = (parent := _Parent(line)).enqueue
+    logging.getLogger().addHandler(parent)
     logging.getLogger("flopledger").setLevel(orders.log_level)
     threading.excepthook = _die
     # A pass makes many short-lived objects, and few cycles.

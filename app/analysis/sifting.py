@@ -21,12 +21,14 @@ class Sifter:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._windows: dict[int, pl.DataFrame] = {}
+        self.changed_nodes: set[str] = set()
+        """Those whose signals were written, even by an update that failed. The caller clears it."""
 
-    def update(self, changes: pl.DataFrame, gpus: pl.DataFrame) -> set[str]:
-        """Redo the windows that the changes bear on, and give the nodes whose signals changed."""
+    def update(self, changes: pl.DataFrame, gpus: pl.DataFrame) -> None:
+        """Redo the windows that the changes bear on."""
         sampled = changes.filter(source=GPU_SAMPLES.name).drop_nulls("start_us")
         if sampled.is_empty():
-            return set()
+            return
         edges = sampled.select(pl.col("start_us", "end_us") // WINDOW_US * WINDOW_US).unique()
         touched_us = edges.sort("start_us").rows()
         known = {
@@ -34,12 +36,12 @@ class Sifter:
             for at_us, rows in self._windows.items()
             if not any(first_us <= at_us <= last_us for first_us, last_us in touched_us)
         }
-        self._windows, nodes = {}, set[str]()
+        self._windows = {}
         for from_us, until_us in _stretches(touched_us, len(gpus)):
             windows = self._read(known, max(from_us - CONTEXT_US, 0), until_us)
             if not windows.is_empty():
-                nodes |= self._write(windows, gpus.select("gpu", "host"), from_us, until_us)
-        return nodes
+                hosts = gpus.select("gpu", "host")
+                self.changed_nodes |= self._write(windows, hosts, from_us, until_us)
 
     def _read(self, known: dict[int, pl.DataFrame], from_us: int, until_us: int) -> pl.DataFrame:
         if until_us - from_us > _LONGEST_KEPT_US:

@@ -78,7 +78,7 @@ class _Request:
             self.pieces.append(Piece(self.tally, feed, "\n".join(texts).encode(), len(texts)))
 
     def _sort_records(self, resource: bytes, records: list[wire.LogRecord]) -> None:
-        """Nearly all are the Inspector's, from a few files, and each file's have one description."""
+        """Nearly all are the Inspector's, and those of one file have the same attributes."""
         known: dict[tuple[bytes, ...], tuple[list[str], list[int]] | None] = {}
         read_ns: dict[str, list[int]] = defaultdict(list)
         stated, texts, times_ns = None, None, list[int]()

@@ -76,6 +76,13 @@ ORDER BY received
 TTL toDateTime(received) + INTERVAL 14 DAY
 SETTINGS auto_statistics_types = '', merge_selector_base = 10, ttl_only_drop_parts = 1, fsync_after_insert = 1, fsync_part_directory = 1;
 
+-- When each stream was last written to, as of the last upkeep. Later writes are in `changes`.
+CREATE TABLE IF NOT EXISTS arrivals (
+    stream UInt64,
+    received DateTime64(6, 'UTC')
+) ENGINE = ReplacingMergeTree
+ORDER BY stream;
+
 CREATE TABLE IF NOT EXISTS rejections (
     cause LowCardinality(String),
     records Int64,
