@@ -1,5 +1,6 @@
 """Put a job's figures into words: the conclusion, the next step, and what is missing."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -92,7 +93,7 @@ def verdict(
     known_us = ledger.total() - ledger[Entry.UNKNOWN]
     if row.get("goodput") is None:
         opening = [] if findings else ["Cannot tell how well the GPUs were used."]
-        advice = f"Add: {row['missing_inputs'][0]}" if row["missing_inputs"] else "See the notes."
+        advice = _add(row["missing_inputs"][0]) if row["missing_inputs"] else "See the notes."
         return " ".join([*opening, *sentences]), next_step or advice
 
     opening_text = f"Goodput {row['goodput']:.1%}"
@@ -111,5 +112,9 @@ def verdict(
         advice = "Nothing in the ledger needs action."
     else:
         opening_text += "; these inputs show no loss, but can miss one."
-        advice = f"Add: {_STEPS}"
+        advice = _add(_STEPS)
     return " ".join([opening_text, *sentences]), next_step or advice
+
+
+def _add(missing_input: str) -> str:
+    return "Add " + re.sub(r"^(A|An|The) ", lambda article: article[0].lower(), missing_input)

@@ -46,7 +46,9 @@ def demo(settings: ServiceSettings) -> None:
     def begin(otlp_url: str) -> None:
         sender = Sender(otlp_url, settings.write_token)
         threading.Thread(target=_run_jobs, args=(sender, stopping), daemon=True).start()
-        log.info("demo: the dashboard fills as the week is analysed; Ctrl-C ends it")
+        url = settings.public_url or settings.local_url(settings.dashboard_port)
+        shown = url if settings.public_url or settings.dashboard_port else "the dashboard"
+        log.info("demo: open %s. It fills as the week is analysed; Ctrl-C ends it", shown)
 
     run.serve(replace(settings, label="Simulated data"), line_formats(), begin, stopping)
 

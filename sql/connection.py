@@ -147,7 +147,10 @@ def require_store(folder: Path) -> None:
 
 
 def _no_store(name: str) -> StoreError:
-    return StoreError(f"there is no store at {name}; `flopledger import PATH` makes one")
+    return StoreError(
+        f"there is no store at {name}; `flopledger import PATH` or `flopledger serve` makes one, "
+        "and --store or FLOPLEDGER_STORE names another"
+    )
 
 
 def _server(location: str) -> tuple[Callable[[], Client], str]:
