@@ -1,11 +1,11 @@
 """Times, names and sizes, as a notification gives them."""
 
-import re
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
+from flopledger.core.control_characters import CONTROL
+
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def moment(time_us: int) -> datetime:
@@ -33,7 +33,7 @@ def listed(items: Sequence[object], most: int = 8) -> str:
 
 def clipped(text: str, most_bytes: int) -> str:
     """On one line, so that a job's name cannot forge another."""
-    encoded = _CONTROL.sub(" ", text).encode(errors="replace")
+    encoded = CONTROL.sub(" ", text).encode(errors="replace")
     if len(encoded) <= most_bytes:
         return encoded.decode()
     return encoded[: most_bytes - 3].decode(errors="ignore") + "…"

@@ -33,7 +33,7 @@ from flopledger.app.importing import bring_up_to_date, import_with_warnings, ser
 from flopledger.core.errors import FlopledgerError
 from flopledger.core.frames import US_PER_S
 from flopledger.core.options import Options
-from flopledger.dashboards.wording import counted, field, printable
+from flopledger.dashboards.wording import counted, field, printable, printable_json
 from flopledger.sql.connection import connect
 from flopledger.sql.publishing import PATIENCE_STATE, write_state
 from flopledger.sql.read_only import Reader
@@ -264,4 +264,6 @@ def _as_json(notice: Notice, receivers: list[str]) -> dict[str, Any]:
 
 
 def _print_json(document: Mapping[str, Any]) -> None:
-    click.echo(orjson.dumps(document, option=orjson.OPT_INDENT_2 | orjson.OPT_UTC_Z).decode())
+    click.echo(
+        printable_json(orjson.dumps(document, option=orjson.OPT_INDENT_2 | orjson.OPT_UTC_Z))
+    )

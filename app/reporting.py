@@ -141,7 +141,7 @@ def _print(
 
 def print_document(document: Document, as_json: bool, as_text: Callable[..., str]) -> None:
     if as_json:
-        click.echo(orjson.dumps(document, option=orjson.OPT_INDENT_2))
+        click.echo(printable_json(orjson.dumps(document, option=orjson.OPT_INDENT_2)))
         return
     width = min(max(shutil.get_terminal_size((_MAX_WIDTH, 0)).columns, _MIN_WIDTH), _MAX_WIDTH)
     text = as_text(width=width)

@@ -2,7 +2,9 @@
 
 import shlex
 from collections.abc import Sequence
+from typing import TypeGuard
 
+from flopledger.core.control_characters import CONTROL
 from flopledger.core.hosts import short_host
 from flopledger.core.places import Place
 
@@ -13,7 +15,7 @@ _HOW_TO_MAP = "import `scontrol show nodes`, `kubectl get pods,nodes -A -o json`
 def describe(place: Place) -> str:
     """`gpu-7`, or `gpu-7 (pod ml/llama-worker-3, rack r12)`."""
     if place.gap:
-        return f"the pod {place.pod}"
+        return _shown(f"the pod {place.pod}")
     details = []
     if place.slurm_node and short_host(place.slurm_node) != short_host(place.host):
         details.append(f"Slurm node {place.slurm_node}")
@@ -23,18 +25,18 @@ def describe(place: Place) -> str:
         details.append(f"host name {place.name}")
     if place.rack:
         details.append(f"rack {place.rack}")
-    return f"{place.host} ({', '.join(details)})" if details else place.host
+    return _shown(f"{place.host} ({', '.join(details)})" if details else place.host)
 
 
 def drain_commands(places: Sequence[Place], reason: str) -> list[str]:
     """For the cluster's owner. Slurm comes first: cordoning a node leaves its Slurm pod at work."""
     slurm = _slurm_nodes(places)
     kubernetes = sorted(
-        {p.kubernetes_node for p in places if p.kubernetes_node and not p.slurm_node}
+        {p.kubernetes_node for p in places if _is_quotable(p.kubernetes_node) and not p.slurm_node}
     )
     commands = []
     if slurm:
-        reason = " ".join(f"flopledger: {reason}".split())
+        reason = " ".join(f"flopledger: {_shown(reason)}".split())
         update = ("update", f"NodeName={slurm}", "State=DRAIN", f"Reason={reason}")
         commands.append(shlex.join(("scontrol", *update)))
     if kubernetes:
@@ -58,19 +60,24 @@ def take_out(places: Sequence[Place], reason: str) -> str:
         sentences.append(f"Restart without {it}: `{exclude}`.")
     if drains := drain_commands(places, reason):
         sentences.append(f"Take {it} out of service: {' and '.join(f'`{c}`' for c in drains)}.")
-    unmapped = [p for p in places if not (_is_slurm_name(p.slurm_node) or p.kubernetes_node)]
+    unmapped = [
+        p for p in places if not (_is_slurm_name(p.slurm_node) or _is_quotable(p.kubernetes_node))
+    ]
     if pods := [place for place in unmapped if place.gap]:
         sentences.append(
             f"There is no drain command for the pod {_listed(pods)}, because {pods[0].gap}: "
             "import `kubectl get pods -A -o json`, or run the agent."
         )
-    if nodes := [place for place in unmapped if place.is_scheduled and not place.gap]:
+    unmapped = [place for place in unmapped if not place.gap]
+    if nodes := [p for p in unmapped if p.is_scheduled and _is_slurm_name(p.host)]:
         option = "--exclude=" + ",".join(sorted({place.host for place in nodes}))
         sentences.append(
             f"Restart without {_listed(nodes)}; under Slurm, `sbatch {shlex.quote(option)}`. "
             "No input names the scheduler, so there is no drain command."
         )
-    if unknown := [place for place in unmapped if not (place.is_scheduled or place.gap)]:
+    if unknown := [
+        place for place in unmapped if not (place.is_scheduled and _is_slurm_name(place.host))
+    ]:
         sentences.append(
             f"No input says which scheduler's node {_listed(unknown)} is, so there is no drain "
             f"command: {_HOW_TO_MAP}."
@@ -80,7 +87,17 @@ def take_out(places: Sequence[Place], reason: str) -> str:
 
 def _is_slurm_name(name: str | None) -> bool:
     """Slurm would read `ALL`, a list or a range as other nodes than this one."""
-    return name is not None and name.upper() != "ALL" and {*",[]/ \t\n"}.isdisjoint(name)
+    return _is_quotable(name) and name.upper() != "ALL" and {*",[]/ "}.isdisjoint(name)
+
+
+def _is_quotable(name: str | None) -> TypeGuard[str]:
+    """A command stands between backticks, and must be run as it is shown."""
+    return bool(name) and _shown(str(name)) == name
+
+
+def _shown(text: str) -> str:
+    """A name must not be able to pass for a command."""
+    return CONTROL.sub(" ", text).replace("`", "'")
 
 
 def _slurm_nodes(places: Sequence[Place]) -> str:
@@ -92,4 +109,4 @@ def _slurm_nodes(places: Sequence[Place]) -> str:
 def _listed(places: Sequence[Place]) -> str:
     names = sorted({place.host for place in places})
     more = f" and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else ""
-    return ", ".join(names[:_MAX_NAMED]) + more
+    return _shown(", ".join(names[:_MAX_NAMED])) + more

@@ -25,7 +25,11 @@ def stylesheet() -> Markup:
 
 def tag(name: str, /, *children: object, css: str = "", **attributes: object) -> Markup:
     named = {"class": css or None, **attributes}
-    pairs = (f' {key}="{escape(value)}"' for key, value in named.items() if value is not None)
+    pairs = (
+        f' {key}="{escape(printable(str(value)))}"'
+        for key, value in named.items()
+        if value is not None
+    )
     return Markup(f"<{name}{''.join(pairs)}>") + joined(children) + Markup(f"</{name}>")
 
 

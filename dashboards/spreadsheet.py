@@ -11,7 +11,7 @@ from flopledger.dashboards.document import plain
 
 # ClickHouse quotes text and leaves numbers bare, so this meets only text, at a field's start.
 _QUOTED_FIELD = re.compile(rb'"((?:[^"]|"")*)"')
-_FORMULA_STARTS = (b"=", b"+", b"-", b"@", b"\t", b"\r")
+_FORMULA_STARTS = (b"=", b"+", b"-", b"@", b"\t", b"\r", b"\n")
 
 
 def without_formulas(quoted_csv: bytes) -> bytes:

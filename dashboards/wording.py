@@ -1,17 +1,25 @@
 """Numbers and users' text, as they are shown."""
 
-import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from flopledger.core.control_characters import CONTROL
+
 UNKNOWN = "unknown"
 LABEL_WIDTH = 11
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
     """A job's name must not be able to move the cursor, or forge a line."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def printable_json(document: bytes) -> bytes:
+    """The same JSON. Its writer has escaped only the characters below the space."""
+    others = document.translate(None, bytes(range(0x7F))).decode()
+    for character in set(CONTROL.findall(others)):
+        document = document.replace(character.encode(), b"\\u%04x" % ord(character))
+    return document
 
 
 def field(label: str, text: str, width: int) -> list[str]:

@@ -1,7 +1,9 @@
 """A finding, as a row of a table or as a card with its evidence and commands."""
 
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
 from markupsafe import Markup
 
@@ -119,9 +121,11 @@ def price_of(views: Views, finding: Row) -> str | None:
 
 
 def commands_in(action: str) -> Iterator[Command]:
-    """A backtick in a name would end a command inside its quotes. Such a piece is left out."""
-    commands = dict.fromkeys(_COMMAND.findall(action))
-    return (Command(text) for text in commands if text.replace('"\'"', "").count("'") % 2 == 0)
+    """A name in the text around them could imitate one, but must get no word past the shell."""
+    for text in dict.fromkeys(_COMMAND.findall(action)):
+        with suppress(ValueError):
+            if shlex.join(shlex.split(text)) == text:
+                yield Command(text)
 
 
 def more_findings(shown: int, total: int) -> Markup:
