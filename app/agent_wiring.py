@@ -18,8 +18,8 @@ from flopledger.ingest.agent.delivery import Delivery
 from flopledger.ingest.agent.dumps import Dumps
 from flopledger.ingest.agent.logs import Logs
 from flopledger.ingest.agent.prometheus import Prometheus
-from flopledger.ingest.agent.slurm import SlurmJobs, SlurmNodes
-from flopledger.ingest.agent.slurm_places import SlurmPlaces
+from flopledger.ingest.agent.slurm import SlurmJobs
+from flopledger.ingest.agent.slurm_nodes import SlurmNodes, SlurmPlaces
 from flopledger.ingest.agent.stalls import Stalls
 from flopledger.ingest.agent.state import AgentError, State, open_state
 from flopledger.ingest.importer import Input, import_paths

@@ -2,10 +2,8 @@
 
 import re
 
-from flopledger.core.redaction import without_secrets
+from flopledger.core.redaction import excerpt
 from flopledger.core.results import Cause
-
-MAX_DETAIL_CHARS = 200
 
 # The first that matches decides, since `RuntimeError` or `NCCL error` can wrap any of the others.
 _WORDS = {
@@ -108,9 +106,3 @@ def read_reason(reason: str) -> Cause | None:
             return cause
     found = read_error(reason)
     return found[0] if found else None
-
-
-def excerpt(text: str) -> str:
-    """It is stored and passed around, so credentials are left out."""
-    text = without_secrets(re.sub(r"(?<=\S)\?\w+=\S+", "", " ".join(text.split())))
-    return text if len(text) <= MAX_DETAIL_CHARS else text[: MAX_DETAIL_CHARS - 1] + "…"

@@ -1,5 +1,6 @@
 """From the paths that a user names to the files under them."""
 
+import glob
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -22,6 +23,12 @@ def find_files(paths: Iterable[Path]) -> list[Path]:
         for file in _walk(path, set()):
             files.setdefault(os.path.realpath(file), file)
     return list(files.values())
+
+
+def matching_files(patterns: Iterable[str]) -> Iterator[Path]:
+    for pattern in patterns:
+        found = glob.iglob(os.path.expanduser(pattern), recursive=True)  # noqa: PTH111, PTH207
+        yield from (Path(path).absolute() for path in found)
 
 
 def _walk(path: Path, visited: set[Path]) -> Iterator[Path]:

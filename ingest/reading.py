@@ -11,7 +11,7 @@ import polars as pl
 from flopledger.core.errors import InputError
 from flopledger.core.frames import Frames, Table
 from flopledger.core.hosts import MAX_HOSTS
-from flopledger.core.redaction import without_secrets
+from flopledger.core.redaction import excerpt
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.source import Source
 
@@ -19,10 +19,12 @@ Fact = dict[str, Any]
 LineParser = Callable[[str, TimeReader], Iterable[Fact]]
 
 _MAX_LISTED_SKIPS = 5
+_MAX_WARNING_CHARS = 400
 _NAMES_IN_A_RECORD = 100
 _REPEATED_HOUR = (
     "local times in the hour that repeats as daylight saving ends were placed by their order"
 )
+_DAYS = "its times were read as seconds; if they are a spreadsheet's days, save them as dates"
 
 
 @dataclass
@@ -40,10 +42,14 @@ class Reading:
     _skips: list[str] = field(default_factory=list)
     _warnings: Counter[str] = field(default_factory=Counter)
 
+    def __post_init__(self) -> None:
+        source = self.source
+        self.times.text_around = lambda: (block.decode("latin-1") for block in source.blocks())
+
     def skip(self, line: int, reason: object, unit: str = "line") -> None:
         self.skipped += 1
         if len(self._skips) < _MAX_LISTED_SKIPS:
-            self._skips.append(without_secrets(f"{unit} {line}: {reason}"))
+            self._skips.append(_fit_to_store(f"{unit} {line}: {reason}"))
 
     def warn(self, message: str) -> None:
         self._warnings[message] += 1
@@ -52,9 +58,14 @@ class Reading:
         unlisted = self.skipped - len(self._skips)
         more = [f"{unlisted:,} more records were skipped"] if unlisted else []
         more += [_REPEATED_HOUR] * self.times.met_repeated_hour
-        return [*(f"skipped {skip}" for skip in self._skips), *more, *self._warnings]
+        more += [_DAYS] * self.times.met_only_spreadsheet_days
+        return [
+            *(f"skipped {skip}" for skip in self._skips),
+            *more,
+            *map(_fit_to_store, self._warnings),
+        ]
 
-    def limit_expansion(self, names: int, line: int) -> None:
+    def limit_expansion(self, names: int, line: int | None) -> None:
         """`names` have come out of the file's host lists so far."""
         if names > MAX_HOSTS + _NAMES_IN_A_RECORD * self.records:
             raise InputError(f"its host lists name more than {MAX_HOSTS:,} hosts", line)
@@ -66,6 +77,11 @@ class Reading:
             raise InputError(f"{self._skips[0]} ({self.skipped:,} of {total:,} are unreadable)")
         if not self.records:
             raise InputError(f"holds no {what}")
+
+
+def _fit_to_store(warning: str) -> str:
+    """It can quote the file."""
+    return excerpt(warning, _MAX_WARNING_CHARS)
 
 
 def _no_companions(path: Path) -> list[Path]:

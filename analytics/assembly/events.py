@@ -9,8 +9,9 @@ from flopledger.analytics.assembly.event_steps import Event, began_us, step_rows
 from flopledger.analytics.assembly.model import STEP_ROWS, Attempt, Authority, Job, Phase, Sign
 from flopledger.analytics.assembly.scheduler_signs import signs_of
 from flopledger.analytics.assembly.strays import without_strays
-from flopledger.core.failures import cause_of_state, excerpt, read_reason
+from flopledger.core.failures import cause_of_state, read_reason
 from flopledger.core.hosts import expand_gpu_indices, expand_hosts
+from flopledger.core.redaction import excerpt
 from flopledger.core.results import Entry
 
 # At one instant, work finishes, then its attempt ends, and only then can the next begin.

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from flopledger.core.errors import InputError, StoreError
 from flopledger.core.options import Options
-from flopledger.ingest.agent.logs import matching_files
 from flopledger.ingest.agent.state import State
-from flopledger.ingest.discovery import find_files
+from flopledger.ingest.discovery import find_files, matching_files
 from flopledger.ingest.formats import flight_recorder, nccl_ras
 from flopledger.ingest.importer import Input
 from flopledger.ingest.source import Source
@@ -75,7 +74,6 @@ class Dumps:
     def _deliver(self, batch: Path) -> None:
         """The original is named where it is unchanged. A copy's path keeps the job's id."""
         pairs = [(Path("/") / copy.relative_to(batch), copy) for copy in find_files([batch])]
-
         is_intact = all(_stamp(original) == _stamp(copy) for original, copy in pairs)
         if paths := [original if is_intact else copy for original, copy in pairs]:
             try:

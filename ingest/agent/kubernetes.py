@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from flopledger.ingest.agent.encoding import event_requests
 from flopledger.ingest.agent.kubernetes_api import KINDS, Api, RefusedError
 from flopledger.ingest.agent.state import State
-from flopledger.ingest.schedulers.kubernetes_tracker import Changes, Entry, Tracker
+from flopledger.ingest.schedulers.kubernetes_tracker import Changes, Entry, Tracker, turn_of
 
 _log = logging.getLogger(__name__)
 
@@ -44,8 +44,7 @@ class Kubernetes:
             answers = list(pool.map(lambda kind: self._ask(kind, marks.get(kind)), KINDS))
         tracker = Tracker(place, self._api.job, self._cluster, int(time.time()))
         found = {kind: one for kind, one in zip(KINDS, answers, strict=True) if one is not None}
-        # Nodes first, since they name the pods' GPU model.
-        for kind in sorted(found, key=lambda kind: kind != "Node"):
+        for kind in sorted(found, key=turn_of):
             tracker.apply(kind, found[kind], marks.get(kind, {}).get("time_s", now_s))
             marks[kind] = {"version": found[kind].version, "time_s": now_s}
         for fault in tracker.faults:

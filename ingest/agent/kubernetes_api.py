@@ -1,6 +1,5 @@
 """List and watch the API server's objects, as plain JSON."""
 
-import json
 import ssl
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,8 +10,10 @@ import yaml
 from lightkube import ConfigError, KubeConfig
 from lightkube.config.client_adapter import Client, ConnectionParams
 
+from flopledger.core.errors import InputError
 from flopledger.ingest.agent.kubernetes_login import PluginToken
 from flopledger.ingest.agent.state import AgentError
+from flopledger.ingest.parsing.json_values import json_object
 from flopledger.ingest.schedulers.kubernetes_objects import Object
 from flopledger.ingest.schedulers.kubernetes_tracker import Changes
 
@@ -33,6 +34,13 @@ class RefusedError(AgentError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"the API server answered {status}: {message[:300]}")
         self.status = status
+
+
+def _object(answer: str) -> Object:
+    try:
+        return json_object(answer)
+    except InputError as error:
+        raise AgentError(f"the answer is not from an API server: {error}") from None
 
 
 class Api:
@@ -65,7 +73,7 @@ class Api:
 
     def job(self, namespace: str, name: str) -> Object | None:
         try:
-            return dict(json.loads(self._get(f"/apis/batch/v1/namespaces/{namespace}/jobs/{name}")))
+            return _object(self._get(f"/apis/batch/v1/namespaces/{namespace}/jobs/{name}"))
         except RefusedError as error:
             if error.status == 404:
                 return None
@@ -98,7 +106,7 @@ class Api:
     def _pages(self, path: str) -> Iterator[Object]:
         query = {"limit": _PAGE_OBJECTS}
         while True:
-            yield (page := json.loads(self._get(path, **query)))
+            yield (page := _object(self._get(path, **query)))
             if not (token := page["metadata"].get("continue")):
                 return
             query["continue"] = token
@@ -108,7 +116,7 @@ class Api:
         query = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": 3}
         updates = []
         for line in filter(None, self._get(path, resourceVersion=version, **query).split("\n")):
-            change = json.loads(line)
+            change = _object(line)
             changed = change["object"]
             if change["type"] == "ERROR":
                 raise RefusedError(changed.get("code", 0), changed.get("message", ""))

@@ -1,17 +1,16 @@
 """Follow trainers' logs on shared storage, a line to a record."""
 
-import glob
 import hashlib
 import logging
-import os
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from flopledger.ingest.agent.encoding import heartbeat_request, line_requests
 from flopledger.ingest.agent.state import Request, State
+from flopledger.ingest.discovery import matching_files
 
 _log = logging.getLogger(__name__)
 _CHUNK_BYTES = 2**21
@@ -25,12 +24,6 @@ _UNREAD: dict[str, Any] = {
     "writer": 1,
     "is_behind": False,
 }
-
-
-def matching_files(patterns: Sequence[str]) -> Iterator[Path]:
-    for pattern in patterns:
-        found = glob.iglob(os.path.expanduser(pattern), recursive=True)  # noqa: PTH111, PTH207
-        yield from (Path(path).absolute() for path in found)
 
 
 class Logs:
@@ -50,7 +43,7 @@ class Logs:
     def poll(self) -> bool:
         place = self._state.load(self.name)
         # A file's stream is named by its host, and tomorrow's login node may be another.
-        host = place.setdefault("host", socket.gethostname())
+        host = place.get("host", socket.gethostname())
         wanted = dict.fromkeys(map(str, matching_files(self._patterns)), "")
         wanted |= self._job_logs()
         # A job's log is read to its end, even when the job has dropped out of sight.
@@ -70,7 +63,7 @@ class Logs:
                 has_more |= at["is_behind"]
                 is_current &= not (path in self._out_of_reach and path in wanted and at["offset"])
             if at != place.get(path):
-                self._state.save(self.name, place := place | {path: at}, requests)
+                self._state.update(self.name, {"host": host, path: at}, requests)
         # It follows the lines in the spool, so it says that these logs hold nothing more.
         if is_current and not has_more:
             self._state.supersede(heartbeat_request(host, began_ns))

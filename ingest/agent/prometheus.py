@@ -6,8 +6,8 @@ import time
 from typing import Any
 
 from flopledger.core.gpu_fields import is_gpu_field
-from flopledger.ingest.agent.delivery import ask, refusal
 from flopledger.ingest.agent.encoding import Point, point_requests
+from flopledger.ingest.agent.http import ask, refusal
 from flopledger.ingest.agent.state import AgentError, State
 
 _log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
@@ -15,16 +15,15 @@ from flopledger.core.frames import US_PER_S
 from flopledger.core.hosts import expand_gpu_indices, expand_hosts, short_host
 from flopledger.ingest.agent import slurm_commands
 from flopledger.ingest.agent.encoding import event_requests
+from flopledger.ingest.agent.slurm_nodes import HostFinder, same_host
 from flopledger.ingest.agent.state import AgentError, State
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.schedulers import slurm_jobs
-from flopledger.ingest.schedulers.outages import Event, outage_events
+from flopledger.ingest.schedulers.outages import Event
 from flopledger.ingest.schedulers.slurm_values import tres_gpus
 
 _log = logging.getLogger(__name__)
 Entry = dict[str, Any]
-HostFinder = Callable[[str, int], str]
-"""A Slurm node and a time, to the machine that it was then."""
 
 _DAY_S = 86_400
 # Records can reach the database long after the times that they carry.
@@ -32,10 +31,6 @@ _OVERLAP_S = 3600
 _NARROWEST_S = 60
 _IDS_IN_A_CALL = 500
 _ENDING = ("state", "reason", "exit_code", "signal", "failed_node")
-
-
-def _same_host(node: str, time_s: int) -> str:
-    return node
 
 
 class SlurmJobs:
@@ -46,7 +41,7 @@ class SlurmJobs:
         state: State,
         backfill_days: float,
         only_uid: int | None = None,
-        find_host: HostFinder = _same_host,
+        find_host: HostFinder = same_host,
     ) -> None:
         self._state = state
         self._backfill_s = round(backfill_days * _DAY_S)
@@ -263,27 +258,3 @@ def _add_detail(entry: Entry, record: dict[str, str], detail: dict[str, Any]) ->
     always = ("start", "labels", "logs")
     entry["detail"] |= {k: v for k, v in detail.items() if k in always or is_placed_so}
     entry["detail"].pop("hosts", None)
-
-
-class SlurmNodes:
-    name = "slurm-nodes"
-
-    def __init__(self, state: State, find_host: HostFinder = _same_host) -> None:
-        self._state, self._find_host = state, find_host
-
-    @cached_property
-    def _cluster(self) -> str:
-        return slurm_commands.configuration().get("ClusterName", "")
-
-    def poll(self) -> bool:
-        outages, now_s = slurm_commands.node_outages(), int(time.time())
-        before, events = self._state.load(self.name), []
-        place: dict[str, Event] = {}
-        for node in sorted(before.keys() | outages.keys()):
-            if outage := outages.get(node):
-                outage = outage._replace(host=self._find_host(node, outage.since_s or now_s))
-            down, own = outage_events(before.get(node), outage, now_s, self._cluster)
-            place |= {node: down} if down else {}
-            events += own
-        self._state.save(self.name, place, event_requests(events))
-        return False

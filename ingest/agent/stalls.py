@@ -9,8 +9,8 @@ from typing import Any
 
 from flopledger.core.options import Options
 from flopledger.ingest.agent.commands import output_of
-from flopledger.ingest.agent.delivery import ask, refusal
 from flopledger.ingest.agent.dumps import Importer, import_files
+from flopledger.ingest.agent.http import ask, refusal
 from flopledger.ingest.agent.state import AgentError, State
 
 _log = logging.getLogger(__name__)
@@ -40,9 +40,13 @@ class Stalls:
         response = ask("GET", self._url, self._token, "the service")
         if response.status_code != 200:
             raise refusal(response, "the service", "FLOPLEDGER_WRITE_TOKEN")
+        try:
+            jobs = response.json()["jobs"]
+        except (ValueError, KeyError, TypeError):
+            raise AgentError("the answer is not the service's; check --endpoint") from None
         before = self._state.load(self.name)
         tries, waiting = {}, before.get("waiting", {})
-        for job in response.json()["jobs"]:
+        for job in jobs:
             stall = f"{job['job_id']}@{job['since']}"
             tries[stall] = before.get("tries", {}).get(stall, 0)
             if tries[stall] < _SNAPSHOTS:

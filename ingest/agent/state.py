@@ -54,11 +54,21 @@ class State:
             return dict(database.execute("SELECT key, value FROM places WHERE source=?", [source]))
 
     def save(self, source: str, place: Mapping[str, Any], requests: Iterable[Request] = ()) -> None:
-        """One transaction, so a place never moves past what was not spooled."""
+        """`place` is all that is kept of the source."""
         stored = self._stored(source)
-        texts = {key: json.dumps(value) for key, value in place.items()}
-        changed = [(source, key, text) for key, text in texts.items() if stored.get(key) != text]
-        gone = [(source, key) for key in stored.keys() - texts.keys()]
+        changed = {key: one for key, one in place.items() if stored.get(key) != json.dumps(one)}
+        self.update(source, changed, requests, stored.keys() - place.keys())
+
+    def update(
+        self,
+        source: str,
+        entries: Mapping[str, Any],
+        requests: Iterable[Request],
+        dropped: Iterable[str] = (),
+    ) -> None:
+        """One transaction, so a place never moves past what was not spooled."""
+        changed = [(source, key, json.dumps(value)) for key, value in entries.items()]
+        gone = [(source, key) for key in dropped]
         encoded = list(requests)
         with self._transaction() as database:
             database.executemany("INSERT OR REPLACE INTO places VALUES (?, ?, ?)", changed)

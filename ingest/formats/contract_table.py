@@ -56,6 +56,8 @@ def read(reading: Reading) -> Frames:
     keys = list(map(_key, layout.names))
     rows = []
     for line, cells in tables.rows(reading, layout):
+        if cells[0].lower() in ("total", "sum"):
+            continue
         fields = {key: cell for key, cell in zip(keys, cells, strict=True) if not is_blank(cell)}
         try:
             rows.append(_contract(fields, reading.times) | {"line": line})

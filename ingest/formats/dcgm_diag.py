@@ -1,6 +1,5 @@
 """The JSON of `dcgmi diag -j`, from DCGM 1 to 4, with any text around it and with iterations."""
 
-import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,6 +8,7 @@ from typing import Any
 from flopledger.core.errors import InputError
 from flopledger.core.facts import CHECK_RUNS
 from flopledger.core.frames import Frames
+from flopledger.core.redaction import excerpt
 from flopledger.ingest.parsing.check_runs import (
     MAX_ERROR_CHARS,
     MAX_ERRORS,
@@ -16,6 +16,7 @@ from flopledger.ingest.parsing.check_runs import (
     is_host,
     time_in_path,
 )
+from flopledger.ingest.parsing.json_values import NotJsonError, json_at
 from flopledger.ingest.reading import Fact, Format, Reading
 from flopledger.ingest.source import Source
 
@@ -48,19 +49,14 @@ Json = dict[str, Any]
 
 def _documents(text: str) -> Iterator[Any]:
     """dcgmi prints warnings around its JSON, and a log can hold several runs."""
-    decoder, at = json.JSONDecoder(strict=False), 0
+    at = 0
     while opening := _OPENING.search(text, at):
         try:
-            document, at = decoder.raw_decode(text, opening.end())
-            json.dumps(document, ensure_ascii=False).encode()
-        except json.JSONDecodeError as error:
-            if _ROOT.search(text, opening.end(), max(error.pos, opening.end())):
-                raise InputError(
-                    f"not JSON at column {error.colno}: {error.msg}", error.lineno
-                ) from None
+            document, at = json_at(text, opening.end())
+        except NotJsonError as error:
+            if _ROOT.search(text, opening.end(), max(error.at, opening.end())):
+                raise
             at = opening.end() + 1
-        except (RecursionError, ValueError):
-            raise InputError("JSON that is nested too deeply, or holds a broken value") from None
         else:
             yield document
 
@@ -111,7 +107,7 @@ def _warnings(result: Json) -> list[tuple[str, bool]]:
             if isinstance(error_id, int)
             else bool(_SET_UP_WORDS.search(text))
         )
-        found.append((text[:MAX_ERROR_CHARS], is_set_up))
+        found.append((excerpt(text, MAX_ERROR_CHARS), is_set_up))
     return found
 
 
@@ -138,7 +134,7 @@ def _results(diagnostic: Json) -> Iterator[Fact]:
                     rows.append(whole)
             yield from rows
     if error := diagnostic.get("runtime_error"):
-        text = " ".join(str(error).split())[:MAX_ERROR_CHARS]
+        text = excerpt(str(error), MAX_ERROR_CHARS)
         yield {
             "test": "start",
             "gpu_index": None,

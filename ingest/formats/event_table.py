@@ -1,4 +1,4 @@
-"""Event tables, as CSV or JSON Lines: the way in for any scheduler or trainer."""
+"""Event tables, as CSV, JSON Lines or a JSON list: the way in for any scheduler or trainer."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -7,19 +7,24 @@ from typing import Any
 from flopledger.core.errors import InputError
 from flopledger.core.facts import JOB_EVENTS
 from flopledger.core.frames import Frames
-from flopledger.core.hosts import expand_gpu_indices, expand_hosts
+from flopledger.core.hosts import count_hosts, expand_hosts, gpu_index_parts
 from flopledger.core.place_facts import PLACE_FACTS, Named
+from flopledger.core.redaction import without_secrets
 from flopledger.ingest.parsing import tables
 from flopledger.ingest.parsing.job_labels import MAX_GPUS, job_labels, job_state
+from flopledger.ingest.parsing.json_values import json_lines, json_object, json_value
 from flopledger.ingest.parsing.times import TimeReader
-from flopledger.ingest.parsing.values import amount, count, is_blank, json_object, real
+from flopledger.ingest.parsing.values import amount, count, is_blank, real
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
 
 _PHASES = ("checkpoint", "restore", "eval", "data_wait")
 _NODE_EVENTS = ("node_down", "node_up")
 EVENTS = ("submit", "start", "running", "end", "step", *_PHASES, *_NODE_EVENTS)
+_JSON_KEY = re.compile(r'"([\w.]+)"\s*:')
+_FIRST_OF_A_LIST = re.compile(r"\s*\[\s*\{[^{}]*\}")
 _MAX_DURATION_S = 10**8
+_MAX_REASON_CHARS = 2000
 
 
 def _key(name: str) -> str:
@@ -37,24 +42,27 @@ def _is_event_table(names: list[str]) -> bool:
 
 def _is_json_lines(source: Source) -> bool:
     lines = source.head_text.lstrip().split("\n")[:30]
-    return any(
-        line.startswith("{") and _is_event_table(re.findall(r'"([\w.]+)"\s*:', line))
-        for line in lines
-    )
+    return any(line.startswith("{") and _is_event_table(_JSON_KEY.findall(line)) for line in lines)
+
+
+def _is_json_list(source: Source) -> bool:
+    first = _FIRST_OF_A_LIST.match(source.head_text)
+    return first is not None and _is_event_table(_JSON_KEY.findall(first[0]))
 
 
 def recognises(source: Source) -> bool:
-    return _is_json_lines(source) or tables.find_header(source, _is_event_table) is not None
+    is_json = _is_json_lines(source) or _is_json_list(source)
+    return is_json or tables.find_header(source, _is_event_table) is not None
 
 
 def read(reading: Reading) -> Frames:
-    rows = []
+    rows, unit = [], "event" if _is_json_list(reading.source) else "line"
     hostlists, hosts = {""}, set[str]()
     for line, fields in _records(reading):
         try:
             rows.append(row := parse_event(fields, reading.times))
         except InputError as error:
-            reading.skip(line, error)
+            reading.skip(line, error, unit)
             continue
         reading.records += 1
         if row["hosts"] not in hostlists:
@@ -74,17 +82,24 @@ def frames(rows: list[dict[str, Any]]) -> Frames:
 
 
 def _records(reading: Reading) -> Iterator[tuple[int, dict[str, Any]]]:
-    if layout := tables.find_header(reading.source, _is_event_table):
+    """In a list, an event's place serves as its line."""
+    if _is_json_list(reading.source):
+        for at, event in enumerate(json_value(reading.source.read_text()), 1):
+            yield at, _keyed(event) if isinstance(event, dict) else {}
+    elif layout := tables.find_header(reading.source, _is_event_table):
         keys = list(map(_key, layout.names))
         for line, cells in tables.rows(reading, layout):
             yield line, dict(zip(keys, cells, strict=True))
-        return
-    for line, text in reading.source.lines():
-        try:
-            if text.strip():
-                yield line, {_key(name): value for name, value in json_object(text).items()}
-        except InputError as error:
-            reading.skip(line, error)
+    else:
+        for line, text in json_lines(reading):
+            try:
+                yield line, _keyed(json_object(text))
+            except InputError as error:
+                reading.skip(line, error)
+
+
+def _keyed(event: dict[str, Any]) -> dict[str, Any]:
+    return {_key(name): value for name, value in event.items()}
 
 
 def parse_event(record: Mapping[str, Any], times: TimeReader) -> dict[str, Any]:
@@ -100,14 +115,14 @@ def parse_event(record: Mapping[str, Any], times: TimeReader) -> dict[str, Any]:
         raise InputError("the event has no time")
     hosts = fields.get("hosts", "")
     hosts = ",".join(map(str, hosts)) if isinstance(hosts, list) else str(hosts)
-    expand_hosts(hosts)
+    count_hosts(hosts)
     row: dict[str, Any] = {
         "job": job,
         "event": event,
         "time": times.epoch_us(str(fields["time"])),
         "hosts": hosts,
         "cluster": str(fields.get("cluster", "")),
-        "reason": str(fields.get("reason", "")),
+        "reason": without_secrets(str(fields.get("reason", ""))[:_MAX_REASON_CHARS]),
         "state": job_state(str(fields.get("state", ""))),
         **job_labels(fields),
     }
@@ -127,7 +142,7 @@ def parse_event(record: Mapping[str, Any], times: TimeReader) -> dict[str, Any]:
     for name in ("attempt", "allocation", "raw_id", "gpu_indices", "failed_node"):
         if name in fields:
             row[name] = str(fields[name])
-    expand_gpu_indices(row.get("gpu_indices", ""))
+    gpu_index_parts(row.get("gpu_indices", ""))
     return row
 
 

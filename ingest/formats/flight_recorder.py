@@ -10,15 +10,16 @@ from flopledger.core.errors import InputError
 from flopledger.core.facts import RECORDER_ENTRIES, RECORDER_GROUPS
 from flopledger.core.frames import Frames
 from flopledger.core.operations import BATCH, P2P, RECV, element_bytes, nccl_name
+from flopledger.ingest.parsing.json_values import is_json_with, json_object
 from flopledger.ingest.parsing.plain_pickle import load_plain
 from flopledger.ingest.parsing.times import checked_us
-from flopledger.ingest.parsing.values import MAX_COUNT, amount, count, is_json_with, json_object
+from flopledger.ingest.parsing.values import MAX_COUNT, amount, count
 from flopledger.ingest.reading import Fact, Format, Reading
 from flopledger.ingest.source import Source
 
 _LAST_NUMBER = re.compile(r"(?<!\d)(\d{1,7})(\.[a-z]\w*)*$", re.IGNORECASE)
 _NAMED_RANK = re.compile(r"rank[-_]?(\d{1,7})(?!\d)", re.IGNORECASE)
-_ENDPOINTS = re.compile(r"\d+(?:->|<-)(\d+)")
+_ENDPOINTS = re.compile(r"\d(?:->|<-)(\d+)")
 _PICKLE_STARTS = tuple(b"\x80" + bytes([protocol]) for protocol in range(2, 6))
 _LIBRARY_FRAME = re.compile(r"[/\\]torch[/\\]|^torch/|^<|^\?\?")
 _DEFAULT_GROUP = "0"

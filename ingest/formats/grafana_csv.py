@@ -15,9 +15,9 @@ from flopledger.ingest.parsing.series import parse_labels, queried_field
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
 
-_SELECTOR = re.compile(r"([\w:]*) *\{(.*=.*)\}")
+_SELECTOR = re.compile(r"([\w:]*) *\{([^=]*=.*)\}")
 # The legend of NVIDIA's dashboard, which teams often extend with the host.
-_LEGEND = re.compile(r"(?i)(?:(?P<host>\w[\w.:-]*?)[ :/-]+)?GPU ?(?P<gpu>\d{1,2})")
+_LEGEND = re.compile(r"(?i)(?:(?P<host>\w[\w.:-]{0,252}?)[ :/-]{1,9})?GPU ?(?P<gpu>\d{1,2})")
 _EARLIEST_US = 10**15  # the year 2001
 _LONG_NAMES = ["series", "time", "value"]
 

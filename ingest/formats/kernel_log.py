@@ -8,8 +8,8 @@ from flopledger.core.facts import GPU_XIDS
 from flopledger.core.frames import Frames
 from flopledger.core.hosts import short_host
 from flopledger.ingest.parsing import kernel_prefix
+from flopledger.ingest.parsing.json_values import json_object
 from flopledger.ingest.parsing.times import TimeReader
-from flopledger.ingest.parsing.values import json_object
 from flopledger.ingest.reading import Fact, Format, Reading
 from flopledger.ingest.source import Source
 
@@ -23,7 +23,7 @@ _ADDRESS = (
 _XID_START = re.compile(r"NVRM:\s+Xid\s+\(|SXid\s+\(PCI:", re.IGNORECASE)
 _PATTERNS = {
     "xid": rf"NVRM:\s+Xid\s+\({_ADDRESS}(?: [^()]*)?\):\s+(?P<code>\d{{1,3}})[,\s]\s*(?P<rest>.*)",
-    "sxid": rf"(?:\S*nvswitch\d*: |NVRM:\s+)?SXid\s+\({_ADDRESS}\):\s+(?P<code>\d{{1,6}}),\s*"
+    "sxid": rf"(?:\S{0, 40}nvswitch\d*: |NVRM:\s+)?SXid\s+\({_ADDRESS}\):\s+(?P<code>\d{{1,6}}),\s*"
     r"(?P<rest>.*)",
     "uuid": rf"NVRM:\s+GPU at {_ADDRESS}:\s+GPU-(?P<uuid>[0-9a-f-]{{36}})",
     # The driver's other wording takes three lines, and only the first has the address. It is the

@@ -5,7 +5,8 @@ import re
 from flopledger.core.frames import Frames
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.schedulers.documents import documents, json_start
-from flopledger.ingest.schedulers.kubernetes_snapshot import Snapshot, find_objects
+from flopledger.ingest.schedulers.kubernetes_search import find_objects
+from flopledger.ingest.schedulers.kubernetes_snapshot import Snapshot
 from flopledger.ingest.source import Source, plain_line
 
 _SIGNS = (

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from flopledger.core.errors import InputError
 from flopledger.core.facts import Kind
 from flopledger.ingest.parsing import launcher
-from flopledger.ingest.parsing.logs import fact, figure, log_format, setting
+from flopledger.ingest.parsing.logs import COUNT, fact, figure, log_format, setting
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.parsing.values import amount, real
 from flopledger.ingest.reading import Fact
 
-_N = r"(\d{1,12})"
-_START = rf"step +{_N}/{_N}(?: \||:) (?:train )?loss +([^\s|(]+)"
+_START = rf"step +{COUNT}/{COUNT}(?: \||:) (?:train )?loss +([^\s|(]+)"
 _STEP = re.compile(
     rf"{_START}.{{0,200}}?[ (]([\d.]+) ms(?: \| ([\d.]+)% \w+ MFU)?(?: \||,) \d+ tok/s"
 )
@@ -32,7 +31,7 @@ _ROWS = {
     "num_heads NH": "llmc.heads",
     "channels C": "llmc.channels",
 }
-_SAVING = re.compile(rf"Writing checkpoint at step {_N}")
+_SAVING = re.compile(rf"Writing checkpoint at step {COUNT}")
 _EVALUATED = re.compile(r"val loss -?(?:[\d.]+|nan|inf)\s*$|HellaSwag: \d+/\d+ = ")
 
 

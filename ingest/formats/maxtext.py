@@ -7,13 +7,12 @@ from contextlib import suppress
 from flopledger.core.errors import InputError
 from flopledger.core.facts import ANY_YEAR, Kind
 from flopledger.ingest.parsing import launcher
-from flopledger.ingest.parsing.logs import fact, figure, log_format, setting
+from flopledger.ingest.parsing.logs import COUNT, fact, figure, log_format, setting
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.parsing.values import amount, real
 from flopledger.ingest.reading import Fact
 
-_N = r"(\d{1,12})"
-_STEP = re.compile(rf"completed step: {_N}, seconds: ([\d.]+),")
+_STEP = re.compile(rf"completed step: {COUNT}, seconds: ([\d.]+),")
 _FIELD = re.compile(r" ([\w/]{1,40}): ([^\s,]+)")
 _YEARLESS = re.compile(r"\b[IWEF](\d\d)(\d\d) (\d\d:\d\d:\d\d\.\d{6}) ")
 _PARAMETER = re.compile(r"Config param (\w+): (.{0,200})")
@@ -27,9 +26,9 @@ _NAMES = frozenset(
         *("global_batch_size_to_train_on", "dtype", "quantization", "remat_policy"),
     )
 )
-_LORA = re.compile(rf"'enable_lora': True, 'lora_rank': {_N}")
+_LORA = re.compile(rf"'enable_lora': True, 'lora_rank': {COUNT}")
 _SETTINGS = {
-    "gpus": re.compile(rf"Num_devices: {_N}, shape"),
+    "gpus": re.compile(rf"Num_devices: {COUNT}, shape"),
     "gpu_model": re.compile(
         r"StreamExecutor (?:device \(0\)|\[0\]): ([^,]{1,80}), (?:Compute|AMD)"
     ),
@@ -37,10 +36,10 @@ _SETTINGS = {
 _TPU = re.compile(r"TFRT (TPU v\d(?: lite)?)\s*$")
 _PARAMETERS = re.compile(r"number parameters: (\d{1,5}\.\d+) billion")
 _EVENTS = {
-    Kind.SAVE_START: re.compile(rf"Started an asynchronous checkpoint save for step {_N}"),
-    Kind.SAVED: re.compile(rf"[Ss]aved a checkpoint at step {_N}"),
-    Kind.LOADED: re.compile(rf"restoring from this run's directory (?:latest )?step +{_N}"),
-    Kind.EVAL_END: re.compile(rf"(?:eval metrics after step: |average loss after step=){_N}"),
+    Kind.SAVE_START: re.compile(rf"Started an asynchronous checkpoint save for step {COUNT}"),
+    Kind.SAVED: re.compile(rf"[Ss]aved a checkpoint at step {COUNT}"),
+    Kind.LOADED: re.compile(rf"restoring from this run's directory (?:latest )?step +{COUNT}"),
+    Kind.EVAL_END: re.compile(rf"(?:eval metrics after step: |average loss after step=){COUNT}"),
 }
 
 

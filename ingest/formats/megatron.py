@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from flopledger.core.errors import InputError
 from flopledger.core.facts import Kind
 from flopledger.core.models import MEGATRON_MODEL_ARGUMENTS
+from flopledger.core.redaction import without_secrets
 from flopledger.ingest.parsing import config_lines, launcher
 from flopledger.ingest.parsing.launcher import STAMP
-from flopledger.ingest.parsing.logs import fact, figure, log_format, setting
+from flopledger.ingest.parsing.logs import COUNT, fact, figure, log_format, setting
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.parsing.values import amount, count, real
 from flopledger.ingest.reading import Fact
@@ -20,14 +21,13 @@ ARGUMENTS = MEGATRON_MODEL_ARGUMENTS | {
     *("bf16", "fp16", "fp8", "fp8_hybrid", "fp8_e4m3", "fp4"),
     *("recompute_granularity", "checkpoint_activations", "deepspeed"),
 }
-_N = r"(\d{1,12})"
-_ARGUMENT = re.compile(r"(?<![\w-])([a-z]\w{2,40}) (\.{2,}) (\S.*?)\s*$")
+_ARGUMENT = re.compile(r"(?<![\w-])([a-z]\w{2,40}) (\.{2,}) (\S(?:.*\S)?)")
 # What is left on a line when `srun --label` cuts an argument short, and on the line after it.
 _FRAGMENT = re.compile(
     r"\s*(\d+): (?:(?:\[\w+\]:)?( +[a-z]\w{0,47}(?: \.* ?)?)|(\w{0,47} ?\.* ?\w{1,20}))"
 )
 _ARGUMENT_WIDTH = 48
-_STEP = re.compile(rf"(?:\[({STAMP})\] +)?iteration +{_N}/ *{_N} \|")
+_STEP = re.compile(rf"(?:\[({STAMP})\] +)?iteration +{COUNT}/ *{COUNT} \|")
 # Some forks put an average after a value: `120.5/118.2`, `120.5 (avg 118.2)`.
 _FIELD = re.compile(r"([^|:\s][^|:]{0,79}): *([^|\s/]+)[^|]{0,80}\|")
 _ELAPSED_UNITS = {"elapsed time per iteration (ms)": 1e3, "elapsed time per iteration (s)": 1}
@@ -42,14 +42,14 @@ _DATA_TIMER = re.compile(r"batch.generator(?: \.+)?: (?:\([\d.]+, )?(\d{1,9}\.\d
 _MARK = re.compile(rf"\[([^\[\]]{{1,200}})\] datetime: ({STAMP})")
 _AT = rf"(?:\[({STAMP})\] +)?"
 _STEP_EVENTS = {
-    Kind.SAVE_START: re.compile(rf"{_AT}saving (?:\w+ )?checkpoint at iteration +{_N}"),
-    Kind.SAVED: re.compile(rf"{_AT}successfully saved (?:\w+ )?checkpoint \w+ iteration +{_N}"),
-    Kind.LOADED: re.compile(rf"{_AT}successfully loaded checkpoint from .* at iteration +{_N}"),
-    Kind.LOOP_START: re.compile(rf"{_AT}Starting training loop at iteration {_N}"),
-    Kind.EVAL_END: re.compile(rf"{_AT}validation(?:-\w+)? loss at iteration +{_N}"),
+    Kind.SAVE_START: re.compile(rf"{_AT}saving (?:\w+ )?checkpoint at iteration +{COUNT}"),
+    Kind.SAVED: re.compile(rf"{_AT}successfully saved (?:\w+ )?checkpoint \w+ iteration +{COUNT}"),
+    Kind.LOADED: re.compile(rf"{_AT}successfully loaded checkpoint from .* at iteration +{COUNT}"),
+    Kind.LOOP_START: re.compile(rf"{_AT}Starting training loop at iteration {COUNT}"),
+    Kind.EVAL_END: re.compile(rf"{_AT}validation(?:-\w+)? loss at iteration +{COUNT}"),
 }
-_WORLD_SIZE = re.compile(rf"using world size: {_N}\b(?!$)")
-_PADDED_VOCAB = re.compile(rf"padded vocab \(size: \d+\).*\(new size: {_N}\)")
+_WORLD_SIZE = re.compile(rf"using world size: {COUNT}\b(?!$)")
+_PADDED_VOCAB = re.compile(rf"padded vocab \(size: \d+\).*\(new size: {COUNT}\)")
 
 
 def parse_line(text: str, times: TimeReader) -> Iterator[Fact]:
@@ -62,7 +62,7 @@ def parse_line(text: str, times: TimeReader) -> Iterator[Fact]:
     match = _ARGUMENT.search(text) if " .." in text else None
     is_whole = match and len(match[1]) + len(match[2]) == _ARGUMENT_WIDTH
     if len(text) < 100 and not is_whole and (piece := _FRAGMENT.fullmatch(text)):
-        yield fact(Kind.FRAGMENT, piece[1], value=piece[2] or piece[3])
+        yield fact(Kind.FRAGMENT, piece[1], value=without_secrets(piece[2] or piece[3]))
     elif match and match[1] in ARGUMENTS:
         yield setting(match[1], match[3])
     elif "] datetime: " in text and (match := _MARK.search(text)):

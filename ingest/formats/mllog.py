@@ -7,9 +7,10 @@ from typing import Any
 
 from flopledger.core.errors import InputError
 from flopledger.core.facts import Kind
+from flopledger.ingest.parsing.json_values import json_object
 from flopledger.ingest.parsing.logs import fact, log_format, setting
 from flopledger.ingest.parsing.times import TimeReader, checked_us
-from flopledger.ingest.parsing.values import amount, count, json_object
+from flopledger.ingest.parsing.values import amount, count
 from flopledger.ingest.reading import Fact
 
 _MARKER = ":::MLLOG"

@@ -1,8 +1,9 @@
 """MLPerf's `scaling.json`: the factor between a result's elapsed time and its score."""
 
 from flopledger.core.frames import Frames
+from flopledger.ingest.parsing.json_values import is_json_with, json_object
 from flopledger.ingest.parsing.side_files import settings_frames
-from flopledger.ingest.parsing.values import amount, is_json_with, json_object
+from flopledger.ingest.parsing.values import amount
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
 

@@ -1,8 +1,9 @@
 """MLPerf's system description, the only trustworthy word on a result's GPUs."""
 
 from flopledger.core.frames import Frames
+from flopledger.ingest.parsing.json_values import is_json_with, json_object
 from flopledger.ingest.parsing.side_files import settings_frames
-from flopledger.ingest.parsing.values import count, is_json_with, json_object
+from flopledger.ingest.parsing.values import count
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
 

@@ -1,8 +1,8 @@
 """A Hugging Face `config.json`, for the jobs beside it whose logs do not give their model."""
 
 from flopledger.core.frames import Frames
+from flopledger.ingest.parsing.json_values import is_json_with, json_object
 from flopledger.ingest.parsing.side_files import model_config, settings_frames
-from flopledger.ingest.parsing.values import is_json_with, json_object
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
 

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 
 from flopledger.core.facts import Kind
 from flopledger.ingest.parsing import launcher
-from flopledger.ingest.parsing.logs import fact, figure, log_format, setting
+from flopledger.ingest.parsing.logs import COUNT, fact, figure, log_format, setting
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.parsing.values import amount, real
 from flopledger.ingest.reading import Fact
 
-_N = r"(\d{1,12})"
-_STEP = re.compile(rf"iter {_N}: loss (\S+), time ([\d.]+)ms(?:, mfu (-?[\d.]+)%)?")
-_EVALUATED = re.compile(rf"step {_N}: train loss \S+, val loss ")
+_STEP = re.compile(rf"iter {COUNT}: loss (\S+), time ([\d.]+)ms(?:, mfu (-?[\d.]+)%)?")
+_EVALUATED = re.compile(rf"step {COUNT}: train loss \S+, val loss ")
 _TOKENS = re.compile(r"tokens per iteration will be: ([\d,]{1,15})")
 _PARAMETERS = re.compile(r"number of parameters: (\d{1,7}\.\d\d)M")
 # A line of the config file, which is printed whole, or of a flag that overrides it.

@@ -9,7 +9,8 @@ from flopledger.core.errors import InputError
 from flopledger.core.facts import RAS_RANKS
 from flopledger.core.frames import Frames
 from flopledger.ingest.parsing import ras_text
-from flopledger.ingest.parsing.values import count, json_object, real
+from flopledger.ingest.parsing.json_values import json_object
+from flopledger.ingest.parsing.values import count, real
 from flopledger.ingest.reading import Format, Reading
 from flopledger.ingest.source import Source
 
@@ -60,7 +61,7 @@ def read(reading: Reading) -> Frames:
 def _clock_us(before: str, reading: Reading) -> int | None:
     """The text has no time, but a loop of `date; ncclras` gives each report one."""
     with suppress(InputError):
-        if clock := _CLOCK_LINE.fullmatch(before.rstrip().rpartition("\n")[2]):
+        if clock := _CLOCK_LINE.fullmatch(before.rstrip().rpartition("\n")[2][:200]):
             return reading.times.epoch_us(clock[1])
     return None
 

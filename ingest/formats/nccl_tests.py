@@ -10,6 +10,7 @@ from typing import Any
 from flopledger.core.errors import InputError
 from flopledger.core.facts import CHECK_RUNS
 from flopledger.core.frames import Frames
+from flopledger.core.redaction import excerpt
 from flopledger.ingest.parsing.check_runs import (
     MAX_ERROR_CHARS,
     MAX_ERRORS,
@@ -17,7 +18,7 @@ from flopledger.ingest.parsing.check_runs import (
     is_host,
     time_in_path,
 )
-from flopledger.ingest.parsing.values import is_json_with, json_object
+from flopledger.ingest.parsing.json_values import is_json_with, json_object
 from flopledger.ingest.reading import Fact, Format, Reading
 from flopledger.ingest.source import Source
 
@@ -31,10 +32,10 @@ _IN_PATH = re.compile(rf"(?<![a-z])({_TESTS.replace('_', '[_-]?')})(?![a-z])")
 _HEADER = re.compile(r"nThread \d+ nGpus \d+ minBytes \d+")
 _VERSION = re.compile(r"# [nr]ccl-tests version|# Collective test starting")
 _DEVICE = re.compile(
-    r"# +Rank +(\d+) (?:Group +(\d+) )?Pid +(\d+) on +(\S+) device +\d+ \[\S*\] *(.*)"
+    r"# +Rank +(\d{1,9}) (?:Group +(\d+) )?Pid +(\d{1,9}) on +(\S+) device +\d+ \[\S*\] *(.*)"
 )
 _FAILURE = re.compile(
-    r"(?:(\S+): )?Test (?:(CUDA|HIP|NCCL) failure \S+ *'?(.*?)[ /']*$|(timeout.*))"
+    r"(?:(?<!\S)(\S+): )?Test (?:(CUDA|HIP|NCCL) failure \S+ *'?(.*)|(timeout.*))"
 )
 _KILLED = re.compile(
     r"CANCELLED AT .* DUE TO (TIME LIMIT|NODE FAILURE)|exited on signal (?:11|7|6)\b"
@@ -49,8 +50,8 @@ _DEBUG = re.compile(
     r"(?:\[\d{4}-[\d :.-]+\] )?\S{1,300}:\d+:\d+ \[\d+\] (?:[\d.]+ )?(?:\S+:\d+ )?NCCL [A-Z]+\b.*"
 )
 _ROW_START = re.compile(r" *(\d{1,13}) +(\d{1,13}) +([a-z]\w*)(?: |$)")
-_NUMBER = r"(?:\d+(?:\.\d*)?(?:e[-+]?\d+)?|inf|-?nan)"
-_RESULT = re.compile(rf"({_NUMBER}) +({_NUMBER}) +({_NUMBER}) +({_NUMBER}|N/A)(?!\S)")
+_NUMBER = r"(?:\d++(?:\.\d*+)?(?:e[-+]?\d+)?|inf|-?nan)"
+_RESULT = re.compile(rf"(?<!\d)({_NUMBER}) +({_NUMBER}) +({_NUMBER}) +({_NUMBER}|N/A)(?!\S)")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[-+]\d\d:?\d\d)?")
 # These say that the test was set up wrongly, and nothing of the hardware.
 _SET_UP = re.compile(
@@ -138,7 +139,7 @@ class _Table:
             # The old layout's last column is the largest error of the arithmetic, not a count.
             self._counts_wrong = "wrong" in text
         elif failure := _FAILURE.search(text):
-            cause = failure[3] or failure[4] or "no reason given"
+            cause = (failure[3] or "").rstrip(" /'") or failure[4] or "no reason given"
             run.errors.append(
                 f"{failure[2] or 'Test'} failure on {failure[1] or 'a rank'}: {cause}."
             )
@@ -205,7 +206,7 @@ def _json_run(document: dict[str, Any], reading: Reading) -> _Run:
 def _row(run: _Run, reading: Reading) -> Fact:
     path = reading.source.name
     hosts = sorted({host for host, _ in run.ranks.values()} or run.error_hosts)
-    errors = list(dict.fromkeys(error[:MAX_ERROR_CHARS] for error in run.errors))
+    errors = list(dict.fromkeys(excerpt(error, MAX_ERROR_CHARS) for error in run.errors))
     if run.has_wrong_values:
         status, errors = "failed", ["The collective returned wrong values.", *errors]
     elif errors:

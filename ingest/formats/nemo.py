@@ -7,24 +7,24 @@ from typing import Any
 from flopledger.core.errors import InputError
 from flopledger.core.facts import Kind
 from flopledger.ingest.parsing import config_lines, launcher
-from flopledger.ingest.parsing.logs import fact, figure, log_format, setting
+from flopledger.ingest.parsing.json_values import json_object
+from flopledger.ingest.parsing.logs import COUNT, fact, figure, log_format, setting
 from flopledger.ingest.parsing.times import TimeReader
-from flopledger.ingest.parsing.values import amount, count, json_object, real
+from flopledger.ingest.parsing.values import amount, count, real
 from flopledger.ingest.reading import Fact
 
-_N = r"(\d{1,12})"
 _TIMER = "train_step_timing in s"
 _RECORD = re.compile(r"DLLL (\{.*\})?")
 _LINE = re.compile(r"Training epoch \d+, iteration \d+/(\d{1,12}) ")
 _LINE_FIELD = re.compile(r"\| ([\w ]{1,40}): ([-+\w.]+?)(?= \||\s*$|\[NeMo)")
-_BAR = re.compile(rf"Epoch \d+: .{{0,80}}?\| *{_N}/\d+ \[")
+_BAR = re.compile(rf"Epoch \d+: .{{0,80}}?\| *{COUNT}/\d+ \[")
 _BAR_FIELD = re.compile(r", ([\w ]{1,40})=([-+\w.]+)(?=[,\]])")
-_PROCESSES = re.compile(rf"All distributed processes registered\. Starting with {_N} processes")
+_PROCESSES = re.compile(rf"All distributed processes registered\. Starting with {COUNT} processes")
 _SAVE_TIMER = re.compile(
     r"Global Checkpoint Save : Rank: 0 : .{0,200}Save duration: (\d{1,7}\.\d+)s"
 )
-_SAVED = re.compile(rf"Async checkpoint save for step {_N} .{{0,1000}}finalized successfully")
-_PADDED_VOCAB = re.compile(rf"Padded vocab_size: {_N},")
+_SAVED = re.compile(rf"Async checkpoint save for step {COUNT} .{{0,1000}}finalized successfully")
+_PADDED_VOCAB = re.compile(rf"Padded vocab_size: {COUNT},")
 _VALIDATING = re.compile(r"Validation: iteration \d|Validation DataLoader \d")
 # Their tokenizer's name is all that a DLLogger file says of the vocabulary.
 _VOCABULARIES = {"GPT2BPETokenizer": 50257}

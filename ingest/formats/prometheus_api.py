@@ -1,6 +1,5 @@
 """Replies of Prometheus's query API, one or several in a row, and VictoriaMetrics' export."""
 
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ from flopledger.core.errors import InputError
 from flopledger.core.frames import Frames
 from flopledger.ingest.parsing.fabric_series import FabricSeries, is_fabric_metric
 from flopledger.ingest.parsing.gpu_samples import GpuSamples
+from flopledger.ingest.parsing.json_values import NotJsonError, json_at
 from flopledger.ingest.parsing.series import queried_field
 from flopledger.ingest.parsing.values import real
 from flopledger.ingest.reading import Format, Reading
@@ -72,19 +72,15 @@ def _replies(reading: Reading) -> Iterator[object]:
         return
     except orjson.JSONDecodeError:
         start = _START.search(text)
-        decoder, at, found = json.JSONDecoder(), start.start() if start else 0, 0
+        at, found = start.start() if start else 0, 0
     while (space := _SPACE.match(text, at)) and space.end() < len(text):
         try:
-            reply, at = decoder.raw_decode(text, space.end())
-            json.dumps(reply, ensure_ascii=False).encode()
-        except json.JSONDecodeError as error:
-            reason = f"not JSON at column {error.colno}: {error.msg}"
+            reply, at = json_at(text, space.end())
+        except NotJsonError as error:
             if not found:
-                raise InputError(reason, error.lineno) from None
-            reading.skip(error.lineno, f"{reason}; the rest was not read")
+                raise
+            reading.skip(error.line, f"{error.reason}; the rest was not read")
             return
-        except (RecursionError, ValueError):
-            raise InputError("JSON that is nested too deeply, or holds a broken value") from None
         found += 1
         yield reply
 

@@ -24,15 +24,17 @@ from flopledger.core.sdk import (
 )
 from flopledger.ingest.formats import flight_recorder
 from flopledger.ingest.parsing.job_labels import MAX_GPUS, usable_labels
+from flopledger.ingest.parsing.json_values import json_lines, json_object
+from flopledger.ingest.parsing.side_files import model_config
 from flopledger.ingest.parsing.times import checked_us
-from flopledger.ingest.parsing.values import amount, count, json_object, real
+from flopledger.ingest.parsing.values import amount, count, real
 from flopledger.ingest.reading import Fact, Format, Reading
 from flopledger.ingest.source import Source
 
 VERSION = 1
-_SIGNATURE = re.compile(r'^\s*\{.*?"flopledger_sdk"\s*:', re.MULTILINE)
+_SIGNATURE = re.compile(r'^[ \t]*\{.*?"flopledger_sdk"\s*:', re.MULTILINE)
 _STATES = ("", "COMPLETED", "FAILED", "CANCELLED")
-_TEXTS = ("host", "cluster", "attempt", "rendezvous", "gpu_uuid", "gpu_model", "doing", "reason")
+_TEXTS = ("host", "cluster", "attempt", "rendezvous", "gpu_uuid", "gpu_model", "doing")
 _COUNTS = ("serial", "pid", "period_s", "block_steps", "steps", "gc_us", "longest_gc_us", "dropped")
 _MAX_COUNT = 2**47  # some years of microseconds, which still add up within 64 bits
 _PRECISIONS = ("fp4", "fp8", "bf16", "fp16")
@@ -89,11 +91,10 @@ def recognises(source: Source) -> bool:
 
 def read(reading: Reading) -> Frames:
     records = Records()
-    for line, text in reading.source.lines():
+    for line, text in json_lines(reading):
         try:
-            if text.strip():
-                records.add(text)
-                reading.records += 1
+            records.add(text)
+            reading.records += 1
         except InputError as error:
             reading.skip(line, error)
     reading.require_records("records")
@@ -115,6 +116,7 @@ def _status(record: Mapping[str, Any]) -> Fact:
         "is_timeline": bool(record["is_timeline"]),
         "state": state,
         "settings": _settings(record["settings"]) if "settings" in record else "",
+        "reason": without_secrets(str(record.get("reason") or "")),
         "stack": "",
         "pending": "",
         **{name: _time_us(record[f"{name}_us"], name) for name in ("time", "started", "opened")},
@@ -136,14 +138,18 @@ def _settings(stated: Mapping[str, Any]) -> str:
     """Under the names that a trainer's log would give them."""
     settings: dict[str, str] = {}
     if arguments := stated.get("megatron_arguments"):
-        settings |= {k: str(v) for k, v in arguments.items() if k in MEGATRON_MODEL_ARGUMENTS}
+        settings |= {
+            k: without_secrets(str(v))
+            for k, v in arguments.items()
+            if k in MEGATRON_MODEL_ARGUMENTS
+        }
         common = {
             "seq_len": arguments.get("seq_length"),
             "precision": next((p for p in _PRECISIONS if is_set(arguments.get(p))), None),
         }
         stated = {k: v for k, v in common.items() if v} | dict(stated)
     if "model_config" in stated:
-        settings["model_config"] = json.dumps(stated["model_config"], sort_keys=True)
+        settings["model_config"] = model_config(stated["model_config"], is_named=True)
     if "flops_per_token" in stated:
         settings["flops_per_token"] = str(stated["flops_per_token"])
     settings |= {name: str(value) for name, value in usable_labels(stated.items()).items()}

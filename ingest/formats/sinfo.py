@@ -49,15 +49,17 @@ def recognises(source: Source) -> bool:
 
 
 def read(reading: Reading) -> Frames:
-    nodes = []
+    listed = slurm_nodes.Listed(reading)
     for line, header, text, seen_s in _rows(reading):
         try:
-            nodes += slurm_nodes.each_of(_node(_cells(text, header), seen_s, reading))
-            reading.records += 1
+            nodes = slurm_nodes.each_of(_node(_cells(text, header), seen_s, reading))
         except InputError as error:
             reading.skip(line, error)
+            continue
+        reading.records += 1
+        listed.add(nodes, line)
     reading.require_records("nodes")
-    return slurm_nodes.facts(nodes, [], reading)
+    return slurm_nodes.facts(listed.nodes, [], reading)
 
 
 def _rows(reading: Reading) -> Iterator[tuple[int, _Header, str, int | None]]:

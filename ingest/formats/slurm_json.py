@@ -45,9 +45,10 @@ class _Found(NamedTuple):
 
 
 def read(reading: Reading) -> Frames:
-    jobs, nodes, places = [], [], []
+    jobs, places, listed = [], [], slurm_nodes.Listed(reading)
     replies = [reply for document in documents(reading) for reply in _replies(document)]
     for at, (item, cluster, seen_s) in enumerate(chain.from_iterable(map(_objects, replies)), 1):
+        nodes = []
         try:
             if "job_id" in item:
                 jobs.append((at, slurm_objects.job_record(item, cluster, seen_s)))
@@ -55,15 +56,17 @@ def read(reading: Reading) -> Frames:
             if "topology" in item and "name" not in item:
                 places += slurm_objects.topology(item)
             else:
-                nodes += slurm_objects.nodes(item, cluster, seen_s)
+                nodes = slurm_objects.nodes(item, cluster, seen_s)
             reading.records += 1
         except InputError as error:
             reading.skip(at, error, "record")
+        listed.add(nodes, None)
+        reading.limit_expansion(len(places), None)
     for fault in (error for reply in replies for error in slurm_objects.errors(reply)):
         if not jobs and not reading.records:
             raise InputError(fault)
         reading.warn(fault)
-    return slurm_nodes.with_jobs(jobs, nodes, places, reading, "record")
+    return slurm_nodes.with_jobs(jobs, listed.nodes, places, reading, "record")
 
 
 def _is_object(value: Object) -> bool:

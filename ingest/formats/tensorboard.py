@@ -11,10 +11,11 @@ from flopledger.core.facts import LOG_FACTS, Kind
 from flopledger.core.frames import Frames
 from flopledger.ingest.formats import megatron
 from flopledger.ingest.parsing.event_records import Point, is_header, points
+from flopledger.ingest.parsing.json_values import json_object
 from flopledger.ingest.parsing.logs import fact, figure, setting
 from flopledger.ingest.parsing.side_files import model_config
 from flopledger.ingest.parsing.times import checked_us
-from flopledger.ingest.parsing.values import amount, count, json_object
+from flopledger.ingest.parsing.values import amount, count
 from flopledger.ingest.reading import Fact, Format, Reading
 from flopledger.ingest.source import Source
 

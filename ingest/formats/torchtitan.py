@@ -6,14 +6,13 @@ from collections.abc import Iterator
 
 from flopledger.core.facts import Kind
 from flopledger.ingest.parsing import launcher
-from flopledger.ingest.parsing.logs import fact, figure, log_format, setting
+from flopledger.ingest.parsing.logs import COUNT, fact, figure, log_format, setting
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.parsing.values import real
 from flopledger.ingest.reading import Fact
 
-_N = r"(\d{1,12})"
 # Not `validate step:`, nor the `final step:` summary of some forks.
-_STEP = re.compile(rf"step:(?<![a-z] step:) +{_N} +loss: *(\S+) .{{0,300}}?\b[tw]ps: *([\d,]+)")
+_STEP = re.compile(rf"step:(?<![a-z] step:) +{COUNT} +loss: *(\S+) .{{0,300}}?\b[tw]ps: *([\d,]+)")
 _TFLOPS = re.compile(r"tflops: *([\d,.]+) ")
 _MFU = re.compile(r"mfu: *([\d.]+)%")
 _OLD_MESH = re.compile(r"Building \d-D device mesh with \[[^\]]*\], \[([\d, ]{0,60})\]")
@@ -23,26 +22,28 @@ _DEGREE = re.compile(r"\b(?:pp|dp_replicate|dp_shard|cp|tp)=(\d{1,7})")
 _BUILDING = re.compile(r"Building [\w.-]+ [\w.-]+ with \w*Args\((.*)")
 _ARGUMENT = re.compile(r"\b([a-z_]+)=([\d.]{1,12}|None|True|False)[,)]")
 _MODEL = re.compile(r"Model ([\w.-]+ [\w.-]+) size: ([\d,]{1,20}) total parameters")
-_LOOP = re.compile(rf"Training starts at step {_N}")
-_LOADED = re.compile(rf"Loading the checkpoint (?:at step |from .{{0,1000}}\bstep-){_N}/?\.?\s*$")
+_LOOP = re.compile(rf"Training starts at step {COUNT}")
+_LOADED = re.compile(
+    rf"Loading the checkpoint (?:at step |from .{{0,1000}}\bstep-){COUNT}/?\.?\s*$"
+)
 _RESTORED = re.compile(r"Finished loading the checkpoint in (\d{1,7}\.\d+) seconds")
 _SAVING = re.compile(
     r"(?:Saving|Staging) the checkpoint(?: \(or staging|\.\s*$)"
-    rf"|Saving a .{{1,80}} at last step, step {_N}"
+    rf"|Saving a .{{1,80}} at last step, step {COUNT}"
 )
 _SAVED = re.compile(r"Finished (?:saving|staging) the checkpoint|Last step checkpoint completed in")
-_VALIDATED = re.compile(rf"validate step: +{_N} +loss")
+_VALIDATED = re.compile(rf"validate step: +{COUNT} +loss")
 _COMPLETED = re.compile(r"INFO - Training completed\s*$")
 _RECOMPUTE = re.compile(r"Applied (?i:(full|selective))\w* activation checkpointing")
 _SETTINGS = {
     "gpu_model": re.compile(r"(?:CUDA|GPU|XPU) capacity: (.{1,80}?)(?: \(\d+\))? with [\d.]+GiB"),
-    "lora_rank": re.compile(rf"LoRA training active with rank={_N}"),
+    "lora_rank": re.compile(rf"LoRA training active with rank={COUNT}"),
 }
 _SIZES = {
-    "global_batch": re.compile(rf"global batch size {_N}"),
-    "seq_len": re.compile(rf"(?:sequence|maximum context) length {_N}"),
-    "total_steps": re.compile(rf"total steps {_N}"),
-    "tokens_per_step": re.compile(rf"{_N} tokens per train step"),
+    "global_batch": re.compile(rf"global batch size {COUNT}"),
+    "seq_len": re.compile(rf"(?:sequence|maximum context) length {COUNT}"),
+    "total_steps": re.compile(rf"total steps {COUNT}"),
+    "tokens_per_step": re.compile(rf"{COUNT} tokens per train step"),
 }
 _PEAK = re.compile(r"Peak FLOPS used for computing MFU: (\d\.\d+e\+\d\d)")
 _SWITCHES = {

@@ -7,8 +7,9 @@ from typing import Any
 from flopledger.core.errors import InputError
 from flopledger.core.facts import LOG_FACTS, Kind
 from flopledger.core.frames import Frames
+from flopledger.ingest.parsing.json_values import is_json_with, json_object
 from flopledger.ingest.parsing.logs import fact, figure, require_steps, setting
-from flopledger.ingest.parsing.values import amount, count, is_json_with, json_object, real
+from flopledger.ingest.parsing.values import amount, count, real
 from flopledger.ingest.reading import Fact, Format, Reading
 from flopledger.ingest.source import Source
 

@@ -13,6 +13,7 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 
 from flopledger.core.frames import ID, Table
 from flopledger.core.options import Options
+from flopledger.core.redaction import excerpt
 from flopledger.ingest.parsing.times import LATEST_US
 from flopledger.ingest.reading import Fact
 
@@ -36,7 +37,8 @@ class Tally:
 
     def _count(self, counts: dict[str, int], cause: str, example: object, records: int) -> None:
         counts[cause] = counts.get(cause, 0) + records
-        self.examples.setdefault(cause, str(example)[:_MAX_EXAMPLE_CHARS])
+        if cause not in self.examples:
+            self.examples[cause] = excerpt(str(example), _MAX_EXAMPLE_CHARS)
 
     def left_out(self) -> Counter[str]:
         return Counter(self.rejected) + Counter(self.noted)

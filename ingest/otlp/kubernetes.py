@@ -8,7 +8,8 @@ from typing import Any
 from flopledger.ingest.otlp.batch import Batch, Tally, plain_value
 from flopledger.ingest.otlp.wire import LogRecord
 from flopledger.ingest.parsing.times import LATEST_US
-from flopledger.ingest.schedulers.kubernetes_snapshot import Found, Snapshot, find_objects
+from flopledger.ingest.schedulers.kubernetes_search import Found, find_objects
+from flopledger.ingest.schedulers.kubernetes_snapshot import Snapshot
 
 
 def is_object(record: LogRecord, attributes: Mapping[str, Any]) -> bool:

@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from flopledger.core.errors import InputError
-from flopledger.ingest.parsing.values import NOT_A_NUMBER, json_object
+from flopledger.ingest.parsing.json_values import json_object
+from flopledger.ingest.parsing.values import NOT_A_NUMBER
 from flopledger.ingest.source import MAX_DOCUMENT_BYTES, Source
 
 _OPENING = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')

@@ -37,7 +37,7 @@ class Point(NamedTuple):
 
 def is_header(data: bytes) -> bool:
     """A record opens with its length and that length's checksum."""
-    return len(data) >= _HEADER.size and _HEADER.unpack_from(data)[1] == _masked_crc(data[:8])
+    return len(data) >= _HEADER.size and _HEADER.unpack_from(data)[1] == masked_crc(data[:8])
 
 
 def points(reading: Reading) -> Iterator[Point]:
@@ -83,14 +83,14 @@ def _records(reading: Reading) -> Iterator[tuple[int, bytes]]:
         if end + _CRC.size > len(data):
             reading.skip(number, "it is cut short, as in a file still being written", "record")
             return
-        if _CRC.unpack_from(data, end)[0] == _masked_crc(data[start:end]):
+        if _CRC.unpack_from(data, end)[0] == masked_crc(data[start:end]):
             yield number, data[start:end]
         else:
             reading.skip(number, "its checksum is wrong", "record")
         at = end + _CRC.size
 
 
-def _masked_crc(data: bytes) -> int:
+def masked_crc(data: bytes) -> int:
     crc = int(google_crc32c.value(data))
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 

@@ -8,6 +8,7 @@ from typing import Any
 from flopledger.core.errors import InputError
 from flopledger.core.facts import JOB_LABELS
 from flopledger.core.frames import INT
+from flopledger.core.redaction import without_secrets
 from flopledger.ingest.parsing.values import count, is_blank
 
 MAX_GPUS = 10**7
@@ -15,10 +16,15 @@ MAX_GPUS = 10**7
 
 def job_labels(fields: Mapping[str, object]) -> dict[str, Any]:
     return {
-        name: count(fields[name], name, 2**31) if dtype == INT else str(fields[name])
+        name: count(fields[name], name, 2**31) if dtype == INT else _text(name, fields[name])
         for name, dtype in JOB_LABELS.items()
         if not is_blank(fields.get(name))
     }
+
+
+def _text(name: str, value: object) -> str:
+    """A model can be given by its address. Names stay whole, since they tell jobs apart."""
+    return without_secrets(str(value)) if name == "model" or "://" in str(value) else str(value)
 
 
 def usable_labels(pairs: Iterable[tuple[str, str]]) -> dict[str, Any]:

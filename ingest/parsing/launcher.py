@@ -20,7 +20,8 @@ PREFIX = r"(?:\s*(?:[\w.-]+: |\[[\w,]+\](?:<\w+>)?:|\[pod/\S+\] |\d{4}-\S+Z )){0
 _DATE = r"\w{3} \w{3} +\d\d? \d\d:\d\d:\d\d (?:[AP]M )?(?:[A-Z+\d-]+ )?\d{4}"
 # Only a date that the script printed for its own sake: `uname` and `nvcc` print build dates.
 _SHELL_DATE = re.compile(
-    rf"\[?({_DATE})(?:\]|\s*$)|(?i:(?:job )?(?:start|end|begin|finish)[a-z ]*)[:= ]+({_DATE})\s*$"
+    rf"\[?({_DATE})(?:\]|\s*$)"
+    rf"|(?i:(?:job )?(?:start|end|begin|finish)[a-z ]{{0,60}})[:= ]+({_DATE})\s*$"
 )
 _LOGGER_STAMP = re.compile(rf"{PREFIX}(?:\[titan\] |\[NeMo \w |\[)?({STAMP})(?:[\] ]|: [IWEF] )")
 _ZONED_STAMP = re.compile(rf"{STAMP}(?:Z|[+-]\d\d:?\d\d)?")
@@ -28,7 +29,7 @@ _RANK = re.compile(r"^\s*(\d+): |\[(?:rank|default|\d+,)(\d+)\]")
 # In torchrun's summary of a failure.
 _FAILED_AT = re.compile(r" time {6}: (\d{4}-\d\d-\d\d_\d\d:\d\d:\d\d)")
 _CANCELLED = re.compile(
-    rf"\*\*\* (?:JOB|STEP) (\d+)\S* ON \S+ CANCELLED AT ({STAMP})(?: DUE TO (\w[\w ]*\w))?"
+    rf"\*\*\* (?:JOB|STEP) (\d++)\S* ON \S+ CANCELLED AT ({STAMP})(?: DUE TO (\w[\w ]*\w))?"
 )
 _CANCEL_STATES = {
     "TIME LIMIT": "TIMEOUT",

@@ -16,8 +16,9 @@ from flopledger.core.redaction import without_secrets
 from flopledger.ingest.reading import Fact, Format, LineParser, Reading
 from flopledger.ingest.source import Source
 
+COUNT = r"(\d{1,12})"
+"""A group for a step or a size, short enough for any column."""
 _BLOCK_LINES = 1000
-_SHORTEST_SECRET_CHARS = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,11 +77,7 @@ def fact(kind: Kind, name: str = "", **columns: Any) -> Fact:
 
 
 def setting(name: str, value: object) -> Fact:
-    return fact(Kind.SETTING, name, value=_without_secrets(str(value)[:2000])[:500])
-
-
-def _without_secrets(value: str) -> str:
-    return without_secrets(value) if len(value) > _SHORTEST_SECRET_CHARS else value
+    return fact(Kind.SETTING, name, value=without_secrets(str(value)[:2000])[:500])
 
 
 def figure(printed: object, scale: float = 1) -> float | None:

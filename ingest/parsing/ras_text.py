@@ -41,12 +41,16 @@ def ranks_in(report: str) -> list[Fact]:
     if max(groups.values())[0] > _MAX_RANKS:
         raise InputError(f"a communicator of {max(groups.values())[0]:,} ranks is not possible")
     comms: dict[str, _Comm] = {}
+    ranks = 0
     _, *parts = _SECTION.split(report)
     for number, name, trouble, body in zip(*[iter(parts)] * 4, strict=True):
         if number not in groups:
             raise InputError(f"the table of communicators has no group {number}")
-        comm = comms.setdefault(f"0x{int(name, 16):x}", _Comm(*groups[number]))
-        comm.read(trouble, body)
+        if (key := f"0x{int(name, 16):x}") not in comms:
+            if (ranks := ranks + groups[number][0]) > _MAX_RANKS:
+                raise InputError(f"its communicators have more than {_MAX_RANKS:,} ranks in all")
+            comms[key] = _Comm(*groups[number])
+        comms[key].read(trouble, body)
     # With no trouble to name one, a communicator still tells the size of the job.
     widest = max(groups.values())
     if all(len(comm.ranks) < widest[0] for comm in comms.values()):
@@ -77,7 +81,7 @@ class _Comm:
             if about := _COUNTS.search(line):
                 op, heading = about[1], None
             elif missing := _MISSING.match(line):
-                for number in re.findall(r"\d+", missing[1]):
+                for number in re.findall(r"\d{1,9}", missing[1]):
                     self._rank(number)["state"] = "unresponsive"
             elif many := _MANY.match(line):
                 heading = many

@@ -8,7 +8,7 @@ from flopledger.core.gpu_fields import is_gpu_field
 from flopledger.ingest.parsing.gpu_labels import names_a_gpu
 from flopledger.ingest.reading import Reading
 
-_LABEL = re.compile(r"""["']?([\w.]+)["']?\s*[=:]\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)')""")
+_LABEL = re.compile(r"""(?<![\w.])([\w.]++)["']?\s*[=:]\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)')""")
 _ESCAPE = re.compile(r"\\(.)")
 _EXPORTED = re.compile(r"dcgm_|(amd_)?(gpu|pcie)_", re.IGNORECASE)
 _NO_NAME = "a series has no metric name; name its field, as in --columns DCGM_FI_DEV_GPU_UTIL"

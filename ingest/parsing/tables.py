@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from flopledger.core.errors import InputError
 from flopledger.ingest.reading import Reading
@@ -16,7 +17,11 @@ _SAMPLED_CHARS = 2**14
 # Three digits after one comma could be decimals or a group of thousands.
 _EITHER_COMMA = re.compile(r"([$€£¥] ?)?([1-9]\d{0,2}),(\d{3})( ?[^\d,.]{1,4})?")
 _DECIMAL_COMMA = re.compile(r'(?m)(?:^|[\t|"])(?:0,\d+|\d+,\d{4,}|\d+,\d\d)(?:$|[\t|"])')
-_PROMPT_OR_FENCE = re.compile(r"```|.{0,200}[$#]")
+_EITHER_POINT = re.compile(r"(?:[$€£¥] ?)?[1-9]\d{0,2}\.\d{3}(?: ?[^\d,.]{1,4})?")
+_SURE_DECIMALS = (
+    r'(?m)(?:^|[;"])[$€£¥ ]*(?:0{0}\d+|\d+{0}(?:\d\d?|\d{{4,}}))(?: ?[^\d,.;\n]{{1,4}})?(?:$|[;"])'
+)
+_PROMPT_OR_FENCE = re.compile(r"```\w*|.{0,200}[$#]")
 _QUOTED = re.compile(r'"[^"]*"')
 
 
@@ -32,7 +37,13 @@ class Layout:
 
 def column_name(cell: str) -> str:
     """`Power.Draw [W]` becomes `power_draw`."""
-    without_unit = re.sub(r"\s*[\[(].*[\])]\s*$", "", cell[:_MAX_NAME_CHARS])
+    return _name(cell[:_MAX_NAME_CHARS])
+
+
+@lru_cache(maxsize=4096)
+def _name(title: str) -> str:
+    """Each format that could be a table asks about the same cells."""
+    without_unit = re.sub(r"[\[(].*[\])]\s*$", "", title)
     return re.sub(r"[^a-z0-9]+", "_", without_unit.lower()).strip("_")
 
 
@@ -43,9 +54,15 @@ def split_line(line: str, delimiter: str) -> list[str]:
         return []
 
 
+def is_prompt_or_fence(line: str) -> bool:
+    return bool(_PROMPT_OR_FENCE.fullmatch(line))
+
+
 def find_header(source: Source, is_header: Callable[[list[str]], bool]) -> Layout | None:
     """The first line whose cells, as written, satisfy `is_header`."""
-    for number, line in enumerate(source.head_text.split("\n")[:_MAX_TITLE_LINES], 1):
+    for number, line in enumerate(
+        source.head_text.split("\n", _MAX_TITLE_LINES)[:_MAX_TITLE_LINES], 1
+    ):
         delimiter = max(DELIMITERS, key=_QUOTED.sub("", line).count)
         cells = [cell.strip() for cell in split_line(line, delimiter)]
         if cells and not line.lstrip().startswith("{") and is_header(cells):
@@ -61,14 +78,17 @@ def rows(reading: Reading, layout: Layout) -> Iterator[tuple[int, list[str]]]:
     needed = max((i + 1 for i, name in enumerate(layout.names) if name), default=0)
     previous_line = layout.header_line
     mark = reading.decimal_mark or _decimal_mark(reading.source, layout)
+    groups_by_points = reading.decimal_mark == "comma" or _has_only_commas(reading.source, layout)
     try:
         for raw in reader:
             line, previous_line = previous_line + 1, layout.header_line + reader.line_num
             cells = [cell.strip() for cell in raw]
             if not any(cells) or cells[0].startswith("#") or _repeats_header(cells, layout):
                 continue
-            if len(cells) == 1 < needed and _PROMPT_OR_FENCE.fullmatch(cells[0]):
+            if len(cells) == 1 < needed and is_prompt_or_fence(cells[0]):
                 continue
+            if groups_by_points:
+                cells = [c.replace(".", "", 1) if _EITHER_POINT.fullmatch(c) else c for c in cells]
             if mark:
                 cells = [_unambiguous(cell, mark) if "," in cell else cell for cell in cells]
             if len(cells) < needed or any(cells[width:]):
@@ -85,6 +105,13 @@ def _decimal_mark(source: Source, layout: Layout) -> str | None:
     if layout.delimiter == ",":
         rows_above = "\n".join(_QUOTED.findall(rows_above))
     return "comma" if layout.delimiter == ";" or _DECIMAL_COMMA.search(rows_above) else None
+
+
+def _has_only_commas(source: Source, layout: Layout) -> bool:
+    """Beside `2,5`, a spreadsheet's `2.048` is a whole number. Scripts join points with `;` too."""
+    rows_above = source.head_text[:_SAMPLED_CHARS] if layout.delimiter == ";" else ""
+    comma, point = (re.search(_SURE_DECIMALS.format(mark), rows_above) for mark in (",", r"\."))
+    return bool(comma and not point)
 
 
 def _unambiguous(cell: str, mark: str) -> str:

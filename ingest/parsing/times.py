@@ -1,6 +1,7 @@
 """Timestamps as sources write them, to epoch microseconds."""
 
 import re
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -12,6 +13,8 @@ LATEST_US = 4_102_444_800_000_000  # the year 2100
 # Lines of several writers can be this far out of order.
 _DISORDER_US = 120_000_000
 _NEARBY_US = 1_800_000_000
+_MAX_CHARS = 200
+_SPREADSHEET_DAYS = (43_831, 51_136)  # 2020 to 2039
 _NUMBER = re.compile(r"\d+(\.\d*)?([eE]\+?\d{1,2})?")
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)[Tt _-]+(\d\d?):(\d\d.*)")
 _YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}),? +(\d.*)")
@@ -48,12 +51,25 @@ class TimeReader:
         self.read_us: int | None = None
         """When a collector read the line, which says so more surely."""
         self.met_repeated_hour = False
+        self.text_around: Callable[[], Iterable[str]] = tuple
+        """The file that the times are in. One date such as 13/05/2026 gives the order of all."""
         self._last_us = 0
+        self._are_days: bool | None = None
+
+    @property
+    def met_only_spreadsheet_days(self) -> bool:
+        return bool(self._are_days)
 
     def epoch_us(self, text: str) -> int:
-        text = text.strip()
+        text = text.strip()[:_MAX_CHARS]
         if _NUMBER.fullmatch(text):
-            return checked_us(_from_epoch(float(text[:40])))
+            number = float(text[:40])
+            if self._are_days is not False:
+                self._are_days = _SPREADSHEET_DAYS[0] <= number < _SPREADSHEET_DAYS[1]
+            return checked_us(_from_epoch(number))
+        if not self.date_order and (date := _YEAR_LAST.fullmatch(text)) and date[2] != ".":
+            self.date_order = _order_shown_by(self.text_around(), date[2])
+            self.text_around = tuple  # it is searched once
         try:
             moment = _parse(text, self.date_order)
         except ValueError:
@@ -89,6 +105,13 @@ def _from_epoch(number: float) -> int:
         if number < limit:
             return round(number * to_us)
     return round(min(number, 1e30) / 1e3)
+
+
+def _order_shown_by(texts: Iterable[str], joint: str) -> str | None:
+    date = re.compile(rf"(?<![\w/.-])(\d\d?){joint}(\d\d?){joint}20\d\d(?![\w/.-])")
+    pairs = {pair for text in texts for pair in date.findall(text)}
+    is_day_first, is_day_second = (any(int(pair[at]) > 12 for pair in pairs) for at in (0, 1))
+    return None if is_day_first == is_day_second else "dmy" if is_day_first else "mdy"
 
 
 def _parse(text: str, date_order: str | None) -> datetime:

@@ -1,20 +1,16 @@
-"""Numbers and JSON from untidy text."""
+"""Numbers from untidy text."""
 
-import json
 import math
 import re
-from typing import Any
-
-import orjson
 
 from flopledger.core.errors import InputError
-from flopledger.ingest.source import Source
 
 MAX_COUNT = 2**53
 # Kineto and the Inspector print a figure that they cannot compute as C does.
 NOT_A_NUMBER = re.compile(rb'("\s*:\s*)(-?(?i:infinity|inf|nan))(?=\s*[,}])')
 _AMBIGUOUS_COMMA = re.compile(r"[1-9]\d{0,2},\d{3}")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([, \u00a0\u202f'])\d{3}(\1\d{3})*(\.\d+)?")
+_GROUPED_BY_POINTS = re.compile(r"[-+]?[1-9]\d{0,2}([. \u00a0\u202f'])\d{3}(\1\d{3})*,\d+")
 _BLANKS = frozenset(("", "-", "n/a", "na", "null", "none", "\\n", "#n/a"))
 
 
@@ -34,6 +30,8 @@ def real(value: object, name: str) -> float:
                 )
             if grouped := _GROUPED.fullmatch(value):
                 return float(value.replace(grouped[1], ""))
+            if "," in value and (grouped := _GROUPED_BY_POINTS.fullmatch(value)):
+                value = value.replace(grouped[1], "")
             return float(value.replace(",", "."))
         if isinstance(value, int | float) and not isinstance(value, bool):
             return float(value)
@@ -54,27 +52,9 @@ def count(value: object, name: str, highest: float = MAX_COUNT) -> int:
         value = value.replace(",", "")  # a count has no decimals
     number = amount(value, name, highest)
     if not number.is_integer():
-        raise InputError(f"{name} is {value}, not a whole number")
+        remedy = "; if its point marks thousands, pass --decimal-mark comma"
+        is_grouped = isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", value)
+        raise InputError(
+            f"{name} is {str(value)[:40]}, not a whole number{remedy if is_grouped else ''}"
+        )
     return int(number)
-
-
-def json_object(text: str) -> dict[str, Any]:
-    try:
-        value = orjson.loads(text)
-    except orjson.JSONDecodeError:
-        try:
-            value = json.loads(text)  # Python's writer emits NaN, which orjson refuses
-            json.dumps(value, ensure_ascii=False).encode()
-        except json.JSONDecodeError as error:
-            line = error.lineno if "\n" in text else None
-            raise InputError(f"not JSON at column {error.colno}: {error.msg}", line) from None
-        except (RecursionError, ValueError):
-            raise InputError("JSON that is nested too deeply, or holds a broken value") from None
-    if not isinstance(value, dict):
-        raise InputError("not a JSON object")
-    return value
-
-
-def is_json_with(source: Source, *keys: str) -> bool:
-    head = source.head_text
-    return head.lstrip().startswith("{") and all(f'"{key}"' in head for key in keys)

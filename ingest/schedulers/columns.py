@@ -10,7 +10,7 @@ import polars as pl
 from flopledger.core.errors import InputError
 from flopledger.core.frames import INT, S_PER_HOUR, TEXT, US_PER_S
 from flopledger.core.host_ranges import host_ranges
-from flopledger.core.hosts import HOSTLIST_ITEM, MAX_HOSTS, expand_hosts
+from flopledger.core.hosts import HOSTLIST_ITEM, MAX_HOSTS, count_hosts, expand_hosts
 from flopledger.ingest.parsing.times import TimeReader
 
 _STANDARD_TIME = r"^[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-5][0-9]:[0-5][0-9]$"
@@ -97,10 +97,9 @@ def hosts_in(hostlists: pl.Series) -> tuple[set[str], dict[str, str]]:
     hosts: set[str] = set()
 
     def size(one: str) -> tuple[int]:
-        hosts.update(own := expand_hosts(one))
-        if len(hosts) > MAX_HOSTS:
-            hosts.difference_update(own)
-        return (len(own),)
+        if len(hosts) + (count := count_hosts(one)) <= MAX_HOSTS:
+            hosts.update(expand_hosts(one))
+        return (count,)
 
     sizes = converted(ranges, size, {"size": INT})["size"].fill_null(MAX_HOSTS + 1)
     totals = np.bincount(uses["list"], sizes.gather(uses["range"]), minlength=len(lists))
@@ -108,7 +107,7 @@ def hosts_in(hostlists: pl.Series) -> tuple[set[str], dict[str, str]]:
     faults = {}
     for hostlist in lists.filter(is_unbalanced | pl.Series(totals > MAX_HOSTS)):
         try:
-            expand_hosts(hostlist)
+            count_hosts(hostlist)
         except InputError as error:
             faults[hostlist] = str(error)
     return hosts, faults

@@ -1,6 +1,5 @@
 """The values in a file of JSON or YAML, be it one document, one a line, or several in a row."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import orjson
 
 from flopledger.core.errors import InputError
+from flopledger.ingest.parsing.json_values import NotJsonError, json_at
 from flopledger.ingest.reading import Reading
 from flopledger.ingest.source import plain_line
 
@@ -40,22 +40,16 @@ def _json(text: str, at: int, reading: Reading) -> Iterator[Any]:
         return
     except orjson.JSONDecodeError:
         pass
-    decoder, content = json.JSONDecoder(strict=False), re.compile(r"\S")
-    is_first = True
+    content, is_first = re.compile(r"\S"), True
     while found := content.search(text, at):
         try:
-            value, at = decoder.raw_decode(text, found.start())
-            json.dumps(value, ensure_ascii=False).encode()
-        except json.JSONDecodeError as error:
+            value, at = json_at(text, found.start())
+        except NotJsonError as error:
             if is_first:
-                raise InputError(
-                    f"not JSON at column {error.colno}: {error.msg}", error.lineno
-                ) from None
-            reading.skip(text.count("\n", 0, found.start()) + 1, f"not JSON: {error.msg}")
+                raise
+            reading.skip(text.count("\n", 0, found.start()) + 1, error.reason)
             if (at := text.find("\n{", found.start())) < 0:
                 return
-        except (RecursionError, ValueError):
-            raise InputError("JSON that is nested too deeply, or holds a broken value") from None
         else:
             is_first = False
             yield value

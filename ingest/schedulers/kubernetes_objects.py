@@ -11,8 +11,11 @@ from flopledger.ingest.schedulers.outages import Outage
 Object = dict[str, Any]
 
 POD_GROUP = "kueue.x-k8s.io/pod-group-name"
+JOBSET = "jobset.sigs.k8s.io/jobset-"
 # Exact names: `nvidia.com/gpumem` and its like are shares of one device.
 GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
+_WORKLOAD = "kueue.x-k8s.io/workload"
+_RAY_CLUSTER = re.compile(r"(.+?)(?:-raycluster)?-[a-z0-9]{5}")
 _OUR_KEY = re.compile(r"flopledger[./](\w+)")
 _DISRUPTIONS = {
     "PreemptionByScheduler": "PREEMPTED",
@@ -184,6 +187,23 @@ def workload_eviction(workload: Object) -> tuple[int, str, str] | None:
         return None
     reason = evicted.get("reason") or "Evicted"
     return epoch_s(evicted["lastTransitionTime"]), _DISRUPTIONS.get(reason, "EVICTED"), reason
+
+
+def queued_as(item: Object) -> list[str]:
+    """What Kueue may have admitted a pod or a JobSet as, where that is not its job's own object.
+
+    A TrainJob's JobSet has its name. A RayJob's RayCluster has its name and five random letters.
+    """
+    metadata, owner = item["metadata"], controller(item) or {}
+    names = {
+        "Workload": (metadata.get("annotations") or {}).get(_WORKLOAD),
+        "TrainJob": (metadata.get("labels") or {}).get(f"{JOBSET}name"),
+    }
+    if owner.get("kind") == "TrainJob":
+        names["TrainJob"] = owner["name"]
+    elif owner.get("kind") == "RayCluster" and (stem := _RAY_CLUSTER.fullmatch(owner["name"])):
+        names["RayJob"] = stem[1]
+    return [f"{kind}/{metadata['namespace']}/{name}" for kind, name in names.items() if name]
 
 
 def node_outage(node: Object) -> Outage | None:

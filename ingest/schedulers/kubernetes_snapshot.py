@@ -2,8 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from flopledger.core.errors import InputError
 from flopledger.core.facts import JOB_EVENTS
@@ -16,13 +15,10 @@ from flopledger.ingest.schedulers import kubernetes_objects as objects
 from flopledger.ingest.schedulers import kubernetes_owners as owners
 from flopledger.ingest.schedulers import kubernetes_places
 from flopledger.ingest.schedulers.kubernetes_objects import Object
-from flopledger.ingest.schedulers.kubernetes_tracker import MALFORMED, Tracker, above
+from flopledger.ingest.schedulers.kubernetes_search import Found, latest_s
+from flopledger.ingest.schedulers.kubernetes_tracker import MALFORMED, Tracker, above, turn_of
 from flopledger.ingest.schedulers.outages import Event
 
-_MAX_DEPTH = 6
-_TIME_KEYS = re.compile(
-    r"creationTimestamp|(start|finish)edAt|(first|last)Timestamp|.*[a-z]Time|time"
-)
 _ASSIGNED = re.compile(r"Successfully assigned (?:\S+/)?\S+ to (\S+)")
 _NODE_EVENTS = {
     "NodeNotReady": ("node_down", "NotReady", "DOWN"),
@@ -34,61 +30,6 @@ _READ = ("Node", "Pod", "Workload", "Event", *owners.KINDS)
 _SHARES = re.compile(r"nvidia\.com/(mig-.*|vgpu|gpu\.shared)|volcano\.sh/vgpu-number")
 
 
-class Found(NamedTuple):
-    kind: str
-    item: Object
-    is_deleted: bool = False
-
-
-def find_objects(value: Any, kind: str = "", depth: int = 0) -> Iterator[Found]:
-    """In a List, a watch's `{type, object}`, or whatever else a recorder wrapped them in."""
-    if depth > _MAX_DEPTH or not isinstance(value, dict | list):
-        return
-    if isinstance(value, list):
-        for inner in value:
-            yield from find_objects(inner, kind, depth + 1)
-        return
-    kind = str(value.get("kind") or kind)
-    if "items" in value:
-        # The API leaves the kind out of a PodList's items.
-        yield from find_objects(value["items"], kind.removesuffix("List"), depth + 1)
-    elif isinstance(value.get("metadata"), dict) or "status" in value:
-        yield Found(kind or _kind_by_shape(value), value)
-    else:
-        for inner in value.values():
-            for one in find_objects(inner, "", depth + 1):
-                yield one._replace(is_deleted=one.is_deleted or value.get("type") == "DELETED")
-
-
-def _kind_by_shape(item: Object) -> str:
-    for kind, part, key in (("Pod", "spec", "containers"), ("Node", "status", "capacity")):
-        if isinstance(item.get(part), dict) and key in item[part]:
-            return kind
-    return ""
-
-
-def _latest_s(found: list[Found]) -> int:
-    """No object says when it was saved, but that was no earlier than anything that it tells of."""
-    pending: list[Any] = [one.item.get(key) for one in found for key in ("metadata", "status")]
-    pending += [one.item for one in found if one.kind == "Event"]
-    times = set()
-    while pending:
-        value = pending.pop()
-        if isinstance(value, list):
-            pending += value
-        for key, inner in value.items() if isinstance(value, dict) else ():
-            if isinstance(inner, dict | list) and key != "fieldsV1":
-                pending.append(inner)
-            elif isinstance(inner, str) and inner[:2] == "20" and _TIME_KEYS.fullmatch(str(key)):
-                times.add(inner)
-    for text in sorted(times, reverse=True):
-        try:
-            return objects.epoch_s(text)
-        except ValueError:
-            continue
-    return 0
-
-
 class Snapshot:
     def __init__(self, found: list[Found], cluster: str = "", now_s: int | None = None) -> None:
         """`now_s` is for a live watch, which will itself tell when a running pod ends."""
@@ -96,7 +37,7 @@ class Snapshot:
         """By the object's place in `found`."""
         self.warnings: list[str] = []
         self._is_watch = now_s is not None
-        self._cluster, self._now_s = cluster, now_s or _latest_s(found)
+        self._cluster, self._now_s = cluster, now_s or latest_s(found)
         self._jobs = {_names(one.item): one.item for one in found if one.kind == "Job"}
         self._tracker = Tracker({}, lambda *names: self._jobs.get(names), cluster, self._now_s)
         self._events: list[dict[str, Any]] = []
@@ -104,8 +45,7 @@ class Snapshot:
         self._held: dict[str, Event] = {}
         """By owner, its latest start."""
         self._clock = TimeReader()
-        # Nodes come first, since they name the pods' GPU model.
-        for at, one in sorted(enumerate(found), key=lambda pair: pair[1].kind != "Node"):
+        for at, one in sorted(enumerate(found), key=lambda pair: turn_of(pair[1].kind)):
             try:
                 self._add(one)
             except InputError as error:

@@ -21,7 +21,13 @@ _RECURRING = {"restart": "start", "eviction": "end"}
 _ABOVE_JOBS = ("JobSet", "MPIJob")
 # A live node reports the true end within this of the deadline.
 _LATE_S = 30
-_JOBSET = "jobset.sigs.k8s.io/jobset-"
+# Kueue admits these, and their pods belong to an object that they make.
+_MAKERS = ("TrainJob", "RayJob", "AppWrapper")
+
+
+def turn_of(kind: str) -> int:
+    """Nodes come first, since they name the pods' GPU model. A workload must find its pods."""
+    return {"Node": 0, "Workload": 2}.get(kind, 1)
 
 
 class Changes(NamedTuple):
@@ -44,6 +50,7 @@ class Tracker:
         self.faults: list[str] = []
         self._place, self._find_job, self._cluster, self._now_s = place, find_job, cluster, now_s
         self._jobs: dict[str, Object | None] = {}
+        self._gone: list[Entry] = []
 
     def apply(self, kind: str, changes: Changes, last_heard_s: int) -> None:
         listed = set()
@@ -77,6 +84,7 @@ class Tracker:
     def forget(self, key: str, last_seen_s: int, *, is_final: bool = False) -> None:
         """`is_final` when nothing later can be heard, so that a pod's deadline is its end."""
         entry = self._place.pop(key, {})
+        self._gone.append(entry)
         if due := entry.get("due"):
             last_seen_s = due[0] if is_final else min(due[0], self._now_s)
         if "submit" in entry.get("sent", ()):
@@ -93,6 +101,8 @@ class Tracker:
         entry = self._place.setdefault(key, {})
         entry.setdefault("sent", {})
         entry["common"] = common | entry.get("common", {}) | objects.job_labels(item)
+        if names := objects.queued_as(item):
+            entry["queued_as"] = names
         return entry
 
     def _send(self, entry: Entry, slot: str, time_s: int, **more: Any) -> None:
@@ -148,8 +158,9 @@ class Tracker:
     def _job_of(self, pod: Object) -> str:
         metadata = pod["metadata"]
         namespace, labels = metadata["namespace"], metadata.get("labels") or {}
-        if _JOBSET + "uid" in labels and _JOBSET + "name" in labels:
-            return objects.job_id(namespace, {k: labels[_JOBSET + k] for k in ("name", "uid")})
+        jobset = {key: labels.get(objects.JOBSET + key) for key in ("name", "uid")}
+        if all(jobset.values()):
+            return objects.job_id(namespace, jobset)
         if objects.POD_GROUP in labels:
             return f"{namespace}/{labels[objects.POD_GROUP]}"
         owner = objects.controller(pod) or metadata
@@ -177,8 +188,21 @@ class Tracker:
         if not (eviction := objects.workload_eviction(workload)):
             return
         namespace, owner = metadata["namespace"], objects.controller(workload)
-        job = objects.job_id(namespace, owner) if owner else f"{namespace}/{metadata['name']}"
-        self._end(self._entry(key, job, workload), "eviction", eviction)
+        if not owner or owner["kind"] not in _MAKERS:
+            job = objects.job_id(namespace, owner) if owner else f"{namespace}/{metadata['name']}"
+            self._end(self._entry(key, job, workload), "eviction", eviction)
+            return
+        names = {f"Workload/{namespace}/{metadata['name']}"}
+        names.add(f"{owner['kind']}/{namespace}/{owner['name']}")
+        made = {
+            entry["common"]["job"]
+            for entry in (*self._place.values(), *self._gone)
+            if not names.isdisjoint(entry.get("queued_as", ()))
+            and entry["sent"].get("submit", 0) <= eviction[0]
+        }
+        for job in sorted(made):
+            common = {"job": job, "cluster": self._cluster, "allocation": metadata["uid"]}
+            self._end({"sent": {}, "common": common}, "eviction", eviction)
 
     def _node(self, key: str, node: Object) -> None:
         entry = self._place.setdefault(key, {})

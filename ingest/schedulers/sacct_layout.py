@@ -11,7 +11,9 @@ _IDS = {"jobid", "jobidraw"}
 _ANY_STATE = "|".join(state[:9] for state in STATES)
 _RULER = re.compile(r" *-+( +-+)+ *")
 _NEXT_FIELD = re.compile(rf"(?i)jobid(?:raw)?(.{{1,40}}?)(?:{'|'.join(SACCT_FIELDS)})")
-_STATE_CELL = re.compile(rf"([^\w\s\]]*\s*)\b(?:{_ANY_STATE})\w*(?: by \w+|\+)?([^\w\s\[]*\s*)")
+_STATE_CELL = re.compile(
+    rf"([^\w\s\]]{{0,40}}+\s{{0,200}}+)\b(?:{_ANY_STATE})\w*(?: by \w+|\+)?([^\w\s\[]*\s*)"
+)
 # squeue's and seff's tables name a job too.
 _NOT_SACCT = {"sacct", "st", "time", "time_limi", "time_limit", "name"}
 

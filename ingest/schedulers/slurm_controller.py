@@ -107,13 +107,15 @@ def job_record(entry: Entry) -> Record:
     asked = pairs.get("job_gres", "").replace("(null)", "") or pairs.get("tresperjob", "")
     per_node = pairs.get("trespernode") or pairs.get("gres", "")
     detail = _NODE_LINE.findall("\n".join(entry.lines))
-    if "runtime" in pairs:  # the completion log shows no requests, so its silence proves nothing
-        record |= gres(
-            detail,
-            asked,
-            (per_node, pairs.get("numnodes")),
-            (pairs.get("trespertask", ""), pairs.get("numtasks")),
-        )
+    held = gres(
+        detail,
+        asked,
+        (per_node, pairs.get("numnodes")),
+        (pairs.get("trespertask", ""), pairs.get("numtasks")),
+    )
+    # Silence proves nothing in a record that is cut short. The completion log shows no requests.
+    if "runtime" in pairs and ("command" in pairs or asked or per_node or held["gres"] != "gpu:0"):
+        record |= held
     return record
 
 

@@ -10,8 +10,9 @@ import polars as pl
 from flopledger.core.errors import InputError
 from flopledger.core.facts import JOB_EVENTS
 from flopledger.core.frames import US_PER_S, Frames
-from flopledger.core.hosts import expand_hosts, short_host
+from flopledger.core.hosts import MAX_HOSTS, expand_hosts, short_host
 from flopledger.core.place_facts import PLACE_FACTS, Named
+from flopledger.core.redaction import without_secrets
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.reading import Reading
 from flopledger.ingest.schedulers import slurm_facts, slurm_jobs
@@ -30,7 +31,8 @@ _FEATURES = {
         ("nvlink_domain", "nvlink[-_]?domain|nvl[-_]?domain|clique"),
     )
 }
-_SIGNED = re.compile(r"(?s)(.*?)\s*\[([^\[\]@]*)@([^\[\]]+)\]")
+_SIGNED = re.compile(r"(?s)(.*)\[([^\[\]@]*)@([^\[\]]+)\]")
+_MAX_NODE_STATES = 5 * MAX_HOSTS
 _DATED_BY_FILE = "it holds no time, so its node states are dated by when the file was last changed"
 
 
@@ -57,7 +59,7 @@ class Node:
     def outage(self) -> Outage | None:
         kind = outage_state(self.state or "")
         reason = "" if self.reason.lower() in ("none", "(null)") else self.reason
-        return Outage(self.host, kind, reason, self.since_s) if kind else None
+        return Outage(self.host, kind, without_secrets(reason), self.since_s) if kind else None
 
     def places(self) -> list[Place]:
         row: Place = {"kind": Named.SLURM_NODE, "name": self.name, "cluster": self.cluster}
@@ -76,10 +78,26 @@ class Node:
         return [row, {"kind": Named.HOSTNAME, "name": self.hostname, "host": self.name}]
 
 
+class Listed:
+    """A file's nodes. A loop of snapshots names each of them many times."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.nodes: list[Node] = []
+        self._names: set[str] = set()
+        self._reading = reading
+
+    def add(self, nodes: list[Node], line: int | None) -> None:
+        self.nodes += nodes
+        self._names.update(node.name for node in nodes)
+        self._reading.limit_expansion(len(self._names), line)
+        if len(self.nodes) > _MAX_NODE_STATES:
+            raise InputError(f"it lists more than {_MAX_NODE_STATES:,} nodes' states; split it")
+
+
 def unsigned(reason: str) -> tuple[str, str]:
     """scontrol follows a reason with `[user@time]`."""
     match = _SIGNED.fullmatch(reason)
-    return (match[1], match[3]) if match else (reason, "")
+    return (match[1].rstrip(), match[3]) if match else (reason, "")
 
 
 def time_s(text: str, clock: TimeReader) -> int | None:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from flopledger.core.hosts import expand_hosts
+from flopledger.core.errors import InputError
+from flopledger.core.hosts import MAX_HOSTS, count_hosts, expand_hosts
 from flopledger.ingest.schedulers import slurm_controller as controller
 from flopledger.ingest.schedulers import slurm_nodes
 from flopledger.ingest.schedulers.slurm_jobs import STEP_OUT_OF_MEMORY, Record
@@ -183,9 +184,12 @@ def nodes(item: Object, cluster: str, seen_s: int | None) -> list[Node]:
 
 def topology(item: Object) -> list[Place]:
     kinds = ("tree.switches", "switch", "switch"), ("block.blocks", "block", "nvlink_domain")
-    return [
-        place
+    listed = [
+        (level, text(one, key), text(one, "nodes"))
         for path, key, level in kinds
         for one in items(item, path)
-        for place in slurm_nodes.topology(level, text(one, key), text(one, "nodes"))
     ]
+    # A node is on one switch and in one block.
+    if sum(count_hosts(hostlist) for _, _, hostlist in listed) > len(kinds) * MAX_HOSTS:
+        raise InputError(f"its host lists name more than {MAX_HOSTS:,} hosts")
+    return [place for one in listed for place in slurm_nodes.topology(*one)]

@@ -4,6 +4,8 @@ import json
 from datetime import UTC, datetime
 
 import pytest
+from scheduler_samples import listed
+from scheduler_support import Files
 
 from flopledger.ingest.schedulers.kubernetes_objects import pod_gpus
 from flopledger.ingest.schedulers.kubernetes_tracker import Changes, Tracker
@@ -182,3 +184,36 @@ def test_a_real_pending_pod_holds_its_gpu(feed):
     starts = [event for event in feed.send("Pod", *pods) if event["event"] == "start"]
     assert "Pending" in [one["status"]["phase"] for one in held]
     assert [start["hosts"] for start in starts] == [one["spec"]["nodeName"] for one in held]
+
+
+def made_by(kind, name):
+    return {"ownerReferences": [OWNER | {"kind": kind, "name": name, "controller": True}]}
+
+
+JOBSET = {"jobset.sigs.k8s.io/jobset-name": "llm", "jobset.sigs.k8s.io/jobset-uid": "12345678"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "marks", "state"),
+    [
+        ("TrainJob", {"labels": JOBSET}, "PREEMPTED"),
+        ("RayJob", made_by("RayCluster", "llm-x7k2p"), "PREEMPTED"),
+        ("RayJob", made_by("RayCluster", "llm-raycluster-x7k2p"), "PREEMPTED"),
+        ("AppWrapper", {"annotations": {"kueue.x-k8s.io/workload": "queued"}}, "PREEMPTED"),
+        ("RayJob", made_by("RayCluster", "llm-2-x7k2p"), "CANCELLED"),
+    ],
+)
+def test_a_preemption_reaches_pods_that_the_queued_object_does_not_own(
+    tmp_path, kind, marks, state
+):
+    deleted = pod("a", deletionTimestamp=at(110), **marks)
+    workload = owner(condition("Evicted", 80, "Preempted"))
+    workload["metadata"] |= made_by(kind, "llm") | {"uid": "w", "name": "queued"}
+    feed = Feed(tmp_path)
+    feed.send("Pod", pod("a", **marks))
+    feed.send("Workload", workload)
+    feed.send("Pod", deleted, deleted=True)
+    saved = Files(tmp_path, listed(workload | {"kind": "Workload"}, deleted | {"kind": "Pod"}))
+    assert list(saved.held.values()) == [[(state, 8, 100)]]
+    watched = Files(tmp_path, write_events(tmp_path / "events.jsonl", feed.events))
+    assert watched.held == saved.held

@@ -7,7 +7,8 @@ from datetime import datetime, timedelta
 import pytest
 
 from flopledger.ingest.agent import slurm_commands
-from flopledger.ingest.agent.slurm import SlurmJobs, SlurmNodes
+from flopledger.ingest.agent.slurm import SlurmJobs
+from flopledger.ingest.agent.slurm_nodes import SlurmNodes
 from flopledger.ingest.agent.state import AgentError
 
 from agent_support import take_events

@@ -165,11 +165,18 @@ def test_how_a_table_was_exported_does_not_matter(tmp_path, name, subtests):
 def test_a_date_that_could_be_two_days_names_the_flag_that_settles_it(
     tmp_path, name, order, spelling
 ):
-    data = saved(rows_of(name), cell=dates_as(spelling))
+    def on_day(day):
+        rows = rows_of(name)
+        rows[-1] = [re.sub(r"(?<=2026[-/]05[-/])\d\d", day, cell) for cell in rows[-1]]
+        rows = [[cell.replace("-05-28", "-05-01") for cell in row] for row in rows]
+        return saved(rows, cell=dates_as(spelling)), read(tmp_path, saved(rows))[2]
+
+    data, clean = on_day("12")
     with pytest.raises(InputError, match="--date-order"):
         read(tmp_path, data)
-    clean = read(tmp_path, saved(rows_of(name)))[2]
     assert_same_facts(read(tmp_path, data, date_order=order)[2], clean)
+    data, clean = on_day("13")  # in the last row, and no month
+    assert_same_facts(read(tmp_path, data)[2], clean)
 
 
 @pytest.mark.system

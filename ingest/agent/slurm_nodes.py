@@ -1,7 +1,9 @@
-"""Slurm's nodes and topology, for the map of who is where. Only what has changed is sent."""
+"""Slurm's nodes: their outages, and the map of who is where. Only what has changed is sent."""
 
 import logging
 import time
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from flopledger.core.errors import InputError
@@ -10,11 +12,43 @@ from flopledger.ingest.agent.encoding import event_requests
 from flopledger.ingest.agent.state import State
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.schedulers import slurm_controller, slurm_nodes
+from flopledger.ingest.schedulers.outages import Event, outage_events
 from flopledger.ingest.schedulers.slurm_node_text import KINDS, NodeText
 
 _log = logging.getLogger(__name__)
 # The controller takes a lock to list its nodes, and they seldom move.
 _EVERY_S = 600
+
+HostFinder = Callable[[str, int], str]
+"""A Slurm node and a time, to the machine that it was then."""
+
+
+def same_host(node: str, time_s: int) -> str:
+    return node
+
+
+class SlurmNodes:
+    name = "slurm-nodes"
+
+    def __init__(self, state: State, find_host: HostFinder = same_host) -> None:
+        self._state, self._find_host = state, find_host
+
+    @cached_property
+    def _cluster(self) -> str:
+        return slurm_commands.configuration().get("ClusterName", "")
+
+    def poll(self) -> bool:
+        outages, now_s = slurm_commands.node_outages(), int(time.time())
+        before, events = self._state.load(self.name), []
+        place: dict[str, Event] = {}
+        for node in sorted(before.keys() | outages.keys()):
+            if outage := outages.get(node):
+                outage = outage._replace(host=self._find_host(node, outage.since_s or now_s))
+            down, own = outage_events(before.get(node), outage, now_s, self._cluster)
+            place |= {node: down} if down else {}
+            events += own
+        self._state.save(self.name, place, event_requests(events))
+        return False
 
 
 class SlurmPlaces:
@@ -43,7 +77,7 @@ def _places(answer: str) -> dict[str, dict[str, Any]]:
             if entry.kind in KINDS:
                 found.add(entry)
         except InputError as error:
-            _log.warning("slurm: %s is left out of the map: %s", entry.lines[0][:80], error)
+            _log.warning("slurm: %r is left out of the map: %s", entry.lines[0][:80], error)
     places: dict[str, dict[str, Any]] = {}
     stated = (row for node in slurm_nodes.own_hosts(found.nodes) for row in node.places())
     for row in (*stated, *found.places):
