@@ -4,6 +4,7 @@ import json
 import pickle
 
 import scheduler_samples
+import yaml
 
 from flopledger.simulator.formats.flight_recorder import recorder_entry
 from flopledger.simulator.megatron_log import MegatronLog
@@ -13,7 +14,7 @@ import pipeline_samples
 import sdk_records
 import trace_samples
 import trainer_samples
-from support import T0
+from support import T0, worked_example
 
 
 def exporter_line(name, value, gpu=0, **labels):
@@ -157,3 +158,37 @@ SAMPLES = [
     ("bytedance_trace", pipeline_samples.sample()),
     ("tensorboard", trainer_samples.megatron_events(last=5)),
 ]
+
+
+_RAS_WARNING = """#0-0 (ab12) MISMATCH
+  Communicator ranks have different AllReduce operation counts
+  3 ranks have launched up to operation 9
+  Rank 2 has launched up to operation 8 -- GPU 2 managed by process 72 on node n1
+"""
+_PLACED = {"hosts": "n[1-2]", "gpu_indices": "n[1-2]:0-3", "model": "llama3-8b", "seq_len": 8192}
+_QUEUED_JOB = {
+    "job_id": 7,
+    "job_state": ["RUNNING"],
+    "nodes": "n[1-2]",
+    "node_count": 2,
+    "submit_time": T0,
+    "start_time": {"set": True, "number": T0 + 9},
+    "gres_detail": ["gpu:h100:2(IDX:0-1)"] * 2,
+    "tres_alloc_str": "cpu=8,gres/gpu=4",
+}
+_DRAINED_NODE = {"name": "n1", "state": ["DRAIN"], "reason": "xid 79", "reason_changed_at": T0}
+_OTHER_LAYOUTS = (
+    ("contract_table", "provider;from;to;price;sla;gpus\neast;1.5.2026;30.4.2027;2,50 €;99%;64\n"),
+    ("dcgm_diag", health_samples.diag_4({1: (5, 2, "It fell off the bus")}, hostname="n1")),
+    ("dcgm_table", f"time,gpu,metric,value\n{T0},0,DCGM_FI_DEV_GPU_UTIL,40\n"),
+    ("event_table", "".join(f"{json.dumps(one | _PLACED)}\n" for one in worked_example()[::4])),
+    ("kernel_log", "May  1 10:00:00 n1 kernel: [ 81.250000] NVRM: Xid (PCI:0000:9b:00): 79, x\n"),
+    ("kubernetes", yaml.safe_dump(json.loads(TEXT_SAMPLES["kubernetes"]))),
+    ("nccl_ras", trace_samples.ras_text(_RAS_WARNING)),
+    ("nvidia_smi", "".join(f"2026/05/01 10:00:0{n}.000, GPU-aa0, 40{n}.5 W\n" for n in range(3))),
+    ("scontrol", "SwitchName=s1 Nodes=n[1-4]\nNodeName=n[1-4] Gres=gpu:8 Features=rack=r1\n"),
+    ("sinfo", "Fri May  1 10:00:00 2026\nNODELIST|STATE|GRES\nn[1-4]|drain|gpu:h100:8\n"),
+    ("slurm_json", json.dumps({"jobs": [_QUEUED_JOB], "nodes": [_DRAINED_NODE]}, indent=1)),
+)
+OTHER_LAYOUTS = [(name, text.encode()) for name, text in _OTHER_LAYOUTS]
+"""Those that take another way through their reader than its sample does."""

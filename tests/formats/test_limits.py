@@ -2,22 +2,23 @@
 
 import json
 import os
+import pickle
 import random
 import resource
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from damage import damaged
+from properties import bounded, facts_in
 from reading_support import read
 
 from flopledger.core.errors import InputError
 from flopledger.ingest.source import FREE_EXPANSION_BYTES, MAX_LINE_CHARS, zstd
 
-from samples import CONFIG, SAMPLES, TEXT_SAMPLES
-from support import run
+from samples import CONFIG, TEXT_SAMPLES
+from support import run, write
+from trace_samples import ras_text
 
 MAX_CPU_S, MAX_MEMORY_KIB = 120, 2**20
 
@@ -50,6 +51,7 @@ def past_each_limit():
         ("list", "job,time,event,hosts\na,1780000000,start,n[1-999]r[1-999]", "more than 200,000"),
         ("events", f"job,time,event,hosts\n{events}", "more than 200,000"),
         ("nodes", nodes, "more than 200,000"),
+        ("sinfo", "NODELIST STATE\n" + " idle\n".join(_LISTS), "more than 200,000"),
         ("machines", f"host,rack\n{machines}", "more than 200,000"),
     ):
         yield name, text.encode(), reason
@@ -71,13 +73,59 @@ def test_past_a_limit_comes_a_refusal_in_bounded_time_and_memory(tmp_path):
         assert any(f"{name}: " in line and reason in line for line in lines), (name, lines)
 
 
-@pytest.mark.system
-@pytest.mark.parametrize(("name", "data"), SAMPLES, ids=[name for name, _ in SAMPLES])
-def test_damage_gives_facts_or_an_input_error_and_nothing_else(tmp_path, name, data):
-    """FLOPLEDGER_TEST_MUTATIONS makes it a long run."""
-    chance = random.Random(name)
-    outcomes = set()
-    for _ in range(int(os.environ.get("FLOPLEDGER_TEST_MUTATIONS", 120))):
-        with suppress(InputError):
-            outcomes.add(read(tmp_path, damaged(data, chance), "Europe/Zurich")[0])
-    assert name in outcomes
+def shared_lists():
+    value = [0]
+    for _ in range(60):
+        value = [value, value]
+    return value
+
+
+def dump_with(ranks):
+    return pickle.dumps({"pg_config": {"0": {"ranks": ranks}}}, 2)
+
+
+_LOOP = []
+_LOOP.append(_LOOP)
+_LISTS = [f"r{n}n[1-110000]" for n in range(1000)]
+_MISMATCHES = "".join(f"#0-{n} ({n:x}) MISMATCH\n" for n in range(1000))
+_EVENT = "job,time,event,hosts,gpu_indices\na,1780000000,start,"
+SMALL_BUT_ENDLESS = {
+    "brackets": (f"{_EVENT}n{'[1-190000]' * 200},", "more than 200,000"),
+    "long names": (f"{_EVENT}{'n' * 10**5}[1-190000],", "longer than 255"),
+    "indices": (f"{_EVENT},n[1-190000]:0-99", "more than 2,000,000 GPUs"),
+    "switches": (
+        json.dumps({"topology": "t", "tree": {"switches": [{"nodes": one} for one in _LISTS]}}),
+        "more than 200,000",
+    ),
+    "communicators": (ras_text(_MISMATCHES, size=600_000), "ranks in all"),
+    "shared lists": (dump_with(shared_lists()), "repeats itself"),
+    "a loop": (dump_with(_LOOP), "repeats itself"),
+    # Hashing this key would overflow the interpreter's own stack.
+    "a deep key": (b"\x80\x02}U\x09pg_config" + b"\x85" * 10**6 + b"Ns.", "nested too deeply"),
+}
+
+
+@pytest.mark.parametrize("name", SMALL_BUT_ENDLESS)
+def test_a_few_bytes_that_stand_for_billions_are_refused(tmp_path, name):
+    data, reason = SMALL_BUT_ENDLESS[name]
+    with bounded(), pytest.raises(InputError, match=reason):
+        read(tmp_path, data if isinstance(data, bytes) else data.encode())
+
+
+@pytest.mark.parametrize(
+    ("name", "after", "piece"),
+    [
+        ("nvidia_smi", "timestamp,", " "),
+        ("kernel_log", "Fault", "x"),
+        ("nccl_tests", "# ", "x"),
+        ("nccl_tests", "sum ", "1"),
+        ("dcgm_exporter", "UTIL{", "a"),
+        ("grafana_csv", '"Time",', "a-"),
+        ("flight_recorder", "all_reduce", "1"),
+        ("sdk", "", "\n "),
+    ],
+)
+def test_a_long_run_of_one_character_costs_no_more_than_its_length(tmp_path, name, after, piece):
+    text = TEXT_SAMPLES[name]
+    assert after in text
+    facts_in(write(tmp_path / "rank_1", text.replace(after, f"{after} {piece * 50_000}!", 1)))
