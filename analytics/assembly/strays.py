@@ -18,8 +18,8 @@ def without_strays(events: list[Event]) -> tuple[list[Event], int]:
     if events[-1]["time_us"] - events[0]["time_us"] <= APART_US:
         return events, 0
     eras = [[events[0]]]
-    for before, event in pairwise(events):
-        if event["time_us"] - before["time_us"] > APART_US:
+    for previous, event in pairwise(events):
+        if event["time_us"] - previous["time_us"] > APART_US:
             eras.append([])
         eras[-1].append(event)
     main = max(eras, key=len)

@@ -43,9 +43,9 @@ def _handler(receiver: Receiver, signal: Signal) -> grpc.GenericRpcHandler:
                     exported = receiver.export(signal, mended)
                 return receiver.answer(signal, exported).SerializeToString()
         except RefusalError as error:
-            refusal = error
-        receiver.count(refusal)
-        return context.abort(_CODES.get(refusal.status, grpc.StatusCode.UNAVAILABLE), str(refusal))
+            receiver.count(error)
+            code, cause = _CODES.get(error.status, grpc.StatusCode.UNAVAILABLE), str(error)
+        return context.abort(code, cause)
 
     methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
         "Export": grpc.unary_unary_rpc_method_handler(export)

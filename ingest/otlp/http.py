@@ -1,6 +1,7 @@
 """OTLP over HTTP."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from functools import partial
@@ -18,7 +19,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from flopledger.ingest.otlp.batch import Tally
-from flopledger.ingest.otlp.limits import MAX_PACKED_MEMBERS, TooLargeError, check_json
+from flopledger.ingest.otlp.limits import MAX_NESTING, MAX_PACKED_MEMBERS, TooLargeError, check_json
 from flopledger.ingest.otlp.receiver import (
     MAX_BODY_BYTES,
     Receiver,
@@ -37,6 +38,7 @@ _SMALL_BYTES = 2**20
 _ID_KEYS = ("traceId", "spanId", "parentSpanId", "trace_id", "span_id", "parent_span_id")
 # Its stub gives the class as an instance.
 _IsalError = cast(type[Exception], igzip_lib.IsalError)
+_TOO_DEEP = re.compile("Message too deep|depth limit exceeded|recursion depth exceeded")
 _RPC_CODES = {400: 3, 401: 16, 404: 12, 405: 12, 413: 8, 415: 3, 429: 8, 503: 14}
 
 Handler = Callable[[bytes, Request], Response]
@@ -91,14 +93,16 @@ def _guarded(
                     body = await _unpacked(body, encoding, hold)
                 return await handle(body, request)
         except RefusalError as error:
-            refusal = error
+            return refuse(error, request)
         except TooLargeError as error:
-            refusal = RefusalError(413, "too_large", str(error))
+            return refuse(RefusalError(413, "too_large", str(error)), request)
         # Left to the server these two would be a 500, which no sender retries.
         except MemoryError:
-            refusal = out_of_memory()
+            return refuse(out_of_memory(), request)
         except asyncio.CancelledError:
-            refusal = RefusalError(503, "stopping", "the service is stopping; retry")
+            return refuse(RefusalError(503, "stopping", "the service is stopping; retry"), request)
+
+    def refuse(refusal: RefusalError, request: Request) -> Response:
         receiver.count(refusal)
         return _refused(refusal.status, str(refusal), request)
 
@@ -176,7 +180,7 @@ async def _unpacked(body: bytes, encoding: str, hold: Callable[[int], None]) -> 
 
 def _decompress(body: bytes, encoding: str, most_bytes: int) -> bytes | None:
     """None if it comes to more than `most_bytes`."""
-    members = []
+    members: list[bytes] = []
     try:
         while body:
             # Each member costs a copy of the rest.
@@ -209,7 +213,9 @@ def _from_json(signal: Signal, body: bytes) -> bytes:
             raise ValueError("it is not a JSON object")
         message = json_format.ParseDict(_without_ids(document), signal.request(), True)
     except (json_format.Error, ValueError, TypeError, OverflowError, RecursionError) as error:
-        reason = f"the body is not an {signal.request.__name__}: {str(error)[:200]}"
+        is_deep = isinstance(error, RecursionError) or _TOO_DEEP.search(str(error))
+        cause = f"it is nested more than {MAX_NESTING} deep" if is_deep else str(error)[:200]
+        reason = f"the body is not an {signal.request.__name__}: {cause}"
         raise RefusalError(400, "undecodable", reason) from None
     return message.SerializeToString()
 

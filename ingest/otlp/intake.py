@@ -7,10 +7,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+from google.protobuf.message import DecodeError
+
 from flopledger.core.errors import StoreError
 from flopledger.ingest.otlp.batch import Batch, Group, Tally
 from flopledger.ingest.otlp.committer import BatchRefusedError
 from flopledger.ingest.otlp.dates import drop_misdated
+from flopledger.ingest.otlp.limits import TooLargeError
 from flopledger.ingest.otlp.lull import Lull
 
 Read = Callable[[Group, Sequence[bytes]], None]
@@ -130,5 +133,7 @@ class Intake:
             self._read(requests[:middle])
             self._read(requests[middle:])
         else:
+            if isinstance(error, TooLargeError | DecodeError):
+                error.__traceback__ = None  # it would keep the body until the next collection
             for request in requests:
                 request.done.set_exception(error)

@@ -140,23 +140,10 @@ class Receiver:
         return with_valid_text(signal.request, body) if is_undecodable else None
 
     def answer(self, signal: Signal, exported: Future[Tally]) -> Message:
-        try:
-            tally = exported.result()
-        except StoreError as error:
-            raise store_away(error) from None
-        except MemoryError:
-            raise out_of_memory() from None
-        except TooLargeError as error:
-            raise RefusalError(413, "too_large", str(error)) from None
-        except DecodeError:
-            name = signal.request.__name__
-            reason = f"the body is not an {name}, or is nested more than {MAX_NESTING} deep"
-            raise RefusalError(400, "undecodable", reason) from None
-        except Exception as error:
-            # The same bytes would fail again, and a sender that retries without end would jam.
-            log.exception("a request to %s could not be read", signal.path)
-            reason = f"the request could not be read: {error!r}"
-            raise RefusalError(400, "unreadable", reason) from None
+        # Raised again, the error would hold this request's frames, and so its body, in a cycle.
+        if error := exported.exception():
+            raise _refusal(signal, error)
+        tally = exported.result()
         if not tally.rejected:
             return signal.response()
         counted = {signal.rejected_field: sum(tally.rejected.values())}
@@ -189,6 +176,23 @@ class Receiver:
         batch = Batch()
         batch.reject(refusal.cause, refusal)
         self._committer.submit(batch)
+
+
+def _refusal(signal: Signal, error: BaseException) -> RefusalError:
+    match error:
+        case StoreError():
+            return store_away(error)
+        case MemoryError():
+            return out_of_memory()
+        case TooLargeError():
+            return RefusalError(413, "too_large", str(error))
+        case DecodeError():
+            name = signal.request.__name__
+            reason = f"the body is not an {name}, or is nested more than {MAX_NESTING} deep"
+            return RefusalError(400, "undecodable", reason)
+    # The same bytes would fail again, and a sender that retries without end would jam.
+    log.error("a request to %s could not be read", signal.path, exc_info=error)
+    return RefusalError(400, "unreadable", f"the request could not be read: {error!r}")
 
 
 def out_of_memory() -> RefusalError:
