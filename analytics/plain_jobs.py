@@ -14,14 +14,29 @@ from flopledger.analytics.assembly.model import Attempt, Stream
 from flopledger.analytics.assembly.scheduler_signs import signs_of
 from flopledger.analytics.causes import ending_of
 from flopledger.analytics.pipeline import result_frames, result_of
-from flopledger.analytics.stages.case import US_PER_HOUR
 from flopledger.analytics.timeline import UNKNOWN
-from flopledger.core.frames import FLAG, ID, INT, REAL, TEXT, US_PER_S, Frames, with_epoch_us
+from flopledger.core.frames import (
+    FLAG,
+    ID,
+    INT,
+    REAL,
+    TEXT,
+    US_PER_HOUR,
+    US_PER_S,
+    Frames,
+    with_epoch_us,
+)
 from flopledger.core.options import Options
-from flopledger.core.results import ATTEMPTS, JOBS, LEDGER, LEDGER_PERIODS, RESULT_TABLES
+from flopledger.core.results import (
+    ATTEMPTS,
+    JOB_LABELS,
+    JOBS,
+    LEDGER,
+    LEDGER_PERIODS,
+    RESULT_TABLES,
+)
 
 _DAY_S = 86_400
-_OWN_LABELS = ("cluster", "user", "team", "provider")
 _WORDED_LABELS = ("gpu_model", "seq_len", "global_batch")
 _OF_AN_ENDING = (
     *("state", "reason", "failed_node", "exit_code", "signal", "time_limit_s", "was_restarted"),
@@ -56,7 +71,7 @@ def plain_results(rows: pl.DataFrame, streams: Mapping[int, Stream], defaults: O
     shared = [
         column.name
         for column in worded
-        if column.name not in (*_KIND, *_OWN_LABELS, *_OWN_FIGURES) and column.count()
+        if column.name not in (*_KIND, *JOB_LABELS, *_OWN_FIGURES) and column.count()
     ]
     # The flags can replace the model that the rows name.
     by_kind = firsts.select("job_id", *_KIND).join(
@@ -152,7 +167,7 @@ def _jobs(rows: pl.DataFrame, attempts: pl.DataFrame) -> pl.DataFrame:
     def stated(name: str) -> pl.Expr:
         return pl.col(name).replace("" if rows.schema[name] == TEXT else 0, None)
 
-    labels = (*_OWN_LABELS, *_WORDED_LABELS)
+    labels = (*JOB_LABELS, *_WORDED_LABELS)
     named = (
         rows.select("job", "stream", "price", *map(stated, (*labels, "state")))
         .group_by("job", maintain_order=True)

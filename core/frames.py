@@ -15,6 +15,7 @@ FLAG = pl.Boolean()
 ID = pl.UInt64()
 US_PER_S = 1_000_000
 S_PER_HOUR = 3600
+US_PER_HOUR = US_PER_S * S_PER_HOUR
 
 
 @dataclass(frozen=True, eq=False)

@@ -67,6 +67,9 @@ FINDING_KINDS = (
     *("idle_gpus", "diverged", "slowdown", "checkpoint_interval", "telemetry_gap"),
 )
 
+STRAGGLER_KINDS = ("slow_rank", "slow_link", "pauses", "drift")
+"""Their delay is booked as `straggler`."""
+
 JOB_LABELS = ("cluster", "user", "team", "provider")
 """The columns of `jobs` that say whose it is. No other figure but its cost depends on them."""
 

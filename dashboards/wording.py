@@ -67,12 +67,5 @@ def amount(value: float | None) -> str:
     return f"{value:,.0f}" if value is not None and value >= 100 else number(value)
 
 
-def duration(seconds: float) -> str:
-    for unit_s, unit in ((86_400, "days"), (3600, "h"), (60, "min")):
-        if seconds >= 2 * unit_s:
-            return f"{seconds / unit_s:,.1f} {unit}"
-    return f"{seconds:.0f} s" if seconds >= 100 else f"{seconds:.3g} s"
-
-
 def in_words(kind: str) -> str:
     return kind.replace("_", " ").replace("gpu", "GPU")

@@ -11,7 +11,7 @@ from flopledger.alerts.scene import Row, Run, Scene, ended_us
 from flopledger.alerts.symptoms import Severity, Suspects, Symptom
 from flopledger.alerts.wording import length
 from flopledger.core.frames import S_PER_HOUR, US_PER_S
-from flopledger.core.results import Entry
+from flopledger.core.results import STRAGGLER_KINDS, Entry
 
 # A finding's end trails its evidence by a window of the analysis.
 _LAPSE_US = 300 * US_PER_S
@@ -78,7 +78,7 @@ class _OfFindings(JobRule, frozen=True, kw_only=True):
 class Straggler(_OfFindings, frozen=True, kw_only=True):
     min_gpu_hours_per_hour: Annotated[float, Meta(ge=0)] = 1
 
-    KINDS: ClassVar[tuple[str, ...]] = ("slow_rank", "slow_link", "pauses", "drift")
+    KINDS: ClassVar[tuple[str, ...]] = STRAGGLER_KINDS
     PRECEDENCE: ClassVar[int] = 6
 
     def is_grave(self, finding: Row, rate: float | None) -> bool:

@@ -12,9 +12,9 @@ from flopledger.analytics.assembly.model import Attempt
 from flopledger.analytics.background import blocking_phases
 from flopledger.analytics.findings import DIRECT, INDIRECT, WEAK, Finding
 from flopledger.analytics.spans import merged
-from flopledger.analytics.stages.case import US_PER_HOUR, Case
+from flopledger.analytics.stages.case import Case
 from flopledger.core.durations import duration
-from flopledger.core.frames import US_PER_S
+from flopledger.core.frames import US_PER_HOUR, US_PER_S
 from flopledger.core.results import Cause, Entry
 
 # The cost is flat near its least: an interval that is off by half loses only a quarter more.

@@ -3,9 +3,9 @@
 import polars as pl
 
 from flopledger.analytics.findings import DIRECT, INDIRECT, Finding
-from flopledger.analytics.stages.case import US_PER_HOUR, Case
+from flopledger.analytics.stages.case import Case
 from flopledger.core.durations import duration
-from flopledger.core.frames import US_PER_S
+from flopledger.core.frames import US_PER_HOUR, US_PER_S
 from flopledger.core.results import Entry
 
 _SHARE = 0.05

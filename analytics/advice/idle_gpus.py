@@ -5,9 +5,9 @@ import polars as pl
 from flopledger.analytics.activity import most_at_once, within
 from flopledger.analytics.findings import DIRECT, WEAK, Finding
 from flopledger.analytics.spans import overlap_us
-from flopledger.analytics.stages.case import US_PER_HOUR, Case
+from flopledger.analytics.stages.case import Case
 from flopledger.core.durations import duration
-from flopledger.core.frames import US_PER_S
+from flopledger.core.frames import US_PER_HOUR, US_PER_S
 from flopledger.core.results import Entry
 
 # A pause this long counts if pauses are this share of the job, and a longer one always.

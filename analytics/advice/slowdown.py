@@ -8,9 +8,10 @@ import polars as pl
 from numpy.typing import NDArray
 
 from flopledger.analytics.findings import DIRECT, INDIRECT, Finding
-from flopledger.analytics.stages.case import US_PER_HOUR, Case
+from flopledger.analytics.stages.case import Case
 from flopledger.core.durations import duration
-from flopledger.core.frames import US_PER_S
+from flopledger.core.frames import US_PER_HOUR, US_PER_S
+from flopledger.core.results import STRAGGLER_KINDS
 
 _SLOWER = 1.1
 _AS_QUICK = 1.03
@@ -20,7 +21,7 @@ _MAX_DEPTH = 8
 # One that has passed is worth a finding only if it cost this much of the steps' time.
 _WORTH_SAYING = 0.01
 _MAX_FINDINGS = 3
-_EXPLAINING = ("slow_rank", "slow_link", "pauses", "drift", "gpu_fault", "data_stall")
+_EXPLAINING = (*STRAGGLER_KINDS, "gpu_fault", "data_stall")
 
 
 class _Stretch(NamedTuple):

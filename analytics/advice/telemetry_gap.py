@@ -5,9 +5,9 @@ import polars as pl
 from flopledger.analytics.activity import within
 from flopledger.analytics.assembly.model import Authority
 from flopledger.analytics.findings import DIRECT, Finding
-from flopledger.analytics.stages.case import US_PER_HOUR, Case
+from flopledger.analytics.stages.case import Case
 from flopledger.core.durations import duration
-from flopledger.core.frames import US_PER_S
+from flopledger.core.frames import US_PER_HOUR, US_PER_S
 from flopledger.core.results import Entry
 
 _GAP_US, _SHARE = 300 * US_PER_S, 0.05

@@ -10,7 +10,7 @@ import polars as pl
 from flopledger.analytics.findings import DIRECT, INDIRECT, Finding, name_ranks
 from flopledger.analytics.ledger import Delay
 from flopledger.analytics.sdk.launches import SdkLaunch
-from flopledger.core.frames import S_PER_HOUR, US_PER_S
+from flopledger.core.frames import US_PER_HOUR, US_PER_S
 from flopledger.core.places import Places
 from flopledger.core.remedies import describe, take_out
 from flopledger.core.results import Party
@@ -22,7 +22,6 @@ _SPREADS = 3
 _MAD_TO_SIGMA = 1.4826
 _MIN_PAUSES = 3
 _NOTABLE_PAUSE_US = 100_000
-_US_PER_HOUR = US_PER_S * S_PER_HOUR
 
 
 @dataclass
@@ -132,7 +131,7 @@ class _Judge:
                 gpus=self._gpus([rank]),
                 start_us=start_us,
                 end_us=end_us,
-                cost_gpu_hours=delay_us * self.gpus / _US_PER_HOUR,
+                cost_gpu_hours=delay_us * self.gpus / US_PER_HOUR,
                 slowdown=1 / (1 - share) if share < 1 else None,
                 evidence=[
                     f"Rank {rank} {how} {late_ms:,.0f} ms after its peers, over {steps:,} steps.",
@@ -162,7 +161,7 @@ class _Judge:
                 f"of {who}.",
                 action=f"Look at the shards, the loader's workers and the storage of {who}.",
                 confidence=DIRECT,
-                cost_gpu_hours=delay_us * self.gpus / _US_PER_HOUR,
+                cost_gpu_hours=delay_us * self.gpus / US_PER_HOUR,
                 evidence=[
                     f"Rank {rank} on {host} waited {wait_us / US_PER_S:,.1f} s for its batches, "
                     f"{more_us / US_PER_S:,.1f} s more than its peers."
@@ -203,7 +202,7 @@ class _Judge:
                 confidence=DIRECT,
                 ranks=ranks,
                 hosts=sorted({self.places.host_of(h, extent["start_us"]) for h in blamed["host"]}),
-                cost_gpu_hours=delay_us * self.gpus / _US_PER_HOUR,
+                cost_gpu_hours=delay_us * self.gpus / US_PER_HOUR,
                 evidence=[
                     f"Pauses that other ranks did not share came to {delay_us / US_PER_S:,.1f} s, "
                     f"and the longest was {longest_us / 1e3:,.0f} ms."

@@ -10,10 +10,10 @@ from flopledger.analytics.goodput import Booked, goodput_figures
 from flopledger.analytics.ledger import AttemptLedger, Telemetry, Terms, attempt_ledger
 from flopledger.analytics.mfu import Run, with_tokens
 from flopledger.analytics.setup import attempt_settings
-from flopledger.analytics.stages.case import US_PER_HOUR, Case
+from flopledger.analytics.stages.case import Case
 from flopledger.analytics.steps import judge_steps
 from flopledger.analytics.timeline import Account
-from flopledger.core.frames import US_PER_S
+from flopledger.core.frames import US_PER_HOUR, US_PER_S
 from flopledger.core.results import Party
 
 _SOURCES = ("steps", "collectives", "counters")

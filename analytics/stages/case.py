@@ -14,11 +14,8 @@ from flopledger.analytics.job_telemetry import JobTelemetry
 from flopledger.analytics.ledger import Delay, Telemetry
 from flopledger.analytics.mfu import Run
 from flopledger.analytics.setup import gpu_counts
-from flopledger.core.frames import S_PER_HOUR, US_PER_S
 from flopledger.core.options import Options
 from flopledger.core.results import Entry
-
-US_PER_HOUR = US_PER_S * S_PER_HOUR
 
 
 @dataclass

@@ -2,7 +2,8 @@
 
 import polars as pl
 
-from flopledger.analytics.stages.case import US_PER_HOUR, Case
+from flopledger.analytics.stages.case import Case
+from flopledger.core.frames import US_PER_HOUR
 
 _W_PER_KW = 1000
 _LEAST_COVERAGE = 0.9

@@ -3,7 +3,8 @@
 from flopledger.analytics.assembly.model import Sign
 from flopledger.analytics.findings import INDIRECT, Finding
 from flopledger.analytics.health.ties import Tie, ties_of
-from flopledger.analytics.stages.case import US_PER_HOUR, Case
+from flopledger.analytics.stages.case import Case
+from flopledger.core.frames import US_PER_HOUR
 from flopledger.core.results import Cause, Entry, Party
 from flopledger.core.xids import Blame
 

@@ -8,9 +8,7 @@ from flopledger.analytics.sdk.launches import SdkLaunch
 from flopledger.analytics.sdk.stalls import find_stall
 from flopledger.analytics.sdk.timings import Timings, joined, judge_timings, pause_note
 from flopledger.analytics.stages.case import Case
-from flopledger.core.results import Entry
-
-_STRAGGLING = ("slow_rank", "drift", "pauses", "slow_link")
+from flopledger.core.results import STRAGGLER_KINDS, Entry
 
 
 def add_ranks(case: Case) -> None:
@@ -66,13 +64,13 @@ def _settle_with_collectives(case: Case, launch: SdkLaunch, found: Timings) -> N
         return (start_us or 0) < last_us and first_us < (end_us or 0)
 
     inferred = [
-        f for f in case.findings if f.kind in _STRAGGLING and is_during(f.start_us, f.end_us)
+        f for f in case.findings if f.kind in STRAGGLER_KINDS and is_during(f.start_us, f.end_us)
     ]
     explained = [f for f in inferred if f.ranks and found.explained_ranks.issuperset(f.ranks)]
     _withdraw(case, explained)
     is_theirs = len(explained) < len(inferred)
     if is_theirs:
-        found.findings = [f for f in found.findings if f.kind not in _STRAGGLING]
+        found.findings = [f for f in found.findings if f.kind not in STRAGGLER_KINDS]
         found.delays = []
     replaced = {Entry.STRAGGLER} if (explained or found.delays) and not is_theirs else set()
     replaced |= {Entry.DATA_WAIT} if launch.timeline["wait_us"].sum() else set()

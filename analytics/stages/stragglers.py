@@ -16,12 +16,10 @@ from flopledger.analytics.stragglers.restarts import Verdicts, follow_faults, we
 from flopledger.analytics.stragglers.slow_rank import BLURRED, NOBODY
 from flopledger.analytics.stragglers.witnesses import add_gpu_evidence
 from flopledger.core.frames import US_PER_S
-from flopledger.core.results import Entry, Party
+from flopledger.core.results import STRAGGLER_KINDS, Entry, Party
 
 # Imbalance is the workload's own, so it lowers MFU and has no entry.
-_ENTRIES = dict.fromkeys(("slow_rank", "drift", "pauses", "slow_link"), Entry.STRAGGLER) | {
-    "data_stall": Entry.DATA_WAIT
-}
+_ENTRIES = dict.fromkeys(STRAGGLER_KINDS, Entry.STRAGGLER) | {"data_stall": Entry.DATA_WAIT}
 _CURED_BY_A_RESTART = ("slow_rank", "drift", "slow_link")
 _STILL_THERE_STEPS = 3
 

@@ -18,9 +18,9 @@ from flopledger.analytics.stragglers.robust import (
     rolling_median,
 )
 from flopledger.analytics.stragglers.trace import Link
+from flopledger.core.operations import ROOTED
 
 # Their root need not wait for the other ranks, so their durations say nothing of a link.
-_ROOTED = ("Broadcast", "Reduce", "Gather", "Scatter")
 
 
 @dataclass
@@ -81,7 +81,7 @@ def find_transfers(stages: dict[int, Folded], layout: Layout) -> Transfers:
             first = min(part)
             is_bulk = any(stages[first].slots[at].is_bulk for at in part[first])
             role = layout.kinds[kind].role
-            if is_bulk and op not in _ROOTED and (op == "Send" or len(part) == 1):
+            if is_bulk and op not in ROOTED and (op == "Send" or len(part) == 1):
                 party.link = len(found.links)
                 found.links.append(_link(party, (role, op, first), procs, sizes, size))
             found.parties.append(party)

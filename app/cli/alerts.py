@@ -1,10 +1,7 @@
 """`flopledger alerts`, and the flags that it shares with `serve`."""
 
 import os
-import re
-import time
 from collections.abc import Callable
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,13 +9,13 @@ import click
 
 from flopledger.app.cli.flags import job_flags, options_from, store_flag
 from flopledger.app.cli.settings import config_flag, of_command, section, setting
+from flopledger.app.cli.window import length_s, span_from
 
 if TYPE_CHECKING:
     from flopledger.alerts.settings import AlertSettings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _LONGEST_SILENCE_S = 90 * 86_400
 _json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -61,29 +58,11 @@ def _as_served(flags: dict[str, Any]) -> tuple["AlertSettings", str]:
     return alert_settings(webhook, secret), public_url or "http://127.0.0.1:8501"
 
 
-def _seconds(text: str) -> float | None:
-    if not re.fullmatch(r"(\d{1,9}(\.\d{1,9})?[smhdw])+", text, re.ASCII):
-        return None
-    return sum(float(n) * _UNITS_S[unit] for n, unit in re.findall(r"([\d.]+)(\w)", text))
-
-
 def _duration(context: click.Context, parameter: click.Parameter, text: str) -> float:
-    seconds = _seconds(text)
+    seconds = length_s(text)
     if not seconds or seconds > _LONGEST_SILENCE_S:
         raise click.BadParameter(f"{text!r} is not a length such as 30m, 2h or 7d, up to 90d")
     return seconds
-
-
-def _time_us(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
-    if text is None:
-        return None
-    if (seconds := _seconds(text)) is not None:
-        return max(round((time.time() - seconds) * 1e6), 0)
-    try:
-        stated = datetime.fromisoformat(text)
-    except ValueError:
-        raise click.BadParameter(f"{text!r} is not a time such as 2026-05-01T12:00 or 7d") from None
-    return max(round(stated.replace(tzinfo=stated.tzinfo or UTC).timestamp() * 1e6), 0)
 
 
 @click.group(short_help="List, silence, test and replay alerts.")
@@ -160,13 +139,8 @@ def test(receivers: tuple[str, ...], **flags: Any) -> None:
 
 @alerts.command(short_help="Show what the rules would have sent.")
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path), metavar="[PATH]...")
-@click.option(
-    "--since",
-    callback=_time_us,
-    metavar="TIME",
-    help="From this time in UTC, or as long ago as 7d.",
-)
-@click.option("--until", callback=_time_us, metavar="TIME", help="Up to this time. [default: now]")
+@click.option("--since", metavar="TIME", help="From this date or time, or as long ago as 7d.")
+@click.option("--until", metavar="TIME", help="Up to this time. [default: now]")
 @_json_flag
 @receiver_flags
 @setting("--public-url", metavar="URL", help="The dashboard's address, for the links.")
@@ -175,18 +149,17 @@ def test(receivers: tuple[str, ...], **flags: Any) -> None:
 @job_flags
 def replay(
     paths: tuple[Path, ...],
-    since: int | None,
-    until: int | None,
+    since: str | None,
+    until: str | None,
     as_json: bool,
     store: str,
     **flags: Any,
 ) -> None:
     """Show what these rules would have sent over the store's history, or over some files."""
-    span_us = since or 0, time.time_ns() // 1000 if until is None else until
-    if span_us[0] >= span_us[1]:
-        raise click.UsageError("--since must come before --until")
+    settings, public_url = _as_served(flags)
+    options = options_from(flags)
+    span_us = span_from(since, until or "0s", options.tz)
     from flopledger.app import alerting
 
-    settings, public_url = _as_served(flags)
-    with alerting.history(store, paths, options_from(flags), settings) as location:
+    with alerting.history(store, paths, options, settings) as location:
         alerting.show_replay(location, settings, span_us, public_url, as_json=as_json)

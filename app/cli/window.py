@@ -1,4 +1,4 @@
-"""The flags `--since` and `--until`."""
+"""The flags `--since` and `--until`, and lengths of time."""
 
 import re
 import time
@@ -12,7 +12,7 @@ from flopledger.ingest.parsing.times import LATEST_US, TimeReader
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_AGO = re.compile(r"(\d{1,6}(?:\.\d{1,6})?)([smhdw])")
+_LENGTH = re.compile(r"(\d{1,9}(\.\d{1,9})?[smhdw])+", re.ASCII)
 _UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 # As epoch seconds these would be in 1970, so they are a year, a bare date or a length.
 _TOO_SHORT = re.compile(r"\d{1,8}")
@@ -29,8 +29,10 @@ def window_flags(command: F) -> F:
 
 
 def window_from(since: str | None, until: str | None, zone: str | None) -> tuple[int, int] | None:
-    if since is None and until is None:
-        return None
+    return None if since is None and until is None else span_from(since, until, zone)
+
+
+def span_from(since: str | None, until: str | None, zone: str | None) -> tuple[int, int]:
     since_us = 0 if since is None else _time_us(since, "--since", zone)
     until_us = LATEST_US if until is None else _time_us(until, "--until", zone)
     if since_us >= until_us:
@@ -38,9 +40,16 @@ def window_from(since: str | None, until: str | None, zone: str | None) -> tuple
     return since_us, until_us
 
 
+def length_s(text: str) -> float | None:
+    """Of a text such as 90m or 1h30m."""
+    if not _LENGTH.fullmatch(text):
+        return None
+    return sum(float(n) * _UNITS_S[unit] for n, unit in re.findall(r"([\d.]+)(\w)", text))
+
+
 def _time_us(text: str, flag: str, zone: str | None) -> int:
-    if ago := _AGO.fullmatch(text):
-        return max(time.time_ns() // 1000 - round(float(ago[1]) * _UNITS_S[ago[2]] * 1e6), 0)
+    if (ago_s := length_s(text)) is not None:
+        return max(time.time_ns() // 1000 - round(ago_s * 1e6), 0)
     try:
         if not _TOO_SHORT.fullmatch(text):
             return TimeReader(zone).epoch_us(text)
