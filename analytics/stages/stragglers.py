@@ -112,7 +112,7 @@ def weigh_restarts(case: Case) -> None:
         if not startups_s:
             finding.evidence.append(
                 "Whether a restart would pay is unknown without the job's start-up time: add the "
-                "trainer's log."
+                "scheduler's record and the trainer's log."
             )
             continue
         unsaved_s = ((latest.end_us or 0) - (saved_us or latest.end_us or 0)) / US_PER_S
