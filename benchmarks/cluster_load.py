@@ -106,10 +106,11 @@ def generate(path: Path, shape: Shape, start_s: int, period_s: int) -> Load:
     runs = _runs(load, shape.sizes, submit_s, end_s, hang_s)
     with path.open("wb") as file:
         writer = _Writer(load, file)
+        polled = b""
         for run in runs:
             records = Records(History([run], submit_s, end_s), _RECORDING)
             events = events_request(records.events(0, end_s).drop("sender")).body
-            writer.add("", LOGS, start_s, events)
+            polled += events
             lines = records.logs(0, end_s)
             load.steps += lines["text"].str.contains(r"iteration +\d+/").sum()
             if shape.past_s:
@@ -125,6 +126,8 @@ def generate(path: Path, shape: Shape, start_s: int, period_s: int) -> Load:
                 if parts := list(records.collectives(*window_s)):
                     load.collectives += sum(map(len, parts))
                     writer.add_lines(COLLECTIVES, pl.concat(parts).with_columns(number=0), about)
+        # The agent tells of all jobs in one request.
+        writer.add("", LOGS, start_s, polled)
         for host, time_s, body, points in _scrapes(runs, start_s, end_s):
             writer.add(host, METRICS, time_s + 1, body)
             load.points += points
