@@ -54,6 +54,11 @@ class Buckets:
             self._count = int(is_used.sum())
             self.of = keys if self._count == span else (np.cumsum(is_used) - 1)[keys]
             return
+        if _rises(keys):
+            opens = changes(keys)
+            self.firsts, self.of = np.flatnonzero(opens), np.cumsum(opens) - 1
+            self._count = len(self.firsts)
+            return
         order = _order(keys, span)
         opens = changes(keys[order])
         self._count, self.firsts = int(opens.sum()), order[opens]
@@ -73,10 +78,10 @@ class Buckets:
         return np.bincount(self.of, minlength=len(self))
 
     def highest(self, values: _Array) -> _Array:
-        return self._reduced(np.maximum, values, values.min() if len(values) else 0)
+        return self._reduced(np.maximum, values, _limits(values.dtype)[0])
 
     def lowest(self, values: _Array) -> _Array:
-        return self._reduced(np.minimum, values, values.max() if len(values) else 0)
+        return self._reduced(np.minimum, values, _limits(values.dtype)[1])
 
     def total(self, values: _Array) -> _Array:
         return self._reduced(np.add, values.astype(np.result_type(values, np.int64), copy=False), 0)
@@ -100,6 +105,17 @@ def changes(*columns: _Array) -> _Array:
     return differs
 
 
+def _limits(dtype: np.dtype[Any]) -> tuple[float, float]:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
+
+
+def _rises(keys: _Array) -> bool:
+    """The store gives rows in the order of its key."""
+    return bool(np.all(keys[:-1] <= keys[1:]))
+
+
 def _packed(columns: tuple[_Array, ...]) -> tuple[_Array, int]:
     """Keys from 0 that are ordered as the rows are, and a number above them all."""
     keys, span = np.zeros(len(columns[0]), np.int64), 1
@@ -110,11 +126,16 @@ def _packed(columns: tuple[_Array, ...]) -> tuple[_Array, int]:
             keys, span = _dense(keys)
         if span * width >= _KEY_LIMIT:
             (column, width), least = _dense(column), 0
-        if width > 1:
+        if width == 1:
+            continue
+        if span == 1:
+            keys = column.astype(np.int64)
+        else:
             keys *= width
             keys += column
+        if least:
             keys -= least
-            span *= width
+        span *= width
     return keys, span
 
 
@@ -124,6 +145,9 @@ def _dense(values: _Array) -> tuple[_Array, int]:
 
 
 def _order(keys: _Array, span: int) -> _Array:
+    if span <= 2**16:
+        # NumPy sorts these by radix.
+        return np.argsort(keys.astype(np.uint8 if span <= 2**8 else np.uint16), kind="stable")
     bits = len(keys).bit_length()
     if span << bits >= _KEY_LIMIT:
         return np.argsort(keys, kind="stable")

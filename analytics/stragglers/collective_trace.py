@@ -123,7 +123,7 @@ def _count_waits(
         offset = 0
         for stage, slots in party.slots.items():
             own = party.groups.of[offset : offset + len(stages[stage].members)]
-            waits_s[stage][:, slots] -= party.transfer_s[:, :, own]
+            waits_s[stage][:, slots] -= party.transfer_s.take(own, axis=-1)
             offset += len(own)
             if party.link is not None:
                 transfers.links[party.link].exposed_share = (

@@ -133,7 +133,7 @@ def fold(
     )
     del blocks
     order = _in_order(start_s - cuts.at_s[:-1, None, :])
-    start_s = start_s[:, order]
+    start_s = start_s.take(order, axis=1)
     seen_share = np.mean(~np.isnan(start_s), axis=(1, 2))
     usual_share = quantile(seen_share[seen_share > 0], 0.75)
     edges_s = median(cuts.at_s, axis=1)
@@ -142,8 +142,8 @@ def fold(
         cuts.steps[1:],
         [slots[at] for at in order],
         start_s,
-        duration_s[:, order],
-        size_bytes[:, order],
+        duration_s.take(order, axis=1),
+        size_bytes.take(order, axis=1),
         _after_strays(start_s, cuts, np.concatenate(stray_member), np.concatenate(stray_s)),
         edges_s[:-1],
         edges_s[:-1] + median(np.diff(cuts.at_s, axis=0), axis=1),

@@ -13,6 +13,7 @@ from flopledger.analytics.stragglers.transfers import Transfers
 
 # The ByteDance study rejects a replay that is 5% off; lost records add to that here.
 _MAX_ERROR = 0.08
+_NO_TIME = np.zeros((), np.float32)
 
 
 class Replay:
@@ -27,6 +28,7 @@ class Replay:
         """By node: the row of its stage's work that comes before it."""
         self._node: dict[tuple[int, int], int] = {}
         self._last: list[tuple[World, Floats]] = []
+        self._last_own: tuple[object, list[Floats]] | None = None
         for position, (stage, program) in enumerate(programs.items()):
             ends: tuple[int, ...] = ()
             starts: tuple[int, ...] = ()
@@ -54,28 +56,34 @@ class Replay:
         for known, step_s in self._last:
             if known is world:
                 return step_s
-        none = np.zeros((), np.float32)
         lead_s = [
-            none if row is None else world.work_s[node.stage][:, row]
+            _NO_TIME if row is None else world.work_s[node.stage][:, row]
             for node, row in zip(self._nodes, self._rows, strict=True)
         ]
-        own_s: list[Floats] = [none] * len(self._nodes)
-        for party in self._transfers.parties:
-            factor = np.asarray(1.0 if party.link is None else world.link_factors[party.link])
-            transfer_s = party.transfer_s * (factor[:, None] if factor.ndim else factor)
-            offset = 0
-            for stage, slots in party.slots.items():
-                own = party.groups.of[offset : offset + self._members[stage]]
-                offset += len(own)
-                by_member_s = transfer_s.astype(np.float32)[:, :, own]
-                for at, slot in enumerate(slots):
-                    if (stage, slot) in self._node:
-                        own_s[self._node[stage, slot]] = by_member_s[:, at]
+        own_s = self._own_s(world.link_factors)
         begin_s = [np.zeros_like(work_s[:, 0]) for work_s in world.work_s]
         first_s = self._graph.finish(lead_s, own_s, begin_s)
         step_s = self._graph.step_s(lead_s, own_s, first_s) - latest(first_s)
         self._last = [*self._last[-2:], (world, step_s)]
         return step_s
+
+    def _own_s(self, factors: tuple[Floats | float, ...]) -> list[Floats]:
+        """By node, its transfer. Most worlds differ only in their work, and share these."""
+        if self._last_own and self._last_own[0] is factors:
+            return self._last_own[1]
+        own_s: list[Floats] = [_NO_TIME] * len(self._nodes)
+        for party in self._transfers.parties:
+            factor = np.asarray(1.0 if party.link is None else factors[party.link])
+            transfer_s = party.transfer_s * (factor[:, None] if factor.ndim else factor)
+            transfer_s, offset = transfer_s.astype(np.float32), 0
+            for stage, slots in party.slots.items():
+                own = party.groups.of[offset : offset + self._members[stage]]
+                offset += len(own)
+                for at, slot in enumerate(slots):
+                    if (stage, slot) in self._node:
+                        own_s[self._node[stage, slot]] = transfer_s[:, at].take(own, axis=-1)
+        self._last_own = factors, own_s
+        return own_s
 
     def saving(self, before: World, after: World) -> Floats:
         return self.step_s(before) - self.step_s(after)
