@@ -25,6 +25,8 @@ _MIN_EXCESS = 1.5
 _DISTINCT_LOG_ODDS = math.log(20)
 _MAX_GROUP = 8
 _BURST_US = 2 * HOUR_US
+_USED = ("row", "job_id", "start_us", "end_us", "gpus", "size", "lost_h", "is_echo")
+_REPEATED = ("cluster", "host", "culprit", "user", "cause", "failure")
 _BURN_IN = "Run `dcgmi diag -r 4` and nccl-tests on it; a lemon can pass both, so ask for a swap."
 
 
@@ -62,8 +64,10 @@ _TESTS = (
 def find_lemons(held: pl.DataFrame, places: Places) -> dict[str, Finding]:
     """`held` is what `history.holdings` gives. The findings are under lasting ids."""
     from_us = pl.col("end_us").max().over("cluster") - WINDOW_DAYS * 24 * HOUR_US
-    held = held.filter(pl.col("end_us") >= from_us)
-    if held.filter(pl.col("failure").is_not_null())["row"].n_unique() < _MIN_FAILURES:
+    # There is a row for each host of each attempt, and codes take a quarter of the room of text.
+    codes = pl.col(_REPEATED).cast(pl.Categorical(pl.Categories.random()))
+    held = held.select(*_USED, codes).filter(pl.col("end_us") >= from_us)
+    if _attempts_where(held, pl.col("failure").is_not_null()) < _MIN_FAILURES:
         return {}
     per_node = pl.col("gpus") / pl.col("size")
     share = (per_node / per_node.max().over("cluster", "host")).fill_null(1)
@@ -72,8 +76,8 @@ def find_lemons(held: pl.DataFrame, places: Places) -> dict[str, Finding]:
     )
     looks = held.select("cluster", "host").n_unique() * len(_TESTS)
     findings = {}
-    for (cluster,), own in held.partition_by("cluster", as_dict=True).items():
-        cleared = own
+    for cluster in held["cluster"].unique():
+        cleared = own = held.filter(cluster=cluster)
         for test in _TESTS:
             for suspects, trials in _suspects(cleared, test, looks):
                 hosts = [suspect["host"] for suspect in suspects]
@@ -85,12 +89,16 @@ def find_lemons(held: pl.DataFrame, places: Places) -> dict[str, Finding]:
     return findings
 
 
+def _attempts_where(held: pl.DataFrame, condition: pl.Expr) -> int:
+    return int(held.select(pl.col("row").filter(condition).n_unique()).item())
+
+
 def _suspects(
     held: pl.DataFrame, test: _Test, looks: int
 ) -> Iterator[tuple[list[dict[str, Any]], pl.DataFrame]]:
     """Each suspect with the companions that it cannot be told from, and its trials."""
     trials = _trials(held, test)
-    while trials.filter("has_failed")["row"].n_unique() >= _MIN_FAILURES:
+    while _attempts_where(trials, pl.col("has_failed")) >= _MIN_FAILURES:
         scores = _scores(trials, test).filter(pl.col("chance") * looks <= FALSE_ALARM_RATE)
         if scores.is_empty():
             return
@@ -105,15 +113,17 @@ def _trials(held: pl.DataFrame, test: _Test) -> pl.DataFrame:
     has_failed = (test.counts & ~pl.col("is_echo")).fill_null(False)
     if test.is_by_job:
         # A user's broken sweep fails wherever it lands, and mostly lands on the node it just freed.
-        held = held.filter(pl.col("cause").is_not_null(), ~_IS_HARDWARE.fill_null(False))
-        burst = (pl.coalesce("user", "job_id"), pl.col("start_us") // _BURST_US, "host")
+        is_tried = pl.col("cause").is_not_null() & ~_IS_HARDWARE.fill_null(False)
+        owner = pl.coalesce(pl.col("user").cast(pl.String), "job_id").hash()
+        burst = ("owner", pl.col("start_us") // _BURST_US, "host")
         repeats = (
-            held.select("row", "size", "user", "job_id", "start_us", "host")
+            held.select("row", "size", "start_us", "host", owner=owner, is_tried=is_tried)
+            .filter("is_tried")
             .sort("start_us", "row")
             .filter(pl.col("row").first().over(burst) != pl.col("row"))
         )
         whole_repeats = repeats.filter(pl.len().over("row") == pl.col("size"))["row"]
-        held = held.filter(~pl.col("row").is_in(whole_repeats.implode()))
+        held = held.filter(is_tried, ~pl.col("row").is_in(whole_repeats.implode()))
     is_shared = pl.col("culprit").is_null() | pl.lit(test.is_by_job)
     return held.with_columns(
         has_failed=has_failed,
@@ -133,7 +143,7 @@ def _scores(trials: pl.DataFrame, test: _Test, *, all_hosts: bool = False) -> pl
     # A failure that is traced to no host counts against each host of its attempt.
     shared, located = (pl.col("has_failed") & (pl.col("is_shared") == s) for s in (True, False))
     rate = per_exposure(shared) * pl.col("size") + per_exposure(located)
-    total = trials.filter("has_failed")["row"].n_unique()
+    total = _attempts_where(trials, pl.col("has_failed"))
     seen, due = pl.col("seen").cast(pl.Float64), pl.col("due").clip(1e-12, total * (1 - 1e-12))
     spared = (total - seen) * ((total - seen) / (total - due)).log()
     scores = (
