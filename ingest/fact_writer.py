@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 import polars as pl
 
-from flopledger.core.facts import STREAMS
+from flopledger.core.facts import STREAM_IMPORTS, STREAMS
 from flopledger.core.frames import Frames, Table
 
 _BATCH_ROWS = 400_000
@@ -86,11 +86,15 @@ class FactWriter:
             return
         if batch.forgotten:
             self._sink.forget_streams(batch.forgotten)
+        streams = STREAMS.from_rows(batch.streams)
+        if batch.overflow:
+            begun = streams.with_columns(is_finished=False)
+            self._sink.write_facts({STREAM_IMPORTS: begun}, STREAMS.empty())
         for stream, table, pieces in batch.overflow:
             for piece in pieces:
                 self._sink.write_facts({table: _joined(table, [(stream, piece)])}, STREAMS.empty())
         facts = {table: _joined(table, batch.facts.pop(table)) for table in list(batch.facts)}
-        self._sink.write_facts(facts, STREAMS.from_rows(batch.streams))
+        self._sink.write_facts(facts, streams)
 
 
 def _joined(table: Table, parts: list[_Part]) -> pl.DataFrame:

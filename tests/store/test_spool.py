@@ -7,7 +7,8 @@ import polars as pl
 import pytest
 
 from flopledger.app import reporting
-from flopledger.core.facts import ALLOCATIONS, COLLECTIVES
+from flopledger.core.errors import StoreError
+from flopledger.core.facts import ALLOCATIONS, COLLECTIVES, CUT_IMPORT
 from flopledger.core.options import Options
 from flopledger.ingest import rank_files, spool
 from flopledger.ingest.formats import inspector, sacct
@@ -90,6 +91,27 @@ def test_a_file_that_fails_after_its_first_pieces_writes_none(store, tmp_path, m
     outcome, _ = stored(store, write(tmp_path / "saved", RECORDS + "torn\n" * 20), COLLECTIVES)
     assert "are unreadable" in outcome.error
     assert store.frame("SELECT count() FROM collectives").item() == 0
+
+
+def test_an_import_cut_between_pieces_is_shown_and_then_mended(store, tmp_path, monkeypatch):
+    path, insert, written = write(tmp_path / "saved", RECORDS), store.insert, []
+
+    def failing(name, frame):
+        written.append(name)
+        if written.count(COLLECTIVES.name) == 2 and name == COLLECTIVES.name:
+            raise StoreError("cut")
+        insert(name, frame)
+
+    in_pieces(monkeypatch)
+    monkeypatch.setattr(store, "insert", failing)
+    with pytest.raises(StoreError):
+        import_paths(store, [path], Options())
+    assert store.read_table(COLLECTIVES).is_empty()
+    store.settle_imports()
+    assert store.read_streams()["warnings"].to_list() == [[CUT_IMPORT]]
+    assert len(store.read_table(COLLECTIVES)) == 4
+    import_paths(store, [path], Options())
+    assert len(store.read_table(COLLECTIVES)) == 13
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is full")
