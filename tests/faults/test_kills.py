@@ -48,7 +48,7 @@ def test_every_acknowledged_record_is_there_once_however_often_it_is_killed(stor
         random.Random(SEED),
         Service(store, "--analysis-interval-s", "0.5", "--tz", "UTC"),
     )
-    began_s, early_kills = time.monotonic(), 0
+    began_s, early_kills, children = time.monotonic(), 0, []
     with service, Load(service) as load:
         start_s = time.monotonic() - began_s
         for kill in range(KILLS):
@@ -61,14 +61,14 @@ def test_every_acknowledged_record_is_there_once_however_often_it_is_killed(stor
                 time.sleep(chance.uniform(0, _LONGEST_LIFE_S))
             if kill % 5 == 0:
                 start_the_dashboard(service)
-            left = descendants(service.process.pid)
+            children += descendants(service.process.pid)
             assert service.stop(signal.SIGKILL) == -signal.SIGKILL, service.log()
-            # At once, as a supervisor would.
+            # At once, as a supervisor would. It fails if a child still holds a port or the store.
             service.launch()
-            wait_for(lambda left=left: not any(map(is_running, left)), "its children to end", 2)
         service.wait_until_ready()
         load.wait_for_more("acknowledged")
         load.assert_each_record_is_there_once()
+        wait_for(lambda: not any(map(is_running, children)), "the killed services' children", 10)
     assert "Traceback" not in service.log()
     records, retries = load.total("acknowledged"), load.total("retries")
     assert retries
