@@ -39,7 +39,8 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
         "observed_ns": (11, "time"),
     },
 }
-REMEMBERED = 2**17
+# Room for the GPUs of the largest cluster: scrapes come in turn, so one too many would miss always.
+REMEMBERED = 2**18
 LONGEST_REMEMBERED_BYTES = 2048
 
 
