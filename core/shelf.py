@@ -3,11 +3,13 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+# With two jobs in a folder, neither is its only one. The rest tell nothing more.
+JOBS_OF_A_FOLDER = 2
+
 
 class Kind(StrEnum):
     """The values are stored."""
 
-    ANY = "any"
     NAME = "name"
     """Of a record, an event or a run of the SDK that is shelved with it."""
     STREAM = "stream"

@@ -13,6 +13,7 @@ from flopledger.sql.views import shelved
 
 RECORD_TABLES = (ALLOCATIONS, JOB_EVENTS)
 _SHELVED = "SELECT job_id FROM result_pointers FINAL WHERE is_shelved"
+HAS_KEYS = f"job_id IN (SELECT job_id FROM shelf_keys WHERE kind = '{Kind.NAME}')"
 _NAMES = " UNION ALL ".join(
     f"SELECT job, raw_id, stream FROM {table.name} WHERE job != ''" for table in RECORD_TABLES
 )
@@ -49,8 +50,7 @@ def shelved_names(store: Store) -> pl.Series:
 
 def vanished_names(store: Store) -> pl.Series:
     """Shelved jobs whose records are gone, as when a file is read again with other columns."""
-    keyed = f"SELECT job_id FROM shelf_keys WHERE kind = '{Kind.ANY}'"
-    names = f"{_SHELVED} AND job_id NOT IN ({keyed}) UNION ALL {shelved(Kind.NAME)}"
+    names = f"{_SHELVED} AND NOT ({HAS_KEYS}) UNION ALL {shelved(Kind.NAME)}"
     return _names(
         store,
         f"SELECT job_id FROM ({names}) "
@@ -62,7 +62,7 @@ def tangled_names(store: Store) -> pl.Series:
     """Those with events, with an id that another name shares, or that were analysed singly."""
     return _names(
         store,
-        "SELECT DISTINCT job FROM job_events UNION ALL "
+        f"SELECT DISTINCT job FROM job_events UNION ALL {shelved(Kind.NAME)} UNION ALL "
         "SELECT job_id FROM result_pointers FINAL "
         f"WHERE fingerprint NOT IN (0, {MADE_IN_BULK}) UNION ALL "
         "SELECT arrayJoin(groupUniqArray(job)) FROM "
@@ -102,12 +102,16 @@ def read_between(store: Store, table: Table, names: pl.Series) -> pl.DataFrame:
     return rows.filter(pl.col("job").is_in(names.implode()))
 
 
-def read_attempts(store: Store, start_us: int, end_us: int, run: int | None) -> pl.DataFrame:
-    """Those with no date too. They are of one `run`, or else of any, current or not."""
+def of_run(run: int) -> str:
+    return f"run = {int(run)}"
+
+
+def read_attempts(store: Store, start_us: int, end_us: int, among: str) -> pl.DataFrame:
+    """Those with no date too. Unless `among` says otherwise they are of any run, current or not."""
     found = store.frame(
         f"SELECT job_id, hosts, {_START_US} AS start_us, {_END_US} AS end_us FROM result_attempts "
         f"WHERE ifNull(start_us <= {int(end_us)} AND end_us >= {int(start_us)}, 1) "
-        + (f"AND run = {int(run)}" if run else "")
+        f"AND {among}"
     )
     return _typed(found, {"job_id": TEXT, "hosts": pl.List(TEXT), **_SPAN})
 

@@ -1,12 +1,12 @@
 """Store and look up the keys of shelved jobs."""
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import polars as pl
 
 from flopledger.core.frames import ID, TEXT, Table
-from flopledger.core.shelf import Key, Kind
+from flopledger.core.shelf import JOBS_OF_A_FOLDER, Key, Kind
 from flopledger.sql.publishing import read_pointers_of
 from flopledger.sql.store import Store
 from flopledger.sql.views import current_among, shelved
@@ -14,14 +14,14 @@ from flopledger.sql.views import current_among, shelved
 _KEY = {"kind": TEXT, "name": TEXT, "low": ID, "high": ID}
 _KEYS = Table("shelf_keys", _KEY | {"job_id": TEXT})
 _KEYS_IN_A_QUERY = 5000
-# With two jobs in a folder, neither is its only one. The rest tell nothing more.
-JOBS_OF_A_FOLDER = 2
 
 
 class Taken(NamedTuple):
     jobs: set[str]
     names: set[str]
     streams: set[int]
+    waiting: set[str]
+    """The jobs that there was no room for, and their names."""
 
 
 def write(store: Store, offered: Mapping[str, Collection[Key]]) -> None:
@@ -58,15 +58,29 @@ def jobs_offering(store: Store, keys: Collection[Key]) -> set[str]:
     return jobs
 
 
-def read_belongings(store: Store, job_ids: Collection[str]) -> Taken:
-    """Of those that are shelved with keys."""
-    among = "job_id IN %(keys)s"
-    clauses = f"WHERE kind IN %(kinds)s AND {among} AND {current_among(among)}"
-    listed, kinds = sorted(job_ids), [Kind.NAME.value, Kind.STREAM.value]
-    parts = (
-        store.select(_KEYS, clauses, kinds=kinds, keys=listed[at : at + _KEYS_IN_A_QUERY])
-        for at in range(0, len(listed), _KEYS_IN_A_QUERY)
+def read_belongings(store: Store, job_ids: Collection[str], most_streams: int) -> Taken:
+    """Of those that are shelved with keys. Jobs are taken until they have that many streams."""
+    names = _of_jobs(store, job_ids, Kind.NAME, "job_id, name")
+    keyed = sorted({job_id for job_id, _ in names})
+    sizes = dict(_of_jobs(store, keyed, Kind.STREAM, "job_id, count()", "GROUP BY job_id"))
+    jobs, held = set[str](), 0
+    for job_id in keyed:
+        if held < most_streams:
+            jobs.add(job_id)
+            held += sizes.get(job_id, 0)
+    return Taken(
+        jobs,
+        {name for job_id, name in names if job_id in jobs},
+        {stream for (stream,) in _of_jobs(store, jobs, Kind.STREAM, "low")},
+        {one for row in names if row[0] not in jobs for one in row},
     )
-    rows = pl.concat([_KEYS.empty(), *parts])
-    names, streams = rows.filter(kind=kinds[0])["name"], rows.filter(kind=kinds[1])["low"]
-    return Taken(set(rows["job_id"]), set(names), set(streams))
+
+
+def _of_jobs(
+    store: Store, job_ids: Collection[str], kind: Kind, columns: str, ending: str = ""
+) -> list[tuple[Any, ...]]:
+    among, listed = "job_id IN %(keys)s", sorted(job_ids)
+    where = f"kind = '{kind}' AND {among} AND {current_among(among)}"
+    sql = f"SELECT {columns} FROM shelf_keys WHERE {where} {ending}"
+    chunks = (listed[at : at + _KEYS_IN_A_QUERY] for at in range(0, len(listed), _KEYS_IN_A_QUERY))
+    return [row for keys in chunks for row in store.frame(sql, {"keys": keys}).iter_rows()]

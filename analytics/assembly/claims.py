@@ -125,9 +125,20 @@ def _of_trainers(
         for at, attempt in enumerate(job.attempts):
             held = set(map(short_host, attempt.hosts))
             by_folder = {ANYWHERE} if is_near and tailed.isdisjoint(held) else set()
-            span_us = attempt.start_us or 0, attempt.end_us or 0
+            span_us = _inside(attempt.start_us or 0, attempt.end_us or 0)
             for place in tailed | held | by_folder if attempt.is_dated else ():
                 yield f"{job.job_id} {at}", place, *span_us, True
+
+
+def _inside(start_us: int, end_us: int) -> tuple[int, int]:
+    """A host's next job often starts as the last one ends, and is no rival of it."""
+    return (start_us + 1, end_us - 1) if end_us - start_us > 2 else (start_us, end_us)
+
+
+def insides(attempts: pl.DataFrame) -> pl.DataFrame:
+    """The stretches in which those attempts held a host."""
+    held = by_place(attempts).filter(~pl.col("place").is_in((ANYWHERE, NO_HOST))).drop_nulls()
+    return held.select("place", pl.col("start_us") + 1, pl.col("end_us") - 1)
 
 
 def _names(path: str, stream: Stream, job: Job) -> bool:

@@ -68,7 +68,6 @@ def offered(job: Job, own: Belongings, evidence: Evidence) -> set[Key]:
     ids.update(*map(words_in, folders), *(words_in(stream.path) for stream in logged))
     ids.update(logs.stem(stream.path) for stream in logged)
     return {
-        Key(Kind.ANY),
         *(Key(Kind.NAME, name) for name in own.names),
         *map(of_stream, own.streams),
         *(Key(Kind.ID, name) for name in ids if name),

@@ -100,10 +100,19 @@ class Analyst:
         self._health = FleetHealth(store, is_leader=index == 0)
         self._grouper = Grouper(store, self._health, has_shelf=workers == 1)
         self._last = Pass()
+        self._priced: str | None = None
+        """The prices of the last pass. The store is told once no job is waiting for them."""
         self._any_running = True
 
     def run_pass(self, now_us: int | None = None, pace: Pace = THOROUGH) -> Pass:
         """With `now_us`, live jobs that have not ended last until then."""
+        outcome = self._pass(now_us, pace)
+        while pace.deadline_s is None and self._grouper.waiting:
+            earlier, outcome = outcome, self._pass(now_us, pace)
+            outcome.redone += earlier.redone
+        return outcome
+
+    def _pass(self, now_us: int | None, pace: Pace) -> Pass:
         state = publishing.read_state(self._store)
         stored_us = int(state.get(self._state_name, 0))
         changes = self._follower.unseen(stored_us)
@@ -119,6 +128,10 @@ class Analyst:
         self._publish_health()
         outcome.failed |= self._grouper.take_failures()
         self._follower.acted_on(changes)
+        if waiting := self._grouper.waiting:
+            outcome.behind |= dict.fromkeys(waiting, 0)
+            outcome.unmarked |= waiting
+            self._any_running = True
         # After a restart, only the changes would tell of a job that was put off.
         if self._follower.followed_us != stored_us and not self._last.unmarked:
             publishing.write_state(self._store, self._state_name, self._follower.followed_us)
@@ -149,7 +162,7 @@ class Analyst:
             (now_us * 1000 if now_us else latest_run) - retention_ns if retention_ns else 0
         )
         prices = PriceList(store.read_view(CONTRACTS))
-        are_prices_new = state.get(self._prices_name, _NO_PRICES) != prices.digest
+        are_prices_new = (self._priced or state.get(self._prices_name, _NO_PRICES)) != prices.digest
 
         def publish(results: list[JobResult], fingerprints: dict[str, int]) -> None:
             if fingerprints:
@@ -171,10 +184,11 @@ class Analyst:
             Restatement(job, options.price, fingerprint)
             for job, options, fingerprint, _, earlier in own
             if earlier and earlier.fingerprint and job.job_id not in settled
-            if are_prices_new or earlier.fingerprint != fingerprint
+            if are_prices_new or earlier.fingerprint != fingerprint or job.job_id in grouped.overdue
         ]
         restate(store, restated, prices, latest_run)
-        if are_prices_new:
+        self._priced = prices.digest
+        if state.get(self._prices_name, _NO_PRICES) != prices.digest and not self._grouper.waiting:
             publishing.write_state(store, self._prices_name, prices.digest)
         is_running = any(a.state == "RUNNING" for one in own for a in one.job.attempts)
         self._any_running = bool((present and is_running) or outcome.behind)
@@ -183,7 +197,7 @@ class Analyst:
     def _due(self, own: list[Standing], grouped: Grouped, expired_before: int) -> Iterator[Due]:
         """Telemetry received before the run `expired_before` may be gone."""
         unread = self._grouper.turns.unread(grouped.grouping.jobs)
-        unfinished = {*self._last.failed, *self._last.behind, *unread}
+        unfinished = {*self._last.failed, *(self._last.behind.keys() - grouped.overdue), *unread}
         for standing in own:
             job, options, fingerprint, is_touched, earlier = standing
             if standing.is_current and job.job_id not in unfinished:

@@ -12,13 +12,14 @@ from flopledger.analytics.assembly.fingerprint import fingerprint_of
 from flopledger.analytics.assembly.isolation import Input, assemble_what_can_be, name_of
 from flopledger.analytics.assembly.model import Job
 from flopledger.analytics.assembly.running import Present
+from flopledger.analytics.assembly.shelving import Grouping
 from flopledger.analytics.assembly.telemetry import find_pieces
 from flopledger.analytics.pipeline import options_of
 from flopledger.app.analysis.evidence_reader import EvidenceReader
 from flopledger.app.analysis.fleet_health import FleetHealth
 from flopledger.app.analysis.inventory import Inventory
 from flopledger.app.analysis.news import News, with_files_samples
-from flopledger.app.analysis.shelf import Grouping, Shelf, Wanted
+from flopledger.app.analysis.shelf import Shelf, Wanted
 from flopledger.app.analysis.telemetry_reader import TelemetryReader
 from flopledger.core.errors import StoreError
 from flopledger.core.facts import GPU_DEVICES, SPANS
@@ -51,6 +52,8 @@ class Grouped(NamedTuple):
     news: News
     telemetry: TelemetryReader
     grouping: Grouping
+    overdue: set[str]
+    """Jobs that have waited on the shelf, and so may have missed a change of prices."""
 
 
 class Grouper:
@@ -67,6 +70,11 @@ class Grouper:
     @property
     def has_begun(self) -> bool:
         return self._inventory is not None
+
+    @property
+    def waiting(self) -> set[str]:
+        """Jobs that the shelf has yet to give up, for a later pass."""
+        return self._shelf.waiting
 
     def group(
         self,
@@ -92,7 +100,7 @@ class Grouper:
             ]
             jobs, self._set_aside = assemble_what_can_be(evidence, pieces, present, self._set_aside)
             with self.guarding_health():
-                book.shelved_spans = self._shelf.spans_us()
+                book.shelved_spans = self._shelf.map.spans_us()
                 book.attach(jobs, streams, evidence.places)
             pointers, standings = self._shelf.pointers(jobs), []
             for job in jobs:
@@ -105,7 +113,7 @@ class Grouper:
                 for one, error in self._set_aside.items():
                     self._fail(one, repr(error))
                 telemetry = TelemetryReader(self._store, pieces, facts)
-                return Grouped(standings, pointers, news, telemetry, grouping)
+                return Grouped(standings, pointers, news, telemetry, grouping, self._shelf.overdue)
             self._read(inventory, wanted)
 
     def _followed(self, changes: pl.DataFrame) -> Inventory:

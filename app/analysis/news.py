@@ -45,7 +45,7 @@ class News:
                 by_stream[stream].append((start_us, end_us))
 
     def touches(self, job: Job) -> bool:
-        if not (self._whole.isdisjoint(job.streams) and self._names.isdisjoint(job.aliases)):
+        if not (self._whole.isdisjoint(job.streams) and self._names.isdisjoint(_names_of(job))):
             return True
         sampled = self._of(GPU_SAMPLES, job.streams)
         first_us, last_us = series_span_us(job) if sampled else (0, 0)
@@ -58,6 +58,10 @@ class News:
     def _of(self, table: Table, streams: Collection[int]) -> list[Span]:
         by_stream = self._spans_us[table]
         return [span for stream in streams for span in by_stream.get(stream, ())]
+
+
+def _names_of(job: Job) -> tuple[str, ...]:
+    return job.job_id, *job.aliases
 
 
 def with_files_samples(

@@ -45,11 +45,11 @@ class ShelfIndex:
         self._asked, self._faults = keys, present
         return jobs
 
-    def take_down(self, names: set[str]) -> Taken:
+    def take_down(self, names: set[str], most_streams: int) -> Taken:
         """`names` are of jobs, or of their records."""
         if not (self.is_filled and names):
-            return Taken(set(), set(), set())
+            return Taken(set(), set(), set(), set())
         jobs = names | self.offering([Key(Kind.NAME, name) for name in names])
-        taken = shelf_keys.read_belongings(self._store, jobs - self._down)
+        taken = shelf_keys.read_belongings(self._store, jobs - self._down, most_streams)
         self._down |= taken.jobs
         return taken

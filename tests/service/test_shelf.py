@@ -12,8 +12,9 @@ from polars.testing import assert_frame_equal
 
 from flopledger.analytics.assembly import fingerprint
 from flopledger.analytics.stages import summary
-from flopledger.app.analysis import shelf
+from flopledger.app.analysis import shelf, shelf_map
 from flopledger.app.analysis.analyst import Analyst, analyse_all
+from flopledger.app.analysis.redoing import Pace
 from flopledger.core.facts import STREAMS
 from flopledger.core.options import ANNOTATION, Options
 from flopledger.core.results import ATTEMPTS, FINDINGS, JOBS, LEDGER, LEDGER_PERIODS
@@ -104,7 +105,7 @@ class Site:
 def site(store, tmp_path, monkeypatch):
     monkeypatch.setattr(shelf, "FEWEST_JOBS", 1)
     monkeypatch.setattr(shelf, "PAUSE_US", 0)
-    monkeypatch.setattr(shelf, "_KEPT_OF_A_FOLDER", 2)
+    monkeypatch.setattr(shelf_map, "_KEPT_OF_A_FOLDER", 2)
     with open_store(str(store), create=True) as opened:
         made = Site(opened, tmp_path)
         yield made
@@ -260,3 +261,20 @@ def test_a_release_that_defines_the_results_anew_redoes_the_shelf(site, monkeypa
     site.restart()
     site.check()
     assert set(site.store.read_view(JOBS)["definitions"]) == {2}
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_what_reaches_every_job_takes_them_down_a_few_at_a_time(site, monkeypatch, restarts):
+    monkeypatch.setattr(shelf, "STREAMS_IN_A_PASS", 1)
+    due = deliveries(site)
+    for name in ("first", "first's log", "by host", "by host's log", "traced", "one rank"):
+        due[name]()
+    site.run_pass()
+    site.add("p/q/r/prices.csv", f"cluster,start,price\n,{stamp(0)},2\n")
+    site.send(events_request([event("eval", slot_s(34) + 99, "8004", duration_s=9)]))
+    site.add("c/d/e/later", HEADER + record(6000, "p3", slot_s(33)) + record(6001, "x", 0))
+    outcome = site.analyst.run_pass(time.time_ns() // 1000, Pace(time.monotonic() + 600))
+    assert ("8004" in outcome.behind, site.job("8004")["cost"]) == (True, None)
+    site.analyst = Analyst(site.store) if restarts else site.analyst
+    assert not site.check().behind
+    assert site.job("8004")["cost"] == pytest.approx(8 * 200 * 2 / 3600)
