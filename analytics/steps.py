@@ -75,7 +75,8 @@ def _with_pace(steps: pl.DataFrame, job_usual_us: float | None) -> pl.DataFrame:
         usual_us = pl.when(pl.row_index() < _WARM_UP_ROWS).then(opening_us).otherwise(usual_us)
     steps = steps.with_columns(usual_us=usual_us)
     usual_us = pl.col("usual_us")
-    excess_us = (free_us - usual_us * count).round().cast(pl.Int64)
+    # A torn step number can claim more steps than 64 bits of microseconds would hold.
+    excess_us = (free_us - usual_us * count).clip(-(2**62)).round().cast(pl.Int64)
     slow_from_the_start = (each_us > _WARM_UP_MARGIN * usual_us).cast(pl.Int8).cum_min() == 1
     is_warm_up = _once(steps, slow_from_the_start & (pl.row_index() < _WARM_UP_ROWS))
     is_hung = excess_us > pl.max_horizontal(

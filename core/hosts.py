@@ -9,7 +9,7 @@ from flopledger.core.errors import InputError
 
 MAX_HOSTS = 200_000
 MAX_HOST_CHARS = 255
-_MAX_HELD_GPUS = 10 * MAX_HOSTS
+MAX_HELD_GPUS = 10 * MAX_HOSTS
 # In the syntax that Python and Polars share.
 HOSTLIST_ITEM = r"(?:[^,\s\[\]]|\[[^\[\]]*\])+"
 _ITEM = re.compile(HOSTLIST_ITEM)
@@ -93,7 +93,7 @@ def gpu_index_parts(text: str) -> list[tuple[str, set[int]]]:
         if not hostlist.strip() or not re.fullmatch(r" *\d{1,2}([-,]\d{1,2}){0,99} *", listed):
             raise InputError(f"{part[:60]!r} in gpu_indices is not written as node[1-2]:0-3")
         indices = {index for one in _ranges(listed) for index in one.numbers}
-        if (gpus := gpus + count_hosts(hostlist) * len(indices)) > _MAX_HELD_GPUS:
-            raise InputError(f"gpu_indices names more than {_MAX_HELD_GPUS:,} GPUs")
+        if (gpus := gpus + count_hosts(hostlist) * len(indices)) > MAX_HELD_GPUS:
+            raise InputError(f"gpu_indices names more than {MAX_HELD_GPUS:,} GPUs")
         parts.append((hostlist, indices))
     return parts

@@ -22,7 +22,7 @@ def _layout(source: Source) -> tables.Layout | None:
         if names.isdisjoint(TIME_NAMES):
             return False
         if not names.isdisjoint(VALUE_NAMES) and not names.isdisjoint(METRIC_NAMES):
-            return any(map(is_gpu_metric, re.findall(r"\w+_\w+", source.head_text)))
+            return any(map(is_gpu_metric, re.findall(r"\w+", source.head_text)))
         return any(map(is_gpu_field, names))
 
     return tables.find_header(source, is_header)

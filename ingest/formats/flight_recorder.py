@@ -65,33 +65,37 @@ def frames(
 ) -> Frames:
     """One snapshot of one rank. `stack` is what its main thread was doing then."""
     try:
-        # The first versions list no groups.
-        listed = dump.get("pg_config", {}) if "entries" in dump else dump["pg_config"]
-        groups = [_group(name, config) for name, config in listed.items()]
-        members = {group["group"]: group["members"] for group in groups}
-        if any(members.values()) and not any(rank in ranks for ranks in members.values()):
-            raise InputError(f"its name says rank {rank}, which is in none of its process groups")
-        listed = dump.get("entries") or []
-        first = count(listed[0].get("record_id", 0), "record_id") if listed else 0
-        entries = [
-            _entry(entry, rank, members) | {"rank": rank, "record": record}
-            for record, entry in enumerate(listed, first)
-        ]
-        numbers = [int(entry.get("record_id", n)) for n, entry in enumerate(listed)]
+        groups, entries = _groups_and_entries(dump, rank)
+        groups[0]["stack"] = stack[-_MAX_STACK_CHARS:] if stack else None
+        snapshot = {"rank": rank, "host": host, "taken": taken_us}
+        return {
+            RECORDER_GROUPS: RECORDER_GROUPS.from_rows([group | snapshot for group in groups]),
+            RECORDER_ENTRIES: RECORDER_ENTRIES.from_rows(entries),
+        }
     except KeyError as error:
         raise InputError(f"not a whole Flight Recorder dump: it has no {error}") from None
     except (TypeError, AttributeError, IndexError, ValueError, OverflowError) as error:
         raise InputError(f"not a Flight Recorder dump of a known layout: {error}") from None
+
+
+def _groups_and_entries(dump: Any, rank: int) -> tuple[list[Fact], list[Fact]]:
+    # The first versions list no groups.
+    listed = dump.get("pg_config", {}) if "entries" in dump else dump["pg_config"]
+    groups = [_group(name, config) for name, config in listed.items()]
+    members = {group["group"]: group["members"] for group in groups}
+    if any(members.values()) and not any(rank in ranks for ranks in members.values()):
+        raise InputError(f"its name says rank {rank}, which is in none of its process groups")
+    listed = dump.get("entries") or []
+    first = count(listed[0].get("record_id", 0), "record_id") if listed else 0
+    entries = [
+        _entry(entry, rank, members) | {"rank": rank, "record": record}
+        for record, entry in enumerate(listed, first)
+    ]
+    numbers = [int(entry.get("record_id", n)) for n, entry in enumerate(listed)]
     _finish_unclosed(entries, numbers)
     _finish_overtaken(entries)
     # A frozen rank's dump has no entries, and must still show that the rank was dumped.
-    groups = groups or [{"group": "", "description": "", "members": []}]
-    groups[0]["stack"] = stack[-_MAX_STACK_CHARS:] if stack else None
-    snapshot = {"rank": rank, "host": host, "taken": taken_us}
-    return {
-        RECORDER_GROUPS: RECORDER_GROUPS.from_rows([group | snapshot for group in groups]),
-        RECORDER_ENTRIES: RECORDER_ENTRIES.from_rows(entries),
-    }
+    return groups or [{"group": "", "description": "", "members": []}], entries
 
 
 def _group(name: Any, config: Any) -> Fact:
@@ -164,7 +168,8 @@ def _bytes(dtypes: Any, sizes: Any) -> int | None:
 def _caller(stack: Any) -> str | None:
     """The innermost frame that is not PyTorch's own."""
     own = next((f for f in stack if not _LIBRARY_FRAME.search(str(f["filename"]))), None)
-    return own and f"{own['name']} ({own['filename']}:{own['line']})"[-_MAX_TEXT_CHARS:]
+    text = own and f"{own['name']} ({own['filename']}:{own['line']})"[-_MAX_TEXT_CHARS:]
+    return text and text.encode(errors="replace").decode()  # a path need not be UTF-8
 
 
 def _finish_unclosed(entries: list[Fact], numbers: list[int]) -> None:

@@ -9,9 +9,9 @@ from typing import Any, NoReturn, cast
 from flopledger.core.errors import InputError
 
 _NOT_PLAIN = "the pickle asks for a class or a function; only plain data is loaded"
-_MAX_DEPTH = 100
+MAX_DEPTH = 100
 # A dump names each frame of a stack once, and then refers to it from thousands of entries.
-_MAX_EXPANSION, _FREE_EXPANSION_BYTES = 500, 2**24
+MAX_EXPANSION, FREE_EXPANSION_BYTES = 500, 2**24
 _LENGTH_BYTES = {
     pickletools.TAKEN_FROM_ARGUMENT1: 1,
     pickletools.TAKEN_FROM_ARGUMENT4: 4,
@@ -62,7 +62,7 @@ class _Container:
                 size_bytes += part.size_bytes
                 self.depth = max(self.depth, part.depth + 1)
         self.size_bytes = size_bytes
-        if self.is_shared or size_bytes > most_bytes or self.depth > _MAX_DEPTH:
+        if self.is_shared or size_bytes > most_bytes or self.depth > MAX_DEPTH:
             raise InputError("a pickle that is nested too deeply, or repeats itself without end")
 
 
@@ -90,7 +90,7 @@ def _check_shape(data: bytes) -> None:
     stack: list[_Value] = []
     marks: list[int] = []
     memo: dict[int, _Value] = {}
-    at, most_bytes = 0, max(_FREE_EXPANSION_BYTES, _MAX_EXPANSION * len(data))
+    at, most_bytes = 0, max(FREE_EXPANSION_BYTES, MAX_EXPANSION * len(data))
     while True:
         role, size_bytes, taken = _OPCODES[data[at]]
         start, at = at + 1, at + 1 + size_bytes

@@ -8,7 +8,7 @@ from flopledger.core.errors import InputError
 from flopledger.core.traces import UNLISTED
 from flopledger.ingest.reading import Fact
 
-_MAX_RANKS = 2**20
+MAX_RANKS = 2**20
 _GROUP_ROW = re.compile(r"(?m)^ *(\d+) +\d+ +\d+ +[\d-]+ +(\d{1,7}) +\d+ +([A-Z]+) +[A-Z,]+ *$")
 _SECTION = re.compile(r"(?m)^ *#(\d+)-\d+ \(([0-9a-f]+)\) ([A-Z]+) *$")
 _COUNTS = re.compile(r"different (\w+) operation counts|different status")
@@ -38,7 +38,7 @@ def ranks_in(report: str) -> list[Fact]:
     groups = {number: (int(size), status) for number, size, status in _GROUP_ROW.findall(report)}
     if not groups:
         raise InputError("it has no table of communicators")
-    if max(groups.values())[0] > _MAX_RANKS:
+    if max(groups.values())[0] > MAX_RANKS:
         raise InputError(f"a communicator of {max(groups.values())[0]:,} ranks is not possible")
     comms: dict[str, _Comm] = {}
     ranks = 0
@@ -47,8 +47,8 @@ def ranks_in(report: str) -> list[Fact]:
         if number not in groups:
             raise InputError(f"the table of communicators has no group {number}")
         if (key := f"0x{int(name, 16):x}") not in comms:
-            if (ranks := ranks + groups[number][0]) > _MAX_RANKS:
-                raise InputError(f"its communicators have more than {_MAX_RANKS:,} ranks in all")
+            if (ranks := ranks + groups[number][0]) > MAX_RANKS:
+                raise InputError(f"its communicators have more than {MAX_RANKS:,} ranks in all")
             comms[key] = _Comm(*groups[number])
         comms[key].read(trouble, body)
     # With no trouble to name one, a communicator still tells the size of the job.

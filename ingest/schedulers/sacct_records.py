@@ -1,6 +1,7 @@
 """Repair the records that do not split cleanly. sacct escapes nothing in a field."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import combinations_with_replacement, islice
 
@@ -33,7 +34,7 @@ SHAPES = {
 }
 _TWO_WORDS = re.compile(r"CANCELLED by \S+|None assigned|\d{4}-\d\d-\d\d \d\d:\S+|\S+")
 _TRES_ENTRY = re.compile(r"([a-z][\w/:.-]*)=[\w.:-]*")
-_MAX_REPAIRS = 5000
+_MAX_REPAIRS, _MAX_REPAIRED_CELLS = 5000, 10**6
 _MAX_LINES_IN_A_RECORD = 500
 
 
@@ -125,10 +126,11 @@ class RecordSplitter:
         if surplus < 0:
             return None
         fitting = []
-        for owners in islice(combinations_with_replacement(self._free, surplus), _MAX_REPAIRS):
+        tries = min(_MAX_REPAIRS, _MAX_REPAIRED_CELLS // len(cells) + 1)
+        for owners in islice(combinations_with_replacement(self._free, surplus), tries):
             joined = list(cells)
-            for at in owners:
-                joined[at : at + 2] = [self._delimiter.join(joined[at : at + 2])]
+            for at, more in Counter(owners).items():
+                joined[at : at + more + 1] = [self._delimiter.join(joined[at : at + more + 1])]
             if self._misfit(joined) is None:
                 fitting.append((sum(bool(joined[at]) for at, _ in self._shapes), joined))
         if not fitting:

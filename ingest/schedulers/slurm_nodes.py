@@ -32,7 +32,7 @@ _FEATURES = {
     )
 }
 _SIGNED = re.compile(r"(?s)(.*)\[([^\[\]@]*)@([^\[\]]+)\]")
-_MAX_NODE_STATES = 5 * MAX_HOSTS
+MAX_NODE_STATES = 5 * MAX_HOSTS
 _DATED_BY_FILE = "it holds no time, so its node states are dated by when the file was last changed"
 
 
@@ -90,8 +90,8 @@ class Listed:
         self.nodes += nodes
         self._names.update(node.name for node in nodes)
         self._reading.limit_expansion(len(self._names), line)
-        if len(self.nodes) > _MAX_NODE_STATES:
-            raise InputError(f"it lists more than {_MAX_NODE_STATES:,} nodes' states; split it")
+        if len(self.nodes) > MAX_NODE_STATES:
+            raise InputError(f"it lists more than {MAX_NODE_STATES:,} nodes' states; split it")
 
 
 def unsigned(reason: str) -> tuple[str, str]:

@@ -1,9 +1,11 @@
 from dataclasses import asdict
 from datetime import UTC, datetime
 
-from flopledger.core.hosts import MAX_HOSTS
+from flopledger.core.hosts import MAX_HELD_GPUS, MAX_HOST_CHARS, MAX_HOSTS
 from flopledger.ingest import source
 from flopledger.ingest.otlp import dates, limits, receiver
+from flopledger.ingest.parsing import plain_pickle, ras_text
+from flopledger.ingest.schedulers.slurm_nodes import MAX_NODE_STATES
 from flopledger.sql.http_requests import MAX_REQUEST_BYTES
 from flopledger.sql.limits import Limits
 
@@ -24,6 +26,13 @@ def test_the_page_states_the_limits_that_hold():
         "Nesting,": f"{limits.MAX_NESTING} messages",
         "Nesting": "About 1,000 levels",  # Python's and orjson's own
         "Hosts": f"{MAX_HOSTS:,}",
+        "A host's name": f"{MAX_HOST_CHARS} characters",
+        "GPUs in one": f"{MAX_HELD_GPUS:,}",
+        "Nodes' states": f"{MAX_NODE_STATES:,}",
+        "Ranks of all": f"{ras_text.MAX_RANKS:,}",
+        "A pickle's levels": str(plain_pickle.MAX_DEPTH),
+        "A pickle with": f"{mib(plain_pickle.FREE_EXPANSION_BYTES)}, or "
+        f"{plain_pickle.MAX_EXPANSION} times the file if that is more",
         "A body": mib(receiver.MAX_BODY_BYTES),
         "Members": f"{limits.MAX_PACKED_MEMBERS:,}",
         "Points": f"{limits.MAX_RECORDS:,}",

@@ -112,6 +112,12 @@ def test_a_few_bytes_that_stand_for_billions_are_refused(tmp_path, name):
         read(tmp_path, data if isinstance(data, bytes) else data.encode())
 
 
+OTHER_TEXTS = {
+    "long table": "time,gpu,metric,value\n1780000000,0,DCGM_FI_DEV_GPU_UTIL,40\n",
+    "sacct with free text": "JobID|JobName|State|Comment\n7|a|FAILED|b\n",
+}
+
+
 @pytest.mark.parametrize(
     ("name", "after", "piece"),
     [
@@ -123,9 +129,11 @@ def test_a_few_bytes_that_stand_for_billions_are_refused(tmp_path, name):
         ("grafana_csv", '"Time",', "a-"),
         ("flight_recorder", "all_reduce", "1"),
         ("sdk", "", "\n "),
+        ("long table", "GPU_UTIL,40", "x"),
+        ("sacct with free text", "7|a", "|"),
     ],
 )
 def test_a_long_run_of_one_character_costs_no_more_than_its_length(tmp_path, name, after, piece):
-    text = TEXT_SAMPLES[name]
+    text = (TEXT_SAMPLES | OTHER_TEXTS)[name]
     assert after in text
     facts_in(write(tmp_path / "rank_1", text.replace(after, f"{after} {piece * 50_000}!", 1)))

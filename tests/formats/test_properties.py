@@ -16,6 +16,7 @@ from otlp_samples import REQUESTS, damaged_body
 from properties import bounded, check_report, facts_in, facts_sent
 
 from flopledger.core.errors import InputError
+from flopledger.core.facts import RECORDER_ENTRIES
 from flopledger.core.hosts import count_hosts, expand_gpu_indices, expand_hosts
 from flopledger.ingest.formats import FORMATS
 from flopledger.ingest.parsing.plain_pickle import load_plain
@@ -26,6 +27,7 @@ from flopledger.ingest.schedulers.columns import duration_s
 from flopledger.ingest.schedulers.slurm_values import gres_gpus, tres_gpus
 
 from samples import OTHER_LAYOUTS, SAMPLES, TEXT_SAMPLES
+from support import only_job, write
 
 CASES = 12
 seeded = settings(max_examples=40, deadline=None, derandomize=True, phases=[Phase.generate])
@@ -56,6 +58,23 @@ def test_what_is_read_of_damaged_files_can_be_analysed_and_shown(tmp_path):
         (tmp_path / found.name).mkdir()
         (tmp_path / found.name / "rank_1").write_bytes(*damaged_files(found.name, 1))
     check_report(tmp_path)
+
+
+def test_a_step_number_that_leaps_does_not_overflow_the_analysis(tmp_path):
+    text = TEXT_SAMPLES["nemo"].replace('"step": 11,', f'"step": {10**13},')
+    job = only_job(write(tmp_path / "log", text), "--gpus=1")
+    assert sum(job["ledger"].values()) == pytest.approx(job["gpu_hours"] * 3600)
+    assert job["steps"] > 10**12
+
+
+def test_a_pickles_text_need_not_be_unicode(tmp_path):
+    dump = json.loads(TEXT_SAMPLES["flight_recorder"])
+    dump["entries"][0]["frames"] = [{"name": "f", "filename": "/caf\udce9/a.py", "line": 1}]
+    (path := tmp_path / "rank_1").write_bytes(pickle.dumps(dump))
+    assert facts_in(path)[1][RECORDER_ENTRIES]["caller"][0] == "f (/caf?/a.py:1)"
+    dump["pg_config"]["0"]["desc"] = "\ud800"
+    path.write_bytes(pickle.dumps(dump))
+    assert facts_in(path) == (None, {})
 
 
 @pytest.mark.parametrize("name", REQUESTS)
