@@ -9,6 +9,7 @@ import polars as pl
 
 from flopledger.analytics.activity import collective_activity
 from flopledger.analytics.assembly.model import Job, Stream
+from flopledger.analytics.buckets import Buckets
 from flopledger.analytics.segments.judged import Judged, continued, judged
 from flopledger.analytics.spans import Span
 from flopledger.analytics.stragglers.attribution import attribute_launch
@@ -88,8 +89,9 @@ class JudgedLaunch(Launch):
         return super().global_ranks() if self.ranks_of is None else self.ranks_of
 
     def thinned(self) -> "JudgedLaunch":
-        rows = self.collectives
-        thin = JudgedLaunch(Launch(rows.sort("seq").unique(_SERIES, keep="last")), self.verdict)
+        lanes, seq = Buckets(self.lanes.of), self.collectives["seq"].to_numpy()
+        rows = self.collectives.filter(seq == lanes.highest(seq)[lanes.of])
+        thin = JudgedLaunch(Launch(rows.unique(_SERIES, keep="last")), self.verdict)
         vars(thin).update({name: getattr(self, name) for name in self._KEPT})
         comms = thin.collectives.select("comm", -pl.col("comm_size")).unique()
         thin.comms = frozenset(comms.bottom_k(_TELLING_COMMS, by=("comm_size", "comm"))["comm"])
