@@ -45,7 +45,7 @@ def recognises(source: Source) -> bool:
 def read(reading: Reading) -> Frames:
     layout = tables.find_header(reading.source, _is_header)
     assert layout
-    samples = GpuSamples(reading.source.name, reading.warn)
+    samples = GpuSamples(reading)
     known: dict[tuple[str, int], tuple[str, int] | None] = {}
     for line, stamp, cells in _rows(reading, layout):
         for title, _ in cells:

@@ -36,7 +36,7 @@ def recognises(source: Source) -> bool:
 
 
 def read(reading: Reading) -> Frames:
-    samples = GpuSamples(reading.source.name, reading.warn)
+    samples = GpuSamples(reading)
     fabric, has_gpus = FabricSeries(Path(reading.source.name).stem), False
     every = (one for reply in _replies(reading) for one in _series(reply, reading))
     for number, series in enumerate(every, 1):

@@ -42,7 +42,7 @@ def read_pages(reading: Reading) -> Frames:
 
 class _Pages:
     def __init__(self, reading: Reading) -> None:
-        self.samples = GpuSamples(reading.source.name, reading.warn)
+        self.samples = GpuSamples(reading)
         self.fabric = FabricSeries(Path(reading.source.name).stem)
         self.has_gpus = False
         self._reading = reading

@@ -26,3 +26,16 @@ def pod_places(seen: pl.DataFrame) -> pl.DataFrame:
     )
     nodes = stays.group_by(name="host").agg(pl.col("gpu").min(), kind=pl.lit(Named.KUBERNETES_NODE))
     return pl.concat([PLACE_FACTS.conform(stays), PLACE_FACTS.conform(nodes)])
+
+
+def joined_places(parts: list[pl.DataFrame]) -> pl.DataFrame:
+    """The `pod_places` of all the samples, from those of each part."""
+    places = pl.concat(parts)
+    stay = pl.col("start").cast(INT) // _DAY_US
+    stays = (
+        places.filter(kind=Named.POD)
+        .group_by("kind", "name", "gpu", "host", "pod", stay=stay)
+        .agg(pl.col("start").min(), pl.col("end").max())
+    )
+    nodes = places.filter(kind=Named.KUBERNETES_NODE).group_by("kind", "name").agg(pl.min("gpu"))
+    return pl.concat([PLACE_FACTS.conform(stays), PLACE_FACTS.conform(nodes)])

@@ -10,7 +10,7 @@ from flopledger.core.frames import FLAG, ID, INT, REAL, TEXT
 from flopledger.core.gpu_fields import ACTIVITY_COLUMNS, AMD_CLOCK, XID_COUNT, meaning, short_name
 from flopledger.ingest.parsing.gpu_holders import pod_places
 from flopledger.ingest.parsing.gpu_labels import Device
-from flopledger.ingest.parsing.gpu_units import Flags, Floats, Ints, in_stored_units
+from flopledger.ingest.parsing.gpu_units import Flags, Floats, Ints, Signs, in_stored_units
 
 _DEVICE_TYPES = {"index": INT, "slice_size": INT, "counted_xid": INT, "is_secondary": FLAG}
 _BY_LABEL = ("sm_clock_mhz", "memory_clock_mhz", "recent_xid")
@@ -44,9 +44,16 @@ class Rows(NamedTuple):
 
 
 def wide_rows(
-    readings: Readings, names: Sequence[str], devices: Sequence[Device], parts: Sequence[int]
+    readings: Readings,
+    names: Sequence[str],
+    devices: Sequence[Device],
+    parts: Sequence[int],
+    signs: Signs | None = None,
 ) -> Rows:
-    """`parts` says which file or request each device is from. No part bears on another's rows."""
+    """`parts` says which file or request each device is from. No part bears on another's rows.
+
+    Where the readings are only a stretch of a file's time, `signs` are those of all, by device.
+    """
     series = pl.DataFrame(
         pl.Series(name, column, _DEVICE_TYPES.get(name, TEXT))
         for name, column in zip(Device._fields, zip(*devices, strict=True), strict=True)
@@ -61,8 +68,11 @@ def wide_rows(
     kept = np.flatnonzero(~is_of([""]))
     if len(kept) < len(readings.name):
         readings = readings.among(kept)
-    host = _numbered(zip(parts, (one.host for one in devices), strict=True))[readings.device]
-    value, is_impossible = in_stored_units(names, readings.name, host, readings.value)
+    host_of = _numbered(zip(parts, (one.host for one in devices), strict=True))
+    signs = signs and signs._replace(source=host_of[signs.source])
+    value, is_impossible = in_stored_units(
+        names, readings.name, host_of[readings.device], readings.value, signs
+    )
     readings = readings._replace(value=value)
     if series["is_secondary"].any():
         is_copy = series["is_secondary"].to_numpy()[readings.device] & is_of(_OF_THE_BOARD)

@@ -22,7 +22,7 @@ _LABELS_NAMES = ("labels", "labels_raw", "tags")
 def read_gpu_rows(
     reading: Reading, names: list[str], rows: Iterable[tuple[int, list[str]]]
 ) -> Frames:
-    samples = GpuSamples(reading.source.name, reading.warn)
+    samples = GpuSamples(reading)
     time_at = _position(names, TIME_NAMES)
     value_at = _position(names, VALUE_NAMES)
     metric_at = None if value_at is None else _position(names, METRIC_NAMES)

@@ -1,6 +1,7 @@
 """Readers of exporters' and Prometheus's series, without a store."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -135,14 +136,14 @@ def test_each_generation_of_a_name_gives_the_same_value(read, column, value, spe
     ],
 )
 def test_the_unit_of_util_ratio_is_decided_for_each_host(values, beside, expected):
-    samples = GpuSamples("feed", lambda message: None)
+    samples = GpuSamples(reading := Reading(Source(Path("feed")), TimeReader()))
     own, other = (samples.device({"hostname": host, "gpu": "0"}) for host in "ab")
     samples.add(other, 0, 0, "DCGM_FI_DEV_GPU_UTIL_RATIO", 70, 0)
     samples.add(own, 0, 0, f"DCGM_FI_{beside}", 50, 0)
     for at, value in enumerate(values):
         samples.add(own, at, 0, "DCGM_FI_DEV_GPU_UTIL_RATIO", value, 0)
     assert samples.frames()[GPU_SAMPLES].sort("gpu", "time")["util"].to_list() == [*expected, 0.7]
-    assert samples.dropped.total() == expected.count(None)
+    assert sum(int(one.split()[1]) for one in reading.warnings()) == expected.count(None)
 
 
 @pytest.mark.parametrize(

@@ -8,15 +8,19 @@ import pytest
 
 from flopledger.app import reporting
 from flopledger.core.errors import StoreError
-from flopledger.core.facts import ALLOCATIONS, COLLECTIVES, CUT_IMPORT
+from flopledger.core.facts import ALLOCATIONS, COLLECTIVES, CUT_IMPORT, GPU_SAMPLES
 from flopledger.core.options import Options
+from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.ingest import rank_files, spool
-from flopledger.ingest.formats import inspector, sacct
+from flopledger.ingest.formats import detect, inspector, sacct
 from flopledger.ingest.importer import import_paths
+from flopledger.ingest.parsed import parse
+from flopledger.ingest.parsing import gpu_samples
 from flopledger.ingest.schedulers import slurm_facts
+from flopledger.ingest.source import Source
 
 from samples import inspector_line
-from support import write
+from support import T0, write
 
 TIMES = "2026-05-01T10:00:00|2026-05-01T12:00:00"
 HEADER = "JobID|State|Start|End|AllocTRES\n"
@@ -71,6 +75,45 @@ def test_pieces_give_the_same_facts(store, tmp_path, monkeypatch, text, table):
     assert (again, pieces.rows()) == (outcome, whole.rows())
     assert sum(sizes) == len(whole) >= 12
     assert max(sizes) <= 6
+
+
+def gpu_series():
+    """One series after another. Only its first values show each host's unit, and one is wrong."""
+    rows = ["timestamp,Hostname,gpu,namespace,pod,metric_name,value"]
+    for host, first in (("n1", 0.5), ("n2", 50)):
+        for name in (
+            "DCGM_FI_PROF_SM_ACTIVE",
+            "DCGM_FI_DEV_GPU_UTIL_RATIO",
+            "DCGM_FI_DEV_GPU_TEMP",
+        ):
+            values = [first, *[1] * 10, -5]
+            for pod in ("a", "b"):
+                rows += [f"{T0 + s},{host},0,ml,{pod},{name},{v}" for s, v in enumerate(values)]
+    return "\n".join(rows) + "\n"
+
+
+def test_a_gpu_series_in_stretches_gives_the_same_facts(tmp_path, monkeypatch):
+    def parsed():
+        source = Source(write(tmp_path / "saved.csv", gpu_series()))
+        found = parse(source, detect(source), Options())
+        pieces = list(found.overflow.get(GPU_SAMPLES, ()))
+        samples = map(GPU_SAMPLES.conform, [*pieces, found.frames[GPU_SAMPLES]])
+        frames = {**found.frames, GPU_SAMPLES: pl.concat(samples)}
+        return {table: f.sort(pl.all()).to_dicts() for table, f in frames.items()}, found, pieces
+
+    whole, at_once, _ = parsed()
+    monkeypatch.setattr(spool, "PIECE_ROWS", 5)
+    for name, size in (
+        ("_CHUNK_READINGS", 7),
+        ("_STRETCH_READINGS", 20),
+        ("_READINGS_TO_A_TIME", 2),
+    ):
+        monkeypatch.setattr(gpu_samples, name, size)
+    cut, by_stretch, pieces = parsed()
+    assert (cut, by_stretch.tally) == (whole, at_once.tally)
+    assert len(pieces) >= 3
+    assert {row["util"] for row in whole[GPU_SAMPLES]} == {0.5, 1, 0.01, None}
+    assert (len(whole[PLACE_FACTS]), len(at_once.tally["warnings"])) == (6, 3)
 
 
 def test_a_helper_hands_over_all_the_pieces(tmp_path, monkeypatch):
