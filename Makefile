@@ -47,7 +47,7 @@ pin: install
 
 # Once for each new format of the store.
 released-files: install
-	PYTHONPATH=tests $(BIN)/python tests/contract/make_released_files.py
+	PYTHONPATH=tests/helpers $(BIN)/python tests/contract/make_released_files.py
 
 # For example: make bench BENCHMARKS=replay FLAGS="--scale 10"
 bench: install

@@ -10,7 +10,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
 
 from browser import Tab, chromium
 from harness import FLOPLEDGER, HEADER, Cost, alternate, check, parser, row, run

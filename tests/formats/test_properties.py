@@ -1,4 +1,4 @@
-"""Seeded cases for every parser. `python tests/fuzz.py` tries very many more."""
+"""Seeded cases for every parser. `python tests/helpers/fuzz.py` tries very many more."""
 
 import json
 import pickle

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from flopledger.app.cli import main
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 DATA = Path(os.environ.get("FLOPLEDGER_TEST_DATA", ROOT.parent / "shared" / "data"))
 T0 = 1_780_000_000
 

@@ -1,4 +1,4 @@
-"""Fuzz the parsers: `python tests/fuzz.py --cpu-s 600`. It exits 1 if it finds a fault.
+"""Fuzz the parsers: `python tests/helpers/fuzz.py --cpu-s 600`. It exits 1 if it finds a fault.
 
 A case is a damaged sample, public capture or OTLP request, or a simulated job with a few damaged
 files. What is read, and is unlike all before it, is also stored, analysed and reported. The first
