@@ -13,6 +13,7 @@ import tarfile
 import time
 from pathlib import Path
 
+from flopledger.app.analysis import shelf
 from flopledger.ingest.agent.logs import Logs
 from flopledger.ingest.agent.state import open_state
 from flopledger.sql import schema
@@ -24,7 +25,7 @@ from alert_support import Inbox
 from live import FLOPLEDGER, Service, events_request, metrics_request, point, wait_for
 from released_files import FOLDER, contents_of, tables_of
 from samples import SAMPLES, TEXT_SAMPLES, megatron
-from support import ROOT, T0, worked_example, write
+from support import ROOT, T0, event, run, worked_example, write, write_events
 
 # The store keeps its inputs' paths, so they must be the same whoever runs this.
 WORK = Path("/tmp/flopledger-sample")
@@ -51,10 +52,13 @@ def write_inputs():
         path.parent.mkdir(parents=True)
         path.write_bytes(data)
     flopledger("simulate", INPUTS / "simulated", *SIMULATED)
-    # Enough finished jobs for some to be shelved.
+    earlier = [event("start", -(10**6), "6000", gpus=8), event("end", 200 - 10**6, "6000")]
+    write_events(INPUTS / "earlier/events.csv", earlier)
+    write(INPUTS / "earlier/slurm-6000.out", "\n".join(megatron(from_s=-(10**6)).lines) + "\n")
+    # Enough finished jobs for some to be analysed in bulk.
     rows = (
         f"{5000 + n}|COMPLETED|2026-05-02T10:00:00|2026-05-02T11:{n % 60:02}:00|gres/gpu=8|s{n}\n"
-        for n in range(300)
+        for n in range(80)
     )
     write(INPUTS / "week/sacct.txt", "JobID|State|Start|End|AllocTRES|NodeList\n" + "".join(rows))
 
@@ -136,7 +140,11 @@ def main():
     WORK.mkdir()
     try:
         write_inputs()
-        flopledger("import", INPUTS, "--store", STORE, "--tz=UTC", "--price=2.5")
+        shelf.FEWEST_JOBS = 1  # so that a small store has jobs on the shelf
+        # Apart, because the samples' undated telemetry could be any job's, and keeps all off it.
+        for folder in (INPUTS / "earlier", INPUTS):
+            result = run("import", folder, "--store", STORE, "--tz=UTC", "--price=2.5")
+            assert result.exit_code == 0, result.stderr
         serve()
         held = settle_and_back_up() | {"agent": write_agent_state()}
         write(PACKED / "sdk/rank-0.jsonl", TEXT_SAMPLES["sdk"])
