@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-import live
 from live import Demo, Service, events_request
 from support import ROOT, worked_example, write_events
 
@@ -82,7 +81,7 @@ def commands(tmp_path_factory):
 def command(request, commands, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    monkeypatch.setattr(live, "FLOPLEDGER", [str(commands[request.param])])
+    monkeypatch.setattr(Service, "program", [str(commands[request.param])])
     return commands[request.param]
 
 
