@@ -26,6 +26,12 @@ def unpack(archive, folder):
     return json.loads((folder / "held.json").read_text())
 
 
+def expire_fleeting_rows(store):
+    """As the engine will, so that a test does the same on any date."""
+    for table in FLEETING_TABLES:
+        store.command(f"TRUNCATE TABLE {table}")
+
+
 def tables_of(store):
     """Each table's stored columns."""
     listing = store.frame(

@@ -30,6 +30,7 @@ from flopledger.sql.store import open_store
 from alert_support import SECRET, Inbox, notice, resolution, us
 from live import Service, events_request, wait_for
 from pinning import hold_to_snapshot, json_keys, read_pinned
+from released_files import expire_fleeting_rows
 from samples import megatron, mllog
 from support import ROOT, run, worked_example, write
 
@@ -116,7 +117,7 @@ def test_the_words_that_inputs_and_results_use():
 def test_json_keys(first_release, tmp_path):
     store = "--store", first_release / "store"
     with open_store(str(store[1])) as opened:
-        # The one that the release stored has expired.
+        expire_fleeting_rows(opened)
         opened.command("INSERT INTO rejections (cause, records, example) VALUES ('a', 1, 'b')")
         rules = json.dumps([["Sample", "info", False, "It failed."]])
         opened.command(

@@ -13,7 +13,7 @@ from flopledger.sql import schema
 from flopledger.sql.store import open_store
 
 from live import Service
-from released_files import ARCHIVES, contents_of, unpack
+from released_files import ARCHIVES, contents_of, expire_fleeting_rows, unpack
 from support import event, only_job, run, steps, write_events
 
 
@@ -35,6 +35,7 @@ def test_the_store_is_whole_and_goes_on_working(held, tmp_path):
     location = str(tmp_path / "store")
     with open_store(location) as store:
         assert contents_of(store, held["tables"]) == held["contents"]
+        expire_fleeting_rows(store)
         assert [v for v in held["views"] if store.frame(f"SELECT * FROM {v}").is_empty()] == []
         sample = store.frame("SELECT alert_id FROM alerts WHERE has(symptoms, 'Sample')").item()
         assert sample in {one.alert_id for one in records.read_open(store)}
