@@ -73,6 +73,13 @@ class Analysis:
                 self._line.send(order)
 
     def _keep(self) -> None:
+        try:
+            self._run_until_stopped()
+        finally:
+            self._stopping.set()
+            self._disappoint()
+
+    def _run_until_stopped(self) -> None:
         pause_s = _FIRST_PAUSE_S
         while True:
             began_s = time.monotonic()
@@ -88,7 +95,6 @@ class Analysis:
             self._metrics.failures.inc()
             log.error("the analysis's process %s; another starts in %d s", ending, pause_s)
             if self._stopping.wait(pause_s):
-                self._disappoint()
                 return
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
