@@ -15,6 +15,8 @@ class Kind(StrEnum):
     STREAM = "stream"
     """Shelved with it. The range is the stream's id."""
     ID = "id"
+    WORD = "word"
+    """In the path of a log or a trace. Only a name asks for it: all jobs' paths share words."""
     FOLDER = "folder"
     FAULT = "fault"
     LOG = "log"

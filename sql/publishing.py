@@ -36,11 +36,13 @@ def read_pointers(store: Store, condition: str = "1", **parameters: object) -> d
     return {job_id: Pointer(run, fingerprint) for job_id, run, fingerprint in rows}
 
 
-def read_pointers_of(store: Store, job_ids: Collection[str]) -> dict[str, Pointer]:
+def read_pointers_of(
+    store: Store, job_ids: Collection[str], condition: str = "1"
+) -> dict[str, Pointer]:
     listed, pointers = sorted(job_ids), {}
     for at in range(0, len(listed), _KEYS_IN_A_QUERY):
         keys = listed[at : at + _KEYS_IN_A_QUERY]
-        pointers.update(read_pointers(store, "job_id IN %(keys)s", keys=keys))
+        pointers.update(read_pointers(store, f"job_id IN %(keys)s AND {condition}", keys=keys))
     return pointers
 
 
@@ -79,10 +81,18 @@ def point_in_bulk(store: Store, job_ids: pl.Series, run: int) -> None:
 
 
 def mark_shelved(store: Store, job_ids: Collection[str]) -> None:
+    _mark(store, read_pointers_of(store, job_ids), is_shelved=True)
+
+
+def unmark_shelved(store: Store, job_ids: Collection[str]) -> None:
+    _mark(store, read_pointers_of(store, job_ids, "is_shelved"), is_shelved=False)
+
+
+def _mark(store: Store, by_job: Mapping[str, Pointer], *, is_shelved: bool) -> None:
     """Of two pointers to one run, the later one holds."""
-    rows = [(job_id, *pointer) for job_id, pointer in read_pointers_of(store, job_ids).items()]
+    rows = [(job_id, *pointer) for job_id, pointer in by_job.items()]
     pointers = pl.DataFrame(rows, {"job_id": TEXT, "run": ID, "fingerprint": ID}, orient="row")
-    store.insert("result_pointers", pointers.with_columns(is_shelved=True))
+    store.insert("result_pointers", pointers.with_columns(is_shelved=is_shelved))
 
 
 def drop_replaced_results(store: Store) -> None:

@@ -6,7 +6,7 @@ vain, which costs only time. A new way for two inputs to meet needs its key here
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -65,12 +65,13 @@ def offered(job: Job, own: Belongings, evidence: Evidence) -> set[Key]:
     logged = [stream for stream in streams if _is_a_log(stream, evidence)]
     folders = {stream.folder for stream in streams}
     ids = {job.job_id, *job.aliases, job.settings.get("run"), *(s.options.job for s in streams)}
-    ids.update(*map(words_in, folders), *(words_in(stream.path) for stream in logged))
-    ids.update(logs.stem(stream.path) for stream in logged)
+    words = {logs.stem(stream.path) for stream in logged}
+    words.update(*map(words_in, folders), *(words_in(stream.path) for stream in logged))
     return {
         *(Key(Kind.NAME, name) for name in own.names),
         *map(of_stream, own.streams),
         *(Key(Kind.ID, name) for name in ids if name),
+        *(Key(Kind.WORD, word) for word in words - ids),
         *(Key(Kind.FOLDER, folder) for folder in folders),
         *map(of_fault, job.faults),
         *(key for stream in logged for key in _offered_by_log(stream, evidence)),
@@ -93,23 +94,29 @@ def _offered_by_log(stream: Stream, evidence: Evidence) -> Iterator[Key]:
             yield _setup(attempt)
 
 
-def asked_by_logs(evidence: Evidence, latest_us: int) -> set[Key]:
-    """`latest_us` is the end of the last shelved job.
+def asked_by_logs(
+    evidence: Evidence, latest_us: int, written: Collection[int]
+) -> Iterator[tuple[int, Key]]:
+    """Each with its stream. `latest_us` is the end of the last shelved job.
 
     A log that passed over a job once will do so again, so these keys hold no job back.
     """
-    keys = set()
     for stream in (one for one in evidence.streams.values() if _is_a_log(one, evidence)):
-        # A file can be a copy of any log, of any time.
-        keys.add(_twins(stream) if stream.is_live else Key(Kind.LOG))
+        # A new file can be a copy of any log, of any time.
+        is_new_file = not stream.is_live and stream.stream in written
+        yield stream.stream, Key(Kind.LOG) if is_new_file else _twins(stream)
         for attempt in evidence.logged.get(stream.stream, ()):
             if (step := attempt.first_step) is None:
                 continue
             model = _model(stream, attempt)
             if not attempt.is_dated or (attempt.end_us or 0) < latest_us + _CLOCK_SLACK_US:
-                keys.add(Key(Kind.MODEL, model, *_ALL_STEPS))
-            keys.add(Key(Kind.MODEL, model, step, step) if step > 1 else _setup(attempt))
-    return keys
+                yield stream.stream, Key(Kind.MODEL, model, *_ALL_STEPS)
+            yield stream.stream, Key(Kind.MODEL, model, step, step) if step > 1 else _setup(attempt)
+
+
+def asked_by_names(names: Iterable[str]) -> set[Key]:
+    """For the names that jobs have, or that annotations give."""
+    return {Key(kind, name) for name in names for kind in (Kind.ID, Kind.WORD)}
 
 
 def asked_by_folders(streams: Iterable[Stream]) -> set[Key]:

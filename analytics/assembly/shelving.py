@@ -12,6 +12,7 @@ from flopledger.analytics.assembly.shelf_keys import Belongings
 from flopledger.analytics.assembly.telemetry import Piece
 from flopledger.analytics.health.history import HOUR_US
 from flopledger.core.frames import INT, TEXT
+from flopledger.core.options import ANNOTATION
 from flopledger.core.shelf import JOBS_OF_A_FOLDER, Key
 
 # Until then, late samples and the scheduler's last words are still to be expected.
@@ -35,6 +36,12 @@ class Grouping(NamedTuple):
 
     def aliases(self) -> set[str]:
         return set[str]().union(*(job.aliases for job in self.jobs))
+
+    def name_keys(self) -> set[Key]:
+        """An annotation can call a job by the name of its log."""
+        notes = (one for one in self.evidence.streams.values() if one.format == ANNOTATION)
+        noted = (name for note in notes for name in (note.path, note.options.run) if name)
+        return shelf_keys.asked_by_names([*self.aliases(), *noted])
 
     def folder_keys(self) -> set[Key]:
         loose = claims.loose_pieces(*self)

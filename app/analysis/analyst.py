@@ -116,14 +116,16 @@ class Analyst:
         state = publishing.read_state(self._store)
         stored_us = int(state.get(self._state_name, 0))
         changes = self._follower.unseen(stored_us)
-        if changes.is_empty() and not self._any_running:
+        if changes.is_empty() and not (self._any_running or self._grouper.waiting):
             self._publish_health()  # another worker may have published since
             return Pass(self._last.jobs)
         if now_us is not None:
             self._listen(changes, self._follower.followed_us, now_us)
         present = None if now_us is None else _present(now_us, self._hearing, state)
-        grouped = self._grouper.group(changes, state, present, pace.deadline_s)
-        self._last = outcome = self._redo(grouped, state, present, pace)
+        # Read once: the shelf must give up its jobs in the very pass that restates the others.
+        prices = PriceList(self._store.read_view(CONTRACTS))
+        grouped = self._grouper.group(changes, state, prices, present, pace.deadline_s)
+        self._last = outcome = self._redo(grouped, state, prices, present, pace)
         self._grouper.close(grouped.grouping, {*outcome.failed, *outcome.behind}, present)
         self._publish_health()
         outcome.failed |= self._grouper.take_failures()
@@ -131,7 +133,6 @@ class Analyst:
         if waiting := self._grouper.waiting:
             outcome.behind |= dict.fromkeys(waiting, 0)
             outcome.unmarked |= waiting
-            self._any_running = True
         # After a restart, only the changes would tell of a job that was put off.
         if self._follower.followed_us != stored_us and not self._last.unmarked:
             publishing.write_state(self._store, self._state_name, self._follower.followed_us)
@@ -152,7 +153,12 @@ class Analyst:
             self._health.publish(evidence.streams, evidence.places)
 
     def _redo(
-        self, grouped: Grouped, state: dict[str, str], present: Present | None, pace: Pace
+        self,
+        grouped: Grouped,
+        state: dict[str, str],
+        prices: PriceList,
+        present: Present | None,
+        pace: Pace,
     ) -> Pass:
         store, streams = self._store, self._grouper.evidence.streams
         own = [one for one in grouped.standings if self._owns(one.job.job_id)]
@@ -161,7 +167,6 @@ class Analyst:
         expired_before = (
             (now_us * 1000 if now_us else latest_run) - retention_ns if retention_ns else 0
         )
-        prices = PriceList(store.read_view(CONTRACTS))
         are_prices_new = (self._priced or state.get(self._prices_name, _NO_PRICES)) != prices.digest
 
         def publish(results: list[JobResult], fingerprints: dict[str, int]) -> None:

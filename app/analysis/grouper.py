@@ -14,6 +14,7 @@ from flopledger.analytics.assembly.model import Job
 from flopledger.analytics.assembly.running import Present
 from flopledger.analytics.assembly.shelving import Grouping
 from flopledger.analytics.assembly.telemetry import find_pieces
+from flopledger.analytics.cost.prices import PriceList
 from flopledger.analytics.pipeline import options_of
 from flopledger.app.analysis.evidence_reader import EvidenceReader
 from flopledger.app.analysis.fleet_health import FleetHealth
@@ -80,13 +81,14 @@ class Grouper:
         self,
         changes: pl.DataFrame,
         state: Mapping[str, str],
+        prices: PriceList,
         present: Present | None,
         deadline_s: float | None,
     ) -> Grouped:
         """All but the shelved jobs that nothing bears on."""
         evidence, inventory, book = self.evidence, self._followed(changes), self._health.book
         defaults = Options.from_json(state.get(DEFAULTS_STATE, "{}"))
-        self._read(inventory, self._shelf.take_in(changes, evidence, state, defaults))
+        self._read(inventory, self._shelf.take_in(changes, evidence, state, defaults, prices))
         self._reader.read_in_turn(evidence, present, deadline_s)
         changes = with_files_samples(changes, inventory.facts[SPANS], evidence.streams)
         with self.guarding_health():

@@ -22,7 +22,7 @@ from flopledger.analytics.health.history import HOUR_US
 from flopledger.app.analysis.plain_batches import plain_batches
 from flopledger.app.analysis.shelf_index import ShelfIndex
 from flopledger.app.analysis.shelf_map import ShelfMap
-from flopledger.core.facts import ALLOCATIONS, CONTRACTS, GPU_SAMPLES, JOB_EVENTS, STREAMS
+from flopledger.core.facts import ALLOCATIONS, GPU_SAMPLES, JOB_EVENTS, STREAMS
 from flopledger.core.frames import TEXT, Frames, Table, with_epoch_us
 from flopledger.core.options import Options
 from flopledger.core.results import ATTEMPTS, DEFINITIONS, JOBS
@@ -84,7 +84,12 @@ class Shelf:
         """Those that have now had their turn. The prices may have changed meanwhile."""
 
     def take_in(
-        self, changes: pl.DataFrame, evidence: Evidence, state: Mapping[str, str], flags: Options
+        self,
+        changes: pl.DataFrame,
+        evidence: Evidence,
+        state: Mapping[str, str],
+        flags: Options,
+        prices: PriceList,
     ) -> Wanted:
         """Analyse the plain jobs among the news, and say what must be read of the rest."""
         store, streams = self._store, evidence.streams
@@ -109,11 +114,16 @@ class Shelf:
         if files | saved:
             told.update(shelf.names_in(store, JOB_EVENTS, files | saved))
             names = shelf.names_in(store, ALLOCATIONS, files | saved)
+        if reread := files & self._known_streams:
+            # With other columns, it may no longer have the names that it had.
+            told |= _names_from(evidence.from_events, reread)
+            had = pl.Series([*_names_from(evidence.allocated, reread)], dtype=TEXT)
+            names = pl.concat([names, had])
         in_files = names
         if not self._has_begun:
             names = pl.concat([names, shelf.read_names(store, with_shelved=not self._is_used)])
         if self._is_used:
-            names = self._less_the_plain(names, files, evidence, state, flags)
+            names = self._less_the_plain(names, files, evidence, state, flags, prices)
         if len(self._bulk):
             writes = [*done.to_list(), *written["write"].unique()][-_WRITES_KEPT:]
             self._state[_WRITES_STATE] = json.dumps(writes)
@@ -125,7 +135,8 @@ class Shelf:
         self._take(self._index.offering(list(new)).union(runs), evidence)
         wanted = set(names) | self.waiting | self._touched - told
         waited, self.waiting = self.waiting, self._take(wanted | told, evidence, STREAMS_IN_A_PASS)
-        self._known_streams = set(streams)
+        # A file that is read again can be gone for some passes.
+        self._known_streams.update(streams)
         self.overdue |= waited - self.waiting
         return Wanted(
             {
@@ -161,14 +172,11 @@ class Shelf:
         evidence: Evidence,
         state: Mapping[str, str],
         flags: Options,
+        prices: PriceList,
     ) -> pl.Series:
-        store = self._store
-        was = json.loads(state.get(_TERMS_STATE, '["", ""]'))
-        if not (files or len(names)) and self._has_begun and was[0] == flags.to_json():
-            return names
-        prices = PriceList(store.read_view(CONTRACTS))
-        if (terms := [flags.to_json(), prices.digest, DEFINITIONS]) != was:
-            self._state[_TERMS_STATE] = json.dumps(terms)
+        store, terms = self._store, json.dumps([flags.to_json(), prices.digest, DEFINITIONS])
+        if terms != state.get(_TERMS_STATE):
+            self._state[_TERMS_STATE] = terms
             names = pl.concat([names, shelf.shelved_names(store)]) if self._has_jobs else names
         if self._has_jobs and files and (not self._has_begun or files & self._known_streams):
             self._owed.update(shelf.vanished_names(store))
@@ -196,7 +204,7 @@ class Shelf:
         if self._index.is_filled:
             # They may have a right to the logs or traces of a shelved job.
             met = self.map.held_in(claims.insides(attempts), shelf.HAS_KEYS)
-            self._touched |= met | self._index.offering([Key(Kind.ID, name) for name in names])
+            self._touched |= met | self._index.offering(shelf_keys.asked_by_names(names))
         self.map.note_attempts(attempts)
         self._bulk = pl.concat([self._bulk, names.rename("job")])
 
@@ -227,11 +235,12 @@ class Shelf:
             names |= self.map.held_in(every.select(*claims.STRETCH), shelf.of_run(self._bulk_run))
         asked = ids if self._is_bulk_unchecked else ids - self._ids
         names |= shelf.names_with_ids(self._store, asked)
-        keys = set()
+        keys, by_logs = set[Key](), set[tuple[int, Key]]()
         if self._index.is_filled:
-            keys = {Key(Kind.ID, name) for name in ids} | news.folder_keys()
-            keys |= shelf_keys.asked_by_logs(news.evidence, self.map.latest_us)
-        names |= self._index.newly_offering(keys, faults)
+            keys = {Key(Kind.ID, name) for name in ids} | news.name_keys() | news.folder_keys()
+            written = set(changes.filter(source=STREAMS.name)["stream"])
+            by_logs = set(shelf_keys.asked_by_logs(news.evidence, self.map.latest_us, written))
+        names |= self._index.newly_offering(keys, by_logs, faults)
         self._ids, self._stretches, self._is_bulk_unchecked = ids, stretches, False
         self._take(names - self._taken, grouping.evidence)
         if not (self._unread or self._unread_streams):
@@ -273,6 +282,8 @@ class Shelf:
             ~self._bulk.is_in(pl.Series([*self._taken], dtype=TEXT).implode())
         )
         publishing.point_in_bulk(store, plain, self._bulk_run)
+        if self._has_jobs:
+            publishing.unmark_shelved(store, unsettled)  # or a new process would not find them
         if self._pointed is not None:
             self._pointed = {*unsettled, *(job.job_id for job in jobs)}
         over = [
@@ -320,6 +331,10 @@ class Shelf:
         self._pointed = self._pointed and self._pointed - alone
         self._known_streams.difference_update(*(whole[name].streams for name in alone))
         return [whole[name] for name in alone]
+
+
+def _names_from(by_name: Mapping[str, list[Job]], streams: set[int]) -> set[str]:
+    return {name for name, own in by_name.items() if any(job.streams & streams for job in own)}
 
 
 def _in_hand(evidence: Evidence) -> set[str]:

@@ -17,6 +17,7 @@ class ShelfIndex:
         self._store = store
         self.is_filled = False
         self._asked: set[Key] = set()
+        self._asked_by_logs: set[tuple[int, Key]] = set()
         self._faults: set[Key] = set()
         self._down: set[str] = set()
 
@@ -30,7 +31,7 @@ class ShelfIndex:
             self.is_filled = True
             self._down -= offered.keys()
             # What they asked for themselves is news again when another does.
-            self._asked = {key for key in self._asked if key.kind not in (Kind.ID, Kind.FOLDER)}
+            self._asked = set()
 
     def offering(self, keys: Collection[Key]) -> set[str]:
         return shelf_keys.jobs_offering(self._store, keys) if self.is_filled and keys else set()
@@ -38,11 +39,17 @@ class ShelfIndex:
     def new_faults(self, faults: Iterable[Fault]) -> list[Fault]:
         return [fault for fault in faults if of_fault(fault) not in self._faults]
 
-    def newly_offering(self, keys: set[Key], faults: Iterable[Fault]) -> set[str]:
-        """Also the jobs of the faults that have changed or gone."""
+    def newly_offering(
+        self, keys: set[Key], by_logs: set[tuple[int, Key]], faults: Iterable[Fault]
+    ) -> set[str]:
+        """Also the jobs of the faults that have changed or gone.
+
+        Logs hold no job back, so what one of them has asked for is still news from the next.
+        """
         present = set(map(of_fault, faults))
-        jobs = self.offering((keys - self._asked) | (self._faults - present))
-        self._asked, self._faults = keys, present
+        of_logs = {key for _, key in by_logs - self._asked_by_logs}
+        jobs = self.offering((keys - self._asked) | of_logs | (self._faults - present))
+        self._asked, self._asked_by_logs, self._faults = keys, by_logs, present
         return jobs
 
     def take_down(self, names: set[str], most_streams: int) -> Taken:

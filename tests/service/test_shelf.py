@@ -12,7 +12,7 @@ from polars.testing import assert_frame_equal
 
 from flopledger.analytics.assembly import fingerprint
 from flopledger.analytics.stages import summary
-from flopledger.app.analysis import shelf, shelf_map
+from flopledger.app.analysis import redoing, shelf, shelf_map
 from flopledger.app.analysis.analyst import Analyst, analyse_all
 from flopledger.app.analysis.redoing import Pace
 from flopledger.core.facts import STREAMS
@@ -166,7 +166,14 @@ def test_a_file_that_comes_last_meets_what_was_there(site):
     assert sorted(site.check().redone) == ["2002", "5000", "5001", "77_1"]
 
 
-def test_jobs_go_when_their_file_is_read_with_other_columns(site):
+@pytest.mark.parametrize("is_shelved", [True, False])
+def test_jobs_go_when_their_file_is_read_with_other_columns(site, monkeypatch, is_shelved):
+    def forget_and_pass(streams, forget=site.store.forget_streams):
+        forget(streams)
+        site.run_pass()
+
+    monkeypatch.setattr(shelf, "FEWEST_JOBS", 1 if is_shelved else 200)
+    monkeypatch.setattr(site.store, "forget_streams", forget_and_pass)
     rows = "".join(f"{600 + n}|{700 + n}|FAILED|00:10:00|gres/gpu=8\n" for n in range(3))
     site.add("c/d/e/bare", rows, columns="JobID,UID,State,Elapsed,AllocTRES")
     site.run_pass()
@@ -278,3 +285,69 @@ def test_what_reaches_every_job_takes_them_down_a_few_at_a_time(site, monkeypatc
     site.analyst = Analyst(site.store) if restarts else site.analyst
     assert not site.check().behind
     assert site.job("8004")["cost"] == pytest.approx(8 * 200 * 2 / 3600)
+
+
+def log_of(slot):
+    return megatron(from_s=slot_s(slot) + 10, num_layers=slot).lines
+
+
+def run_job(site, slot, folder="/scratch/logs"):
+    job, host, began_s = str(9000 + slot), f"h{slot}", slot_s(slot)
+    start = event("start", began_s, job, gpus=8, hosts=host)
+    site.send(events_request([start, event("end", began_s + 200, job, state="COMPLETED")]))
+    records = line_records(f"{folder}/train-{job}.out", log_of(slot), T0 + began_s + 190)
+    site.send(logs_request(records, host))
+
+
+def test_jobs_are_not_taken_down_for_the_name_of_a_folder(site):
+    run_job(site, 50)
+    run_job(site, 51, "/scratch/7777")
+    site.run_pass()
+    run_job(site, 52)
+    assert site.run_pass().jobs == 1
+    # Unless a job turns out to have that name.
+    site.send(events_request([event("start", 0, "7777", gpus=8), event("end", 9, "7777")]))
+    assert site.check().jobs == 2
+
+
+def test_an_error_stream_of_no_job_neither_empties_the_shelf_nor_hides_it(site):
+    site.add("s/t/u/lost.err", "torch.OutOfMemoryError: CUDA out of memory\n")
+    run_job(site, 50)
+    site.run_pass()
+    site.restart()
+    site.send(events_request([event("submit", slot_s(99), "3000")]))
+    assert site.run_pass().jobs == 1
+    for slot in (51, 52):
+        run_job(site, slot)
+    site.run_pass()
+    for slot in (51, 52):
+        site.add(f"u/v/w/copy-{slot}.log", "\n".join(log_of(slot)))
+        assert f"90{slot}" in site.run_pass().redone
+    site.check()
+
+
+def test_prices_that_come_during_a_pass_reach_the_shelf(site, monkeypatch):
+    def read_then_import(*arguments, read=shelf.Shelf.pointers):
+        site.add("p/q/r/prices.csv", f"cluster,start,price\n,{stamp(0)},2\n")
+        return read(*arguments)
+
+    site.run_pass()
+    site.send(events_request([event("submit", slot_s(99), "3000")]))
+    with monkeypatch.context() as patch:
+        patch.setattr(shelf.Shelf, "pointers", read_then_import)
+        site.run_pass()
+    site.run_pass()
+    assert site.job("2000")["cost"] == pytest.approx(8 * 200 * 2 / 3600)
+
+
+def test_a_restart_finds_the_jobs_that_were_taken_down_and_put_off(site, monkeypatch):
+    site.run_pass()
+    publishing.write_state(site.store, publishing.DEFAULTS_STATE, Options(price=3).to_json())
+    site.restart()
+    with monkeypatch.context() as patch:
+        patch.setattr(redoing, "_GRACE_S", 0)
+        outcome = site.analyst.run_pass(time.time_ns() // 1000, Pace(time.monotonic()))
+    assert "2000" in outcome.behind
+    site.restart()
+    site.run_pass()
+    assert site.job("2000")["cost"] == pytest.approx(8 * 200 * 3 / 3600)
