@@ -148,7 +148,8 @@ def test_the_migrations_for_a_cluster_parse_and_cover_every_table(printed, fille
         sharded_by = re.search(rf"'{name}_local', cityHash64\(ifNull\(toString\((\w+)\)", whole)[1]
         assert sharded_by in sort_key.split(", ")
         jobs = {"job", "job_id"} & set(sort_key.split(", "))
-        assert not jobs or sharded_by in jobs
+        # That one is an index from a key to its jobs.
+        assert not jobs or sharded_by in jobs or name == "shelf_keys"
 
 
 def test_the_engine_makes_the_replicated_tables(server):
