@@ -131,8 +131,8 @@ class _Importer:
         options = self._options.over(earlier)
         # The pattern that read it may have been edited since.
         is_patterned = stored and log_pattern.NAME in (stored["format"], found.name)
+        is_stored = bool(stored)
         if stored and (is_patterned or CUT_IMPORT in stored["warnings"]):
-            self._writer.forget(stream)
             stored = None
         row = stored
         if not row or options.for_reading != earlier.for_reading:
@@ -140,7 +140,7 @@ class _Importer:
             self._writer.add_facts(stream, parsed.frames)
             self._writer.add_overflow(stream, parsed.overflow)
             row = dict(parsed.tally)
-            if stored:
+            if is_stored:  # only now: a file that cannot be read again keeps its earlier facts
                 self._writer.forget(stream)
         outcome.records, outcome.skipped = row["records"], row["skipped"]
         outcome.warnings = row["warnings"]

@@ -21,6 +21,7 @@ from flopledger.sql.store import Store
 # -P keeps the working folder out of its import path.
 _COMMAND = (sys.executable, "-P", "-m", "flopledger.app.analysis.process")
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1, 60
+_STOP_WITHIN_S = 120
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class Analysis:
         self._metrics = _Metrics(registry)
         self._lock = threading.Lock()
         self._line: Connection | None = None
+        self._child: subprocess.Popen[bytes] | None = None
         self._tickets = itertools.count()
         self._waiting: dict[int, Future[bool]] = {}
         self._stopping = threading.Event()
@@ -65,6 +67,10 @@ class Analysis:
         with self._lock:
             self._stopping.set()
             self._order(messages.STOP)
+        self._keeper.join(_STOP_WITHIN_S)
+        if self._keeper.is_alive() and self._child:
+            log.warning("the analysis did not stop in time; the next start takes up its work")
+            self._child.kill()
         self._keeper.join()
 
     def _order(self, order: object) -> None:
@@ -110,7 +116,7 @@ class Analysis:
         )
         descriptors = [end.fileno() for end in theirs]
         command = [*_COMMAND, str(descriptors[0])]
-        child = subprocess.Popen(
+        self._child = child = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, pass_fds=descriptors, process_group=0
         )
         for end in theirs:

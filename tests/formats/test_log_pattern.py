@@ -6,7 +6,7 @@ from flopledger.core.errors import FlopledgerError
 from flopledger.ingest.formats import line_formats
 from flopledger.simulator.megatron_log import stamp
 
-from support import ROOT, T0, has_note, only_job, per_gpu, run, write
+from support import ROOT, T0, event, has_note, only_job, per_gpu, run, write, write_events
 from trainer_samples import text
 
 
@@ -53,6 +53,11 @@ def test_an_edited_pattern_reads_an_imported_file_again(tmp_path, store):
     timed = settings(tmp_path, r"^it (?P<step>\d+) (?P<duration_s>\S+)")
     run("import", log, "--store", store, *timed)
     assert only_job("--store", store)["median_step_s"] == 2
+
+    wrong = settings(tmp_path, r"^(?P<duration_s>it) (?P<step>\d+)")
+    other = write_events(tmp_path / "other.csv", [event("submit", 0, "other")])
+    assert "unreadable" in run("import", log, other, "--store", store, *wrong).stderr
+    assert only_job("--store", store, "--job", "log")["median_step_s"] == 2
 
 
 @pytest.mark.parametrize(
