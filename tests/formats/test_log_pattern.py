@@ -56,7 +56,7 @@ def test_an_edited_pattern_reads_an_imported_file_again(tmp_path, store):
 
     wrong = settings(tmp_path, r"^(?P<duration_s>it) (?P<step>\d+)")
     other = write_events(tmp_path / "other.csv", [event("submit", 0, "other")])
-    assert "unreadable" in run("import", log, other, "--store", store, *wrong).stderr
+    assert "not a number" in run("import", log, other, "--store", store, *wrong).stderr
     assert only_job("--store", store, "--job", "log")["median_step_s"] == 2
 
 
