@@ -236,8 +236,11 @@ def telemetry_silent(world):
     silent_from |= {f"r{n}": FIRES - 1000 - n for n in range(6)} | {"steady": 10**6}
     for stream, (host, at) in enumerate(silent_from.items(), 1):
         end = world.now if world.now >= MENDED and host != "drained" else min(at, world.now)
-        world.add("streams", stream=stream, host=host, is_live=True, imported=0)
-        world.add("spans", stream=stream, gpu=host, start=0, end=end, samples=10**4)
+        world.add(
+            "streams", stream=stream, format="gpu_metrics", host=host, is_live=True, imported=0
+        )
+        sampled = {"source": "gpu_samples", "gpu": host, "samples": 10**4}
+        world.add("spans", stream=stream, start=0, end=end, **sampled)
 
 
 STORIES = (

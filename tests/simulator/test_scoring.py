@@ -35,7 +35,7 @@ def test_the_headline_counts_each_kind_of_mistake():
     ]
     assert [len(complaints(one)) for one in outcomes] == [0, 2, 3, 2, 1, 0]
     row = next(line for line in tables(outcomes).splitlines() if line.startswith("| All"))
-    counts = [cell.split(",")[0] for cell in row.split(" | ")[1:]]
+    counts = [cell.split()[0] for cell in row.split(" | ")[1:]]
     assert counts == ["1/3", "1/3", "1/2", "1/1", "5/6"]
 
 

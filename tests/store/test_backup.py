@@ -16,7 +16,7 @@ import pytest
 from flopledger.app import reporting
 from flopledger.core.errors import StoreError
 from flopledger.sql import archive, schema, snapshots
-from flopledger.sql.expiry import set_retention
+from flopledger.sql.expiry import RETENTION_STATE, set_retention
 from flopledger.sql.publishing import read_state, write_state
 from flopledger.sql.store import open_store
 from flopledger.sql.write_gate import WRITES
@@ -89,9 +89,9 @@ def test_a_restored_store_is_the_same_store(saved, tmp_path):
         with open_store(str(one)) as opened:
             seen.append(dict(opened.frame(DEFINITIONS).iter_rows()))
             assert opened.frame(POINTER).item() == 11
+            assert read_state(opened)[RETENTION_STATE] == "7"
             assert "gone" not in opened.frame("SELECT name FROM analysis_state")["name"]
     assert seen[0] == seen[1]
-    assert "toIntervalDay(7)" in seen[1]["gpu_samples"]
     (job,) = report("--store", tmp_path / "disk")["jobs"]
     assert job["goodput"] == pytest.approx(0.4673, abs=1e-4)
     assert names_in(tmp_path) == {"disk"}
