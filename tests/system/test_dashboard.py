@@ -134,7 +134,7 @@ def test_an_empty_store_behind_a_token(browser, tmp_path):
         assert "is not a time" in tab.open("jobs?from=yesterday")
         assert "the query was refused" in tab.open("sql?query=DROP+TABLE+jobs")
         opens_cleanly(tab, [*PAGES[1:], *TOPICS])
-        children = ["pgrep", "-P", str(service.process.pid)]
+        children = ["pgrep", "-P", str(service.process.pid), "-f", "dashboard"]
         (child,) = subprocess.run(children, capture_output=True, check=True).stdout.split()
         service.stop(signal.SIGKILL)
         state = ["ps", "-o", "state=", "-p", child]
