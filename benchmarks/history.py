@@ -151,6 +151,8 @@ def add_traced_jobs(folder: Path, jobs: int) -> None:
             committer.submit(group.finished()).result()
             if number % 10 == 9 or number == jobs - 1:
                 check(not analyst.run_pass().failed, "the analysis of a traced job failed")
+        # A start follows the last minute's changes again, and a real history is older than that.
+        store.command("TRUNCATE TABLE changes")
         ranks = store.frame("SELECT sum(ranks) FROM jobs WHERE job_id LIKE 'traced-%'").item()
         check(ranks == jobs * TRACED_NODES * GPUS_A_NODE, f"the traced jobs have {ranks} ranks")
 

@@ -1,5 +1,7 @@
 """What one request may hold. Its size in bytes does not bound the objects that reading it makes."""
 
+import numpy as np
+
 from flopledger.core.errors import InputError
 
 MAX_RECORDS = 1_000_000
@@ -17,6 +19,7 @@ _METRICS: _Nest = {1: {2: {2: {5: {1: {}}, 7: {1: {}}}}}}
 _VARINT, _BYTES = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _LEAST_FIELD_BYTES = 2
+_TAG_MASK = 0b0110_0111
 
 
 class TooLargeError(InputError):
@@ -36,7 +39,7 @@ def check_series(count: int) -> None:
 
 def check_records(body: bytes, *, is_metrics: bool) -> None:
     """Before protobuf makes an object of each. What is malformed is left for it to refuse."""
-    if len(body) <= _LEAST_FIELD_BYTES * MAX_RECORDS:
+    if len(body) <= _LEAST_FIELD_BYTES * MAX_RECORDS or _most_messages(body) <= MAX_RECORDS:
         return
     left = MAX_RECORDS
     pending = [(0, len(body), _METRICS if is_metrics else _LOGS_OR_SPANS)]
@@ -56,6 +59,14 @@ def check_records(body: bytes, *, is_metrics: bool) -> None:
                     raise TooLargeError(f"over {MAX_RECORDS:,} records")
     except LookupError:
         return
+
+
+def _most_messages(body: bytes) -> int:
+    """The bytes that could begin the tag of a message numbered 1 or 2, as all that are read are.
+
+    Counting them spares an ordinary large request the walk, which costs more than its decoding.
+    """
+    return int(np.count_nonzero(np.frombuffer(body, np.uint8) & _TAG_MASK == _BYTES))
 
 
 def _varint(body: bytes, at: int) -> tuple[int, int]:
