@@ -18,7 +18,10 @@ _PROGRAM_EXIT_US = 11 * 60 * US_PER_S
 _CLOCK_SKEW_US = 10 * US_PER_S
 _SAMPLE_LAG_US = 60 * US_PER_S
 _NOTICE_LAG_US = 120 * US_PER_S
-_STOPPED_BY_OTHERS = ("TIMEOUT", "DEADLINE", "CANCELLED", "PREEMPTED", "REQUEUED", "RESIZING")
+_STOPPED_BY_OTHERS = (
+    *("TIMEOUT", "DEADLINE", "CANCELLED", "CANCELED"),
+    *("PREEMPTED", "REQUEUED", "RESIZING"),
+)
 
 
 class Tie(NamedTuple):
@@ -88,6 +91,9 @@ def _stopped_it(fault: Fault, attempt: Attempt) -> str | None:
         return None
     first_us, last_us, end_us = fault.start_us or 0, fault.end_us or 0, attempt.end_us or 0
     is_hardware = fault.meaning.blame is Blame.HARDWARE
+    # An eviction can be the drain that answers a hardware fault.
+    is_evicted = attempt.state == "EVICTED" and not is_hardware
+    was_stopped = is_evicted or attempt.state in _STOPPED_BY_OTHERS
     gap_us = attempt.steps.select((pl.col("end_us") - pl.col("start_us")).max()).item() or 0
     lag_us = _NOTICE_LAG_US if is_hardware else _CLOCK_SKEW_US
     lag_us = max(lag_us, 0 if fault.is_logged else _SAMPLE_LAG_US)
@@ -100,11 +106,11 @@ def _stopped_it(fault: Fault, attempt: Attempt) -> str | None:
         if progress_us > last_us + _NOTICE_LAG_US:
             return None
         if first_us - progress_us <= 2 * gap_us + _NOTICE_LAG_US:
-            if attempt.state in _STOPPED_BY_OTHERS and end_us - progress_us <= 2 * gap_us:
+            if was_stopped and end_us - progress_us <= 2 * gap_us:
                 return None  # it was stopped in full stride, and killing it set off the fault
             return f"Its last progress was {_apart(progress_us, first_us)} the fault."
     is_critical = fault.meaning.severity is Severity.CRITICAL
-    if attempt.state in _STOPPED_BY_OTHERS and not (is_critical and first_us < end_us - lag_us):
+    if was_stopped and not (is_critical and first_us < end_us - lag_us):
         return None
     if attempt.state in ("PREEMPTED", "OUT_OF_MEMORY", "RUNNING") or not attempt.state:
         return None

@@ -35,6 +35,8 @@ def events():
         *attempt("survivor", "COMPLETED", 600, last_step=60),
         *attempt("failed-long-after", "FAILED", 910, last_step=90),
         *attempt("cancelled", "CANCELLED", 305),
+        *attempt("evicted", "EVICTED", 305),
+        *attempt("drained", "EVICTED", 305),
         *attempt("hung-until-timeout", "TIMEOUT", 7200),
         *attempt("no-steps", "FAILED", 400, last_step=0),
         *attempt("yearless", "FAILED"),
@@ -63,6 +65,8 @@ def kernel_log():
         xid(100, 63, "survivor"),
         xid(100, 31, "failed-long-after"),
         xid(304, 43, "cancelled"),
+        xid(304, 43, "evicted"),
+        xid(302, 79, "drained"),
         xid(302, 119, "hung-until-timeout"),
         xid(100, 48, "no-steps"),
         f"{stamp:%b %e %T} yearless kernel: NVRM: GPU 0000:9b:00.0: GPU has fallen off the bus.\n",
@@ -167,6 +171,7 @@ def test_a_fault_is_tied_to_the_attempt_that_it_ended_and_priced(fleet):
         ("lost", "xid", "provider"),
         ("bug", "xid", "user"),
         ("hung-until-timeout", "xid", "provider"),
+        ("drained", "xid", "provider"),
         ("no-steps", "xid", "provider"),
         ("yearless", "hardware_error", "provider"),
         ("named-by-file", "xid", "provider"),
@@ -183,7 +188,8 @@ def test_a_fault_is_the_cause_of_death(fleet, job, cause, charged_to):
 
 
 @pytest.mark.parametrize(
-    "job", ["failed-long-after", "cancelled", "after-gauge", "standing", "gap", "shared-a"]
+    "job",
+    ["failed-long-after", "cancelled", "evicted", "after-gauge", "standing", "gap", "shared-a"],
 )
 def test_a_fault_that_was_not_its_own_does_not_blame_a_job(fleet, job):
     (ended,) = where(fleet["attempts"], job_id=job)
