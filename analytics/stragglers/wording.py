@@ -55,17 +55,20 @@ def _by_rack(found: Attribution, places: Places, at_us: int | None) -> list[Caus
         for name, hosts in places.grouped(every, level, at_us).items():
             inside = [c for c in causes if c.procs and {*_hosts(c, found.processes)} <= {*hosts}]
             own = [cause for cause in inside if cause.kind == inside[0].kind]
-            if name and len(own) > max(len(hosts) / 2, 1):
+            # Records with no usable times give a cause for each process, and perhaps no price.
+            at_fault = {host for cause in own for host in _hosts(cause, found.processes)}
+            delays_s = [cause.delay_s for cause in own if cause.delay_s is not None]
+            if name and min(len(own), len(at_fault)) > max(len(hosts) / 2, 1):
                 where = f"the {level.replace('nvlink_', 'NVLink ')} {name}"
                 merged = replace(
                     own[0],
                     procs=sorted(proc for cause in own for proc in cause.procs),
                     first=min(cause.first for cause in own),
                     last=max(cause.last for cause in own),
-                    delay_s=np.sum([c.delay_s for c in own if c.delay_s is not None], axis=0),
+                    delay_s=np.sum(delays_s, axis=0) if delays_s else None,
                     advice=f"They share {where}: check its cooling, power and network first.",
                     evidence=[
-                        f"They are {len(own)} of the job's {len(hosts)} hosts in {where}.",
+                        f"They are {len(at_fault)} of the job's {len(hosts)} hosts in {where}.",
                         *own[0].evidence,
                     ],
                 )

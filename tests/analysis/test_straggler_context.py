@@ -10,8 +10,11 @@ from in_memory import series_of
 from flopledger.analytics.assembly.model import STEP_ROWS, Attempt, Job, Phase
 from flopledger.analytics.findings import Finding
 from flopledger.analytics.stragglers import heat
+from flopledger.analytics.stragglers.attribution import Attribution
+from flopledger.analytics.stragglers.causes import Cause
 from flopledger.analytics.stragglers.restarts import weigh_restart
 from flopledger.analytics.stragglers.robust import median_of_others
+from flopledger.analytics.stragglers.wording import findings_of
 from flopledger.core.facts import COLLECTIVES
 from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.core.places import Places
@@ -58,6 +61,21 @@ def test_slow_hosts_are_one_finding_where_they_fill_a_rack(slow, findings):
     found = judge_operations(operations(Layout(1, 40), slow, steps=10), job)["findings"]
     assert sorted(rank for f in found for rank in f["ranks"]) == list(slow)
     assert (len(found), "rack r0: check" in found[0]["action"]) == (findings, findings == 1)
+
+
+@pytest.mark.parametrize(("slow", "hosts"), [([0, 2], [["a", "b"]]), ([0, 1], [["a"], ["a"]])])
+def test_unpriced_ranks_point_to_a_rack_only_from_several_of_its_hosts(slow, hosts):
+    rows = [{"kind": "machine", "name": host, "host": host, "rack": "r0"} for host in "ab"]
+    processes = pl.DataFrame({"host": ["a", "a", "b"], "rank": [0, 1, 2]}).with_columns(
+        pid="rank", gpu_index="rank", is_seat_assumed=False
+    )
+    causes = [Cause("slow_rank", 0.6, 0, 1, [proc], what="slow") for proc in slow]
+    priced = findings_of(
+        Attribution(processes, causes=causes), Places(PLACE_FACTS.from_rows(rows)), 3
+    )
+    assert [one.finding.hosts for one in priced] == hosts
+    assert all(one.finding.cost_gpu_hours is None for one in priced)
+    assert ("rack r0: check" in priced[0].finding.action) == (len(hosts) == 1)
 
 
 @pytest.mark.parametrize("slow", [[2], []])
