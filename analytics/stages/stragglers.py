@@ -118,10 +118,9 @@ def weigh_restarts(case: Case) -> None:
         unsaved_s = ((latest.end_us or 0) - (saved_us or latest.end_us or 0)) / US_PER_S
         redone_s = max(unsaved_s, 0) / (finding.slowdown or 1)
         remaining_s = case.row.get("remaining_s") if is_running else None
-        weigh_restart(finding, median(startups_s) + redone_s, remaining_s)
+        restart_s = median(startups_s) + redone_s
+        weigh_restart(finding, restart_s, remaining_s, has_saved=saved_us is not None)
         finding.restart_pays = finding.restart_pays if is_running else None
-        if saved_us is None:
-            finding.evidence[-1] += " That assumes a checkpoint is saved first."
 
 
 def _still_lasts(case: Case, finding: Finding) -> bool:

@@ -63,7 +63,9 @@ def _moved(old: Finding, new: Finding) -> None:
         )
 
 
-def weigh_restart(finding: Finding, restart_s: float, remaining_s: float | None) -> None:
+def weigh_restart(
+    finding: Finding, restart_s: float, remaining_s: float | None, *, has_saved: bool = True
+) -> None:
     """`restart_s` is what a restart would lose, and `remaining_s` what is left at today's pace."""
     if not finding.slowdown or finding.slowdown <= 1:
         finding.restart_pays = False
@@ -76,4 +78,5 @@ def weigh_restart(finding: Finding, restart_s: float, remaining_s: float | None)
     if remaining_s is not None:
         finding.restart_pays = remaining_s > finding.restart_pays_after_s
         advice += f"; it has {remaining_s / 60:,.1f} min"
-    finding.evidence.append(f"{advice}.")
+    caveat = "" if has_saved else " That assumes a checkpoint is saved first."
+    finding.evidence.append(f"{advice}.{caveat}")

@@ -103,6 +103,14 @@ def test_a_restart_pays_when_enough_is_left(remaining_s, pays):
     assert (finding.restart_pays, finding.restart_pays_after_s) == (pays, pytest.approx(3000))
 
 
+@pytest.mark.parametrize("slowdown", [1.25, None])
+def test_only_a_restart_that_was_weighed_assumes_a_checkpoint(slowdown):
+    finding = Finding("slow_rank", "", "", 0.9, slowdown=slowdown, evidence=["It is slow."])
+    weigh_restart(finding, 600, None, has_saved=False)
+    assert finding.evidence[0] == "It is slow."
+    assert finding.evidence[-1].endswith("a checkpoint is saved first.") == bool(slowdown)
+
+
 @pytest.mark.parametrize("is_known", [True, False])
 def test_pauses_at_known_checkpoints_blame_nobody(is_known):
     saves = []
