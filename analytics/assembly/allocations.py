@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from flopledger.analytics.assembly.model import Attempt, Authority, Job
+from flopledger.analytics.assembly.model import Attempt, Authority, Job, SchedulerRecord
 from flopledger.analytics.assembly.scheduler_signs import signs_of
 from flopledger.core.facts import JOB_LABELS
 from flopledger.core.frames import S_PER_HOUR, US_PER_S
@@ -93,7 +93,7 @@ def _attempt(row: Row) -> Attempt | None:
         has_ended=row["end_us"] is not None,
         signs=signs_of(row, row["end_us"]),
         failed_node=row["failed_node"],
-        record=(row["cluster"], listed_as, False),
+        record=SchedulerRecord(row["cluster"], listed_as, is_from_events=False),
         allocated_gpus=row["gpus"],
         hosts=expand_hosts(row["hosts"]),
         gpu_indices=expand_gpu_indices(row["gpu_indices"]) if row["gpu_indices"] else {},

@@ -9,7 +9,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from flopledger.analytics.assembly.model import ORDERLY_STATES, Attempt, Authority, Job
+from flopledger.analytics.assembly.model import (
+    ORDERLY_STATES,
+    Attempt,
+    Authority,
+    Job,
+    SchedulerRecord,
+)
 from flopledger.analytics.assembly.scheduler_signs import signs_of
 from flopledger.core.frames import US_PER_S
 from flopledger.core.hosts import expand_gpu_indices, expand_hosts
@@ -154,7 +160,7 @@ def _attempt(gang: list[_Holding], verdicts: list[Event]) -> Attempt:
         signs=signs_of(end, end["time_us"]) if end else [],
         failed_node=_failed_node(gang) if state == "NODE_FAIL" else None,
         has_ended=has_ended,
-        record=(first["cluster"], first["job"], True),
+        record=SchedulerRecord(first["cluster"], first["job"], is_from_events=True),
         allocated_gpus=None if None in counts else sum(counts),
         hosts=list(dict.fromkeys(host for h in gang for host in expand_hosts(h.start["hosts"]))),
         gpu_indices=expand_gpu_indices(";".join(h.start["gpu_indices"] for h in gang)),

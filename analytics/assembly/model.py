@@ -69,6 +69,13 @@ class Authority(IntEnum):
     SCHEDULER = 2
 
 
+class SchedulerRecord(NamedTuple):
+    cluster: str
+    job: str
+    is_from_events: bool
+    """It came as events, which would also tell of its end, and not as a saved row."""
+
+
 @dataclass
 class Attempt:
     start_us: int | None
@@ -83,8 +90,8 @@ class Attempt:
     signs: list[Sign] = field(default_factory=list)
     failed_node: str | None = None
     """The host that the scheduler blames for its end."""
-    record: tuple[str, str, bool] | None = None
-    """Where a scheduler vouches for it: its cluster and job, and whether that came as events."""
+    record: SchedulerRecord | None = None
+    """Where a scheduler vouches for it."""
     allocated_gpus: int | None = None
     hosts: list[str] = field(default_factory=list)
     gpu_indices: dict[str, set[int]] = field(default_factory=dict)

@@ -30,7 +30,9 @@ def last_until_now(job: Job, streams: Mapping[int, Stream], present: Present) ->
     is_over = any(_has_ended_around(attempt, latest) for attempt in job.attempts)
     # Jobs that share a run can hold GPUs side by side, and their scheduler tells of each end.
     for attempt in job.attempts:
-        if (attempt is latest and not is_over) or (attempt.record and attempt.record[2]):
+        if (attempt is latest and not is_over) or (
+            attempt.record and attempt.record.is_from_events
+        ):
             _last_until_now(attempt, present)
 
 

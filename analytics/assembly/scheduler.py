@@ -71,7 +71,7 @@ def _could_hold(holder: Attempt, guest: Attempt) -> bool:
 def _is_under_way(holder: Attempt, guest: Attempt) -> bool:
     if not (holder.is_dated and guest.is_dated) or None in (holder.start_us, guest.start_us):
         return False
-    if holder.record and holder.record[2]:  # events would have told of its end
+    if holder.record and holder.record.is_from_events:  # events would have told of its end
         return (holder.start_us or 0) <= (guest.start_us or 0)
     latest_us = (holder.end_us or 0) if holder.duration_us else (holder.start_us or 0) + 3600e6
     return (holder.start_us or 0) <= (guest.start_us or 0) <= latest_us

@@ -11,8 +11,8 @@ _WIDEST_ZONE_US = 14 * 3600 * US_PER_S
 
 
 def without_twins(attempts: list[Attempt]) -> list[Attempt]:
-    sent = [a for a in attempts if a.record and a.record[2]]
-    saved = [a for a in attempts if a.record and not a.record[2]]
+    sent = [a for a in attempts if a.record and a.record.is_from_events]
+    saved = [a for a in attempts if a.record and not a.record.is_from_events]
     dropped = _repeated(saved)
     saved = [attempt for attempt in saved if id(attempt) not in dropped]
     tests: tuple[Callable[[Attempt, Attempt], bool], ...] = (_same_start, _same_but_zone, _undated)
@@ -31,7 +31,7 @@ def _repeated(saved: list[Attempt]) -> set[int]:
     """The ids of those that repeat one which knows more, and which takes in what they know."""
     by_job: dict[str, list[Attempt]] = defaultdict(list)
     for attempt in saved:
-        by_job[attempt.record[1] if attempt.record else ""].append(attempt)
+        by_job[attempt.record.job if attempt.record else ""].append(attempt)
     dropped = set()
     for own in by_job.values():
         kept: list[Attempt] = []
@@ -58,15 +58,15 @@ def _repeats(one: Attempt, fuller: Attempt) -> bool:
     if _same_start(one, fuller):
         return None in (one.submit_us, fuller.submit_us) or one.submit_us == fuller.submit_us
     # Requeues can be whole hours apart too, but those of one file have one cluster.
-    clusters = {attempt.record[0] for attempt in (one, fuller) if attempt.record}
+    clusters = {attempt.record.cluster for attempt in (one, fuller) if attempt.record}
     return len(clusters) > 1 and one.submit_us is not None and _same_but_zone(one, fuller)
 
 
 def _same_job(saved: Attempt, live: Attempt) -> bool:
     assert saved.record
     assert live.record
-    clusters = {saved.record[0], live.record[0]} - {""}
-    return saved.record[1] == live.record[1] and len(clusters) < 2
+    clusters = {saved.record.cluster, live.record.cluster} - {""}
+    return saved.record.job == live.record.job and len(clusters) < 2
 
 
 def _same_start(saved: Attempt, live: Attempt) -> bool:
@@ -97,11 +97,10 @@ def _could_last_as_long(saved: Attempt, live: Attempt) -> bool:
 def _complete(live: Attempt, saved: Attempt, *, is_later: bool = True) -> None:
     """The file may have been saved after the agent last spoke."""
     live.allocated_gpus = live.allocated_gpus or saved.allocated_gpus
-    live.hosts, live.gpu_indices = live.hosts or saved.hosts, live.gpu_indices or saved.gpu_indices
-    live.submit_us, live.failed_node = (
-        live.submit_us or saved.submit_us,
-        live.failed_node or saved.failed_node,
-    )
+    live.hosts = live.hosts or saved.hosts
+    live.gpu_indices = live.gpu_indices or saved.gpu_indices
+    live.submit_us = live.submit_us or saved.submit_us
+    live.failed_node = live.failed_node or saved.failed_node
     live.signs = list(dict.fromkeys([*live.signs, *saved.signs]))
     if is_later and not live.has_ended and saved.duration_us is not None:
         end_us = (live.start_us or 0) + saved.duration_us
