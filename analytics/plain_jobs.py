@@ -20,7 +20,9 @@ from flopledger.core.frames import (
     ID,
     INT,
     REAL,
+    S_PER_DAY,
     TEXT,
+    US_PER_DAY,
     US_PER_HOUR,
     US_PER_S,
     Frames,
@@ -36,7 +38,6 @@ from flopledger.core.results import (
     RESULT_TABLES,
 )
 
-_DAY_S = 86_400
 _WORDED_LABELS = ("gpu_model", "seq_len", "global_batch")
 _OF_AN_ENDING = (
     *("state", "reason", "failed_node", "exit_code", "signal", "time_limit_s", "was_restarted"),
@@ -109,13 +110,13 @@ def _has_only_waited() -> pl.Expr:
 def _is_plain() -> pl.Expr:
     """Grouping would neither join this row to another job, nor split, drop or correct it."""
     start_us, elapsed_s = pl.col("start_us"), pl.col("elapsed_s")
-    is_runaway = (pl.col("state") == "RUNNING") & (elapsed_s > pl.col("time_limit_s") + _DAY_S)
+    is_runaway = (pl.col("state") == "RUNNING") & (elapsed_s > pl.col("time_limit_s") + S_PER_DAY)
     is_sound = _has_only_waited() | ((elapsed_s >= 0) & ~is_runaway.fill_null(False))
     gap_us = pl.coalesce("submit_us", "start_us") - _before("end_us")
     follows = pl.all_horizontal(
         pl.col("stream") == _before("stream"),
         pl.col("cluster") == _before("cluster"),
-        (gap_us < _DAY_S * US_PER_S).fill_null(True),
+        (gap_us < US_PER_DAY).fill_null(True),
         _before("start_us").is_not_null(),
         _has_only_waited()
         | (

@@ -15,7 +15,9 @@ FLAG = pl.Boolean()
 ID = pl.UInt64()
 US_PER_S = 1_000_000
 S_PER_HOUR = 3600
+S_PER_DAY = 24 * S_PER_HOUR
 US_PER_HOUR = US_PER_S * S_PER_HOUR
+US_PER_DAY = US_PER_S * S_PER_DAY
 
 
 @dataclass(frozen=True, eq=False)

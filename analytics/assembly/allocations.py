@@ -10,14 +10,13 @@ import polars as pl
 from flopledger.analytics.assembly.model import Attempt, Authority, Job, SchedulerRecord
 from flopledger.analytics.assembly.scheduler_signs import signs_of
 from flopledger.core.facts import JOB_LABELS
-from flopledger.core.frames import S_PER_HOUR, US_PER_S
+from flopledger.core.frames import S_PER_DAY, S_PER_HOUR, US_PER_DAY, US_PER_S
 from flopledger.core.hosts import expand_gpu_indices, expand_hosts
 
 Row = dict[str, Any]
 
-_DAY_S = 24 * S_PER_HOUR
 # A requeue is submitted as the attempt before it ends. Only dumps with a hole have a longer gap.
-_LONGEST_GAP_US = 90 * _DAY_S * US_PER_S
+_LONGEST_GAP_US = 90 * US_PER_DAY
 _LABELS = (*JOB_LABELS, "cluster")
 _BEGAN_US = pl.coalesce("start_us", "submit_us")
 ROW_ORDER = ("job", "cluster", _BEGAN_US, "elapsed_s", "gpu_indices", "stream")
@@ -45,7 +44,7 @@ def _each_use(rows: list[Row]) -> Iterator[list[Row]]:
 
 def _is_another_job(earlier: Row, later: Row) -> bool:
     ended_us, began_us = earlier["end_us"], later["submit_us"] or later["start_us"]
-    if not ended_us or not began_us or began_us - ended_us < _DAY_S * US_PER_S:
+    if not ended_us or not began_us or began_us - ended_us < US_PER_DAY:
         return False
     # A narrow column cuts a name short.
     pairs = (
@@ -73,9 +72,10 @@ def _attempt(row: Row) -> Attempt | None:
         return None
     notes = []
     # OverTimeLimit grants minutes or hours, not days.
-    if row["state"] == "RUNNING" and limit_s and (elapsed_s or 0) > limit_s + _DAY_S:
+    if row["state"] == "RUNNING" and limit_s and (elapsed_s or 0) > limit_s + S_PER_DAY:
         notes.append(
-            f"This is a runaway job: Slurm shows it RUNNING after {elapsed_s / _DAY_S:,.0f} days, "
+            "This is a runaway job: Slurm shows it RUNNING "
+            f"after {elapsed_s / S_PER_DAY:,.0f} days, "
             f"but its time limit is {limit_s / S_PER_HOUR:,.4g} h, and it is billed to that limit. "
             "See `sacctmgr show runawayjobs`."
         )

@@ -20,8 +20,8 @@ from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.assembly.telemetry import Piece
 from flopledger.analytics.health.book import AFTER_END_US
 from flopledger.analytics.health.fault import Fault
-from flopledger.analytics.health.history import HOUR_US, short_hosts
-from flopledger.core.frames import FLAG, INT, TEXT
+from flopledger.analytics.health.history import short_hosts
+from flopledger.core.frames import FLAG, INT, TEXT, US_PER_HOUR
 from flopledger.core.hosts import short_host
 from flopledger.core.options import ANNOTATION
 
@@ -183,7 +183,7 @@ def _of_pieces(
     for piece in loose_pieces(evidence, jobs, pieces):
         folder = streams[piece.stream].folder
         if piece.start_us and piece.end_us and is_beside(folder, folders):
-            yield folder, ANYWHERE, piece.start_us - HOUR_US, piece.end_us + HOUR_US, True
+            yield folder, ANYWHERE, piece.start_us - US_PER_HOUR, piece.end_us + US_PER_HOUR, True
 
 
 def growth(claims: pl.DataFrame, earlier: pl.DataFrame) -> pl.DataFrame:

@@ -5,13 +5,13 @@ from typing import Any
 
 from flopledger.analytics.assembly.model import ORDERLY_STATES, Attempt, Sign
 from flopledger.core.facts import Kind
-from flopledger.core.frames import S_PER_HOUR, US_PER_S
+from flopledger.core.frames import US_PER_HOUR, US_PER_S
 from flopledger.core.results import Cause
 
 Fact = dict[str, Any]
 
 # A date further than this from a run is about something else, such as a build.
-_REACH_US = 12 * S_PER_HOUR * US_PER_S
+_REACH_US = 12 * US_PER_HOUR
 _CLOCK_SLACK_US = 60 * US_PER_S
 _CLOCKS_DIFFER = (
     "The batch script's clock disagrees with the trainer's, probably in its time zone, so only "

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from flopledger.analytics.assembly.model import OPEN_STATES, Attempt, Authority, Job, Stream
 from flopledger.analytics.progress.hearing import Hearing
-from flopledger.core.frames import S_PER_HOUR, US_PER_S
+from flopledger.core.frames import US_PER_HOUR, US_PER_S
 from flopledger.core.patience import Patience
 
 # With no scheduler to say that a job ended, a log that has been silent this long is over.
-ABANDONED_AFTER_US = S_PER_HOUR * US_PER_S
+ABANDONED_AFTER_US = US_PER_HOUR
 _END_SLACK_US = 30 * US_PER_S
 _CLOCK_SLACK_US = 300 * US_PER_S
 
@@ -30,9 +30,8 @@ def last_until_now(job: Job, streams: Mapping[int, Stream], present: Present) ->
     is_over = any(_has_ended_around(attempt, latest) for attempt in job.attempts)
     # Jobs that share a run can hold GPUs side by side, and their scheduler tells of each end.
     for attempt in job.attempts:
-        if (attempt is latest and not is_over) or (
-            attempt.record and attempt.record.is_from_events
-        ):
+        would_tell_its_end = attempt.record and attempt.record.is_from_events
+        if (attempt is latest and not is_over) or would_tell_its_end:
             _last_until_now(attempt, present)
 
 

@@ -7,9 +7,9 @@ import polars as pl
 from flopledger.analytics.assembly.model import Attempt, Authority, Phase
 from flopledger.analytics.assembly.requeues import cut_at_requeues
 from flopledger.analytics.assembly.twins import without_twins
-from flopledger.core.frames import S_PER_HOUR, US_PER_S
+from flopledger.core.frames import US_PER_HOUR
 
-_ZONES_APART_US = 26 * S_PER_HOUR * US_PER_S  # from UTC-12 to UTC+14
+_ZONES_APART_US = 26 * US_PER_HOUR  # from UTC-12 to UTC+14
 _NOT_PLACED = (
     "A log's times lie outside its job's allocations, so the time around its steps is unknown. "
     "If the inputs use different time zones, pass --tz."
@@ -73,7 +73,7 @@ def _is_under_way(holder: Attempt, guest: Attempt) -> bool:
         return False
     if holder.record and holder.record.is_from_events:  # events would have told of its end
         return (holder.start_us or 0) <= (guest.start_us or 0)
-    latest_us = (holder.end_us or 0) if holder.duration_us else (holder.start_us or 0) + 3600e6
+    latest_us = (holder.end_us or 0) if holder.duration_us else (holder.start_us or 0) + US_PER_HOUR
     return (holder.start_us or 0) <= (guest.start_us or 0) <= latest_us
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from flopledger.analytics.assembly.model import OPEN_STATES, ORDERLY_STATES, Sign
 from flopledger.core.failures import cause_of_state
+from flopledger.core.frames import S_PER_HOUR
 from flopledger.core.results import Cause, Party
 
 # Linux's numbers, whatever system this runs on.
@@ -27,7 +28,7 @@ def signs_of(ending: Mapping[str, Any], time_us: int | None) -> list[Sign]:
     if cause is Cause.CRASH:
         details.append(_exit(ending["exit_code"], ending["signal"]))
     if cause is Cause.TIME_LIMIT and (limit_s := ending.get("time_limit_s")):
-        details.append(f"the time limit was {limit_s / 3600:.4g} h")
+        details.append(f"the time limit was {limit_s / S_PER_HOUR:.4g} h")
     if not (detail := ", ".join(filter(None, details))):
         return []
     party = Party.PLATFORM if reason.lower() in _BY_THE_ADMINISTRATOR else None

@@ -10,13 +10,12 @@ from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.model import Job
 from flopledger.analytics.assembly.shelf_keys import Belongings
 from flopledger.analytics.assembly.telemetry import Piece
-from flopledger.analytics.health.history import HOUR_US
-from flopledger.core.frames import INT, TEXT
+from flopledger.core.frames import INT, TEXT, US_PER_HOUR
 from flopledger.core.options import ANNOTATION
 from flopledger.core.shelf import JOBS_OF_A_FOLDER, Key
 
 # Until then, late samples and the scheduler's last words are still to be expected.
-_SETTLED_AFTER_US = HOUR_US
+_SETTLED_AFTER_US = US_PER_HOUR
 _ATTEMPT = {"job_id": TEXT, "hosts": pl.List(TEXT), "start_us": INT, "end_us": INT}
 
 

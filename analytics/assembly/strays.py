@@ -3,9 +3,9 @@
 from itertools import pairwise
 
 from flopledger.analytics.assembly.event_steps import Event
-from flopledger.core.frames import S_PER_HOUR, US_PER_S
+from flopledger.core.frames import US_PER_DAY, US_PER_S
 
-APART_US = 366 * 24 * S_PER_HOUR * US_PER_S
+APART_US = 366 * US_PER_DAY
 _MOST_SHARE = 0.2
 _EDGES = ("submit", "start", "end")
 

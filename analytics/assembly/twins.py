@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from flopledger.analytics.assembly.model import Attempt
-from flopledger.core.frames import US_PER_S
+from flopledger.core.frames import US_PER_HOUR, US_PER_S
 
 _ZONE_STEP_US = 15 * 60 * US_PER_S
-_WIDEST_ZONE_US = 14 * 3600 * US_PER_S
+_WIDEST_ZONE_US = 14 * US_PER_HOUR
 
 
 def without_twins(attempts: list[Attempt]) -> list[Attempt]:

@@ -18,14 +18,13 @@ from flopledger.analytics.health.symptoms import (
     telemetry_symptoms,
 )
 from flopledger.core.facts import SPANS
-from flopledger.core.frames import US_PER_S, with_epoch_us
+from flopledger.core.frames import US_PER_DAY, US_PER_S, with_epoch_us
 from flopledger.core.health import KERNEL_BURSTS
 from flopledger.core.hosts import short_host
 from flopledger.core.places import Places
 
 AFTER_END_US = 600 * US_PER_S
 """No fault that starts later than this after an attempt's last evidence can bear on it."""
-_DAY_US = 86_400 * US_PER_S
 
 
 class FaultBook:
@@ -139,8 +138,8 @@ class FaultBook:
             folder = streams[stream].folder if stream in streams else None
             if own_us := times_us.get(host) or (folder and times_us.get(folder)):
                 # In whole days, so that it seldom changes.
-                first_day, last_day = min(own_us) // _DAY_US, max(own_us) // _DAY_US
-                spans[node] = first_day * _DAY_US, (last_day + 1) * _DAY_US
+                first_day, last_day = min(own_us) // US_PER_DAY, max(own_us) // US_PER_DAY
+                spans[node] = first_day * US_PER_DAY, (last_day + 1) * US_PER_DAY
         self._unread.update(node for node, _ in spans.items() ^ self._spans.items())
         self._spans = spans
 

@@ -4,12 +4,21 @@ from collections.abc import Iterable
 
 import polars as pl
 
-from flopledger.core.frames import INT, REAL, S_PER_HOUR, TEXT, US_PER_S, Frames, with_epoch_us
+from flopledger.core.frames import (
+    INT,
+    REAL,
+    S_PER_HOUR,
+    TEXT,
+    US_PER_DAY,
+    US_PER_HOUR,
+    US_PER_S,
+    Frames,
+    with_epoch_us,
+)
 from flopledger.core.health import JOB_PARTS
 from flopledger.core.overlap import overlapped
 from flopledger.core.results import ATTEMPTS, FINDINGS, JOBS, LEDGER, Cause, Entry, Party
 
-HOUR_US = S_PER_HOUR * US_PER_S
 WINDOW_DAYS = 90
 """How far back a lemon is looked for."""
 KEY = ("job_id", "attempt")
@@ -68,7 +77,7 @@ class _History:
 
     def _less_the_old(self, attempts: pl.DataFrame) -> pl.DataFrame:
         latest_us = pl.col("cluster").replace_strict(*self._latest, default=None, return_dtype=INT)
-        is_old = pl.col("end_us") < latest_us - WINDOW_DAYS * 24 * HOUR_US
+        is_old = pl.col("end_us") < latest_us - WINDOW_DAYS * US_PER_DAY
         is_eventful = pl.col("is_interruption") | pl.col("cause").is_in(_HARDWARE).fill_null(False)
         is_summed = is_old & _IS_PLACED & ~is_eventful & pl.col("gpus").is_not_null()
         if not (summed := attempts.select(is_summed.fill_null(False)).to_series()).any():
@@ -122,7 +131,7 @@ def attempt_history(results: Frames) -> pl.DataFrame:
         *KEY, "fault_id", fault_host=short_hosts(pl.col("hosts").list.first())
     )
     is_running = pl.col("state").eq_missing("RUNNING")
-    on_the_hour_us = pl.max_horizontal("start_us", pl.col("end_us") // HOUR_US * HOUR_US)
+    on_the_hour_us = pl.max_horizontal("start_us", pl.col("end_us") // US_PER_HOUR * US_PER_HOUR)
     return (
         with_epoch_us(attempts)
         .drop_nulls(["start_us", "end_us"])

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from flopledger.analytics.health.fault import Fault
 from flopledger.analytics.health.symptoms import DATED, Symptom
-from flopledger.core.frames import US_PER_S
+from flopledger.core.frames import US_PER_HOUR, US_PER_S
 from flopledger.core.xids import CLEANUP_XID, Blame, Severity
 
 _QUIET_US = 300 * US_PER_S
 # A degraded GPU shows it only while it is loaded, so its incidents have long pauses.
-_QUIET_DEGRADED_US = 6 * 3600 * US_PER_S
+_QUIET_DEGRADED_US = 6 * US_PER_HOUR
 _PAUSE_US = 1800 * US_PER_S
 # One GPU's failure reaches the others of its node within this.
 _SPREAD_US = 60 * US_PER_S

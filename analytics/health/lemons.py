@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from flopledger.analytics.findings import DIRECT, INDIRECT, WEAK, Finding
-from flopledger.analytics.health.history import HOUR_US, WINDOW_DAYS
+from flopledger.analytics.health.history import WINDOW_DAYS
+from flopledger.core.frames import US_PER_DAY, US_PER_HOUR
 from flopledger.core.places import Places
 from flopledger.core.remedies import describe, take_out
 
@@ -24,7 +25,7 @@ _MIN_EXCESS = 1.5
 # A node is told from a companion when the evidence favours it twentyfold.
 _DISTINCT_LOG_ODDS = math.log(20)
 _MAX_GROUP = 8
-_BURST_US = 2 * HOUR_US
+_BURST_US = 2 * US_PER_HOUR
 _USED = ("row", "job_id", "start_us", "end_us", "gpus", "size", "lost_h", "is_echo")
 _REPEATED = ("cluster", "host", "culprit", "user", "cause", "failure")
 _BURN_IN = "Run `dcgmi diag -r 4` and nccl-tests on it; a lemon can pass both, so ask for a swap."
@@ -63,7 +64,7 @@ _TESTS = (
 
 def find_lemons(held: pl.DataFrame, places: Places) -> dict[str, Finding]:
     """`held` is what `history.holdings` gives. The findings are under lasting ids."""
-    from_us = pl.col("end_us").max().over("cluster") - WINDOW_DAYS * 24 * HOUR_US
+    from_us = pl.col("end_us").max().over("cluster") - WINDOW_DAYS * US_PER_DAY
     # There is a row for each host of each attempt, and codes take a quarter of the room of text.
     codes = pl.col(_REPEATED).cast(pl.Categorical(pl.Categories.random()))
     held = held.select(*_USED, codes).filter(pl.col("end_us") >= from_us)
@@ -72,7 +73,7 @@ def find_lemons(held: pl.DataFrame, places: Places) -> dict[str, Finding]:
     per_node = pl.col("gpus") / pl.col("size")
     share = (per_node / per_node.max().over("cluster", "host")).fill_null(1)
     held = held.with_columns(
-        hours=pl.max_horizontal(pl.col("end_us") - pl.col("start_us"), 1) / HOUR_US * share,
+        hours=pl.max_horizontal(pl.col("end_us") - pl.col("start_us"), 1) / US_PER_HOUR * share,
     )
     looks = held.select("cluster", "host").n_unique() * len(_TESTS)
     findings = {}

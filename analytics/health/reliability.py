@@ -8,9 +8,9 @@ from typing import Any
 import polars as pl
 
 from flopledger.analytics.assembly.model import Stream
-from flopledger.analytics.health.history import HOUR_US, KEY
+from flopledger.analytics.health.history import KEY
 from flopledger.core.errors import InputError
-from flopledger.core.frames import ID, INT, TEXT, TIME, US_PER_S, with_epoch_us
+from flopledger.core.frames import ID, INT, TEXT, TIME, US_PER_HOUR, with_epoch_us
 from flopledger.core.health import RELIABILITY
 from flopledger.core.hosts import expand_hosts, short_host
 from flopledger.core.results import Cause, Party
@@ -22,7 +22,7 @@ _LISTINGS = ("scontrol", "sinfo", "slurm_json", "kubernetes")
 _FLEET = ("cluster", "provider")
 _NODE = ("cluster", "host")
 # An outage that begins within this of a fault is that fault's.
-_RESPONSE_US = 3600 * US_PER_S
+_RESPONSE_US = US_PER_HOUR
 _ONLY_FAILED = (
     "{:,} of the nodes are known only by their outages. Nodes that never failed may be missing, "
     "which overstates the rate: name them all in a node_up at the start."
@@ -97,7 +97,7 @@ def reliability(
     struck = pl.DataFrame(list(faults), {"host": TEXT, "at_us": INT}, orient="row")
     broken = in_cluster(held.filter(failure="hardware"))
     failures = _failures(broken, downs, in_cluster(struck.with_columns(cluster=pl.lit(""))))
-    repairs = downs.select(*_NODE, hours=(pl.col("end_us") - pl.col("start_us")) / HOUR_US)
+    repairs = downs.select(*_NODE, hours=(pl.col("end_us") - pl.col("start_us")) / US_PER_HOUR)
     attempts = _attempts(history, in_cluster(held.filter(pl.col("row").is_first_distinct())), nodes)
     fleets = pl.concat(part.select(*_FLEET) for part in (nodes, attempts)).unique().sort(_FLEET)
     rows = []
@@ -228,7 +228,7 @@ def _between(exposure: float, count: int, name: str) -> dict[str, float | None]:
 
 
 def _rates(nodes: pl.DataFrame, count: int) -> dict[str, Any]:
-    hours = float(((nodes["end_us"] - nodes["start_us"]) / HOUR_US).sort().sum())
+    hours = float(((nodes["end_us"] - nodes["start_us"]) / US_PER_HOUR).sort().sum())
     only_failed = nodes.filter(pl.col("began_down") & ~pl.col("has_attempts"))
     notes = [_ONLY_FAILED.format(len(only_failed))] if len(only_failed) > len(nodes) / 2 else []
     row: dict[str, Any] = {"nodes": len(nodes), "node_days": hours / 24, "failures": count}
@@ -255,7 +255,9 @@ def _repairs(hours: pl.Series) -> dict[str, Any]:
 def _interruptions(attempts: pl.DataFrame) -> dict[str, Any]:
     """Only attempts of a known size count, above the line and below."""
     sized = attempts.drop_nulls("gpus")
-    hours = float(((sized["end_us"] - sized["start_us"]) / HOUR_US * sized["gpus"]).sort().sum())
+    hours = float(
+        ((sized["end_us"] - sized["start_us"]) / US_PER_HOUR * sized["gpus"]).sort().sum()
+    )
     count = int(sized["is_broken"].sum())
     row = {"gpu_hours": hours if len(sized) else None, "interruptions": count}
     return row | _between(hours, count, "gpu_hours_per_interruption")

@@ -10,7 +10,7 @@ import polars as pl
 from flopledger.analytics.assembly.model import Stream
 from flopledger.analytics.health import signals
 from flopledger.core import xids
-from flopledger.core.frames import US_PER_S, with_epoch_us
+from flopledger.core.frames import US_PER_DAY, US_PER_S, with_epoch_us
 from flopledger.core.xids import Meaning, Severity, critical, degraded
 
 Span = tuple[int, int]
@@ -18,7 +18,7 @@ Span = tuple[int, int]
 DATED, UNDATED = "dated", "undated"
 YEARLESS, UPTIME = "yearless", "uptime"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_YEAR_SLACK_US = 31 * 86_400 * US_PER_S
+_YEAR_SLACK_US = 31 * US_PER_DAY
 _RATE_BUCKET_US = 600 * US_PER_S
 _MIN_SILENCE_US = 120 * US_PER_S
 _MIN_MISSED_SCRAPES = 3

@@ -8,11 +8,11 @@ import polars as pl
 from flopledger.analytics import spans
 from flopledger.analytics.segments.summary import Summary, Terms, joined, summarise
 from flopledger.analytics.spans import Span
-from flopledger.core.frames import INT, S_PER_HOUR, US_PER_S
+from flopledger.core.frames import INT, US_PER_HOUR, US_PER_S
 
 SECONDS = {"time_us": INT, "records": INT}
 """For each second with a collective, its last one and their number."""
-LONGEST_US = S_PER_HOUR * US_PER_S
+LONGEST_US = US_PER_HOUR
 ENOUGH_RECORDS = 500_000
 UNSAMPLED_WINDOW_US = 300 * US_PER_S
 OVERLAP_US = 30 * US_PER_S

@@ -5,12 +5,12 @@ import polars as pl
 from flopledger.analytics.assembly.model import OPEN_STATES
 from flopledger.analytics.setup import job_settings, whole_setting
 from flopledger.analytics.stages.case import Case
-from flopledger.core.frames import S_PER_HOUR, US_PER_S
+from flopledger.core.frames import S_PER_DAY, US_PER_DAY, US_PER_S
 from flopledger.core.results import Entry
 
-_RECENT_US = 24 * S_PER_HOUR * US_PER_S
+_RECENT_US = US_PER_DAY
 _RECENT_ROWS = 100
-_FORESEEABLE_S = 100 * 365 * 24 * S_PER_HOUR
+_FORESEEABLE_S = 100 * 365 * S_PER_DAY
 
 
 def forecast(case: Case) -> None:

@@ -4,7 +4,7 @@ import polars as pl
 
 from flopledger.analytics.findings import DIRECT, Finding
 from flopledger.analytics.series.book import Series
-from flopledger.core.frames import S_PER_HOUR, US_PER_S
+from flopledger.core.frames import US_PER_HOUR, US_PER_S
 from flopledger.core.places import Places
 
 _LOW_CLOCK = 0.97
@@ -15,7 +15,7 @@ _ERRORS = {"nvlink_crc_errors": "NVLink CRC errors", "pcie_replays": "PCIe repla
 READ_COLUMNS = ("sm_clock_mhz", "gpu_temp_c", "clock_events", *_ERRORS)
 _MAX_NAMED = 2
 # Of a long finding in a large job, only the end is looked at.
-_GPU_US, _LEAST_US = 500 * S_PER_HOUR * US_PER_S, 120 * US_PER_S
+_GPU_US, _LEAST_US = 500 * US_PER_HOUR, 120 * US_PER_S
 
 
 def gpu_readings(samples: pl.DataFrame) -> pl.DataFrame:

@@ -18,12 +18,11 @@ from flopledger.analytics.assembly.shelf_keys import Belongings
 from flopledger.analytics.assembly.shelving import Grouping
 from flopledger.analytics.cost.prices import PriceList
 from flopledger.analytics.health.fault import Fault
-from flopledger.analytics.health.history import HOUR_US
 from flopledger.app.analysis.plain_batches import plain_batches
 from flopledger.app.analysis.shelf_index import ShelfIndex
 from flopledger.app.analysis.shelf_map import ShelfMap
 from flopledger.core.facts import ALLOCATIONS, GPU_SAMPLES, JOB_EVENTS, STREAMS
-from flopledger.core.frames import TEXT, Frames, Table, with_epoch_us
+from flopledger.core.frames import TEXT, US_PER_HOUR, Frames, Table, with_epoch_us
 from flopledger.core.options import Options
 from flopledger.core.results import ATTEMPTS, DEFINITIONS, JOBS
 from flopledger.core.sdk import SDK_RANKS
@@ -35,7 +34,7 @@ FEWEST_JOBS = 200
 """Fewer cost a pass less than shelving them would."""
 _STREAMS_WORTH_A_JOB = 10
 # A job that is taken down again at once must not be shelved in every pass.
-PAUSE_US = HOUR_US // 6
+PAUSE_US = US_PER_HOUR // 6
 # New prices or a long export can reach every job, and their traces would not fit in memory.
 STREAMS_IN_A_PASS = 50_000
 _TERMS_STATE, _WRITES_STATE = "shelf_terms", "shelf_writes"
