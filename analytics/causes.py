@@ -5,7 +5,7 @@ from typing import NamedTuple
 from flopledger.analytics.assembly.model import OPEN_STATES, ORDERLY_STATES, Attempt, Sign
 from flopledger.core.failures import cause_of_state
 from flopledger.core.frames import US_PER_S
-from flopledger.core.results import Cause, Party
+from flopledger.core.results import HARDWARE_CAUSES, Cause, Party
 
 # A root cause comes before what it sets off: one rank's Xid is the watchdog timeout of the rest,
 # and one rank's exception their closed connection.
@@ -29,7 +29,6 @@ _PARTIES = {
 }
 _RANKS = {cause: rank for rank, cause in enumerate(_PARTIES)}
 _PLANNED = (Cause.TIME_LIMIT, Cause.CANCELLED, Cause.PREEMPTED, Cause.RESIZED, Cause.REQUEUED)
-_HARDWARE = (Cause.XID, Cause.NODE_FAILURE, Cause.HARDWARE_ERROR)
 
 # A job that is told to stop has this long to do so, beyond the time between its logged steps.
 _GRACE_US = 180 * US_PER_S
@@ -49,7 +48,7 @@ def ending_of(
     """`progress_us` is when it last made any, where some input would have shown more."""
     if attempt.state in ORDERLY_STATES:
         return Ending(Cause.COMPLETED)
-    was_killed = attempt.state is None and any(s.cause in _HARDWARE for s in attempt.signs)
+    was_killed = attempt.state is None and any(s.cause in HARDWARE_CAUSES for s in attempt.signs)
     if attempt.state in OPEN_STATES and not (was_restarted or was_killed):
         return Ending()
     detection_us = None
@@ -62,7 +61,7 @@ def ending_of(
     signs = [*attempt.signs, Sign(cause_of_state(attempt.state))]
     if signs[-1].cause in _PLANNED and not has_hung:
         # It was stopped at work, so its errors were harmless or came of the stopping.
-        signs = [sign for sign in signs if sign.cause in (*_PLANNED, *_HARDWARE)]
+        signs = [sign for sign in signs if sign.cause in (*_PLANNED, *HARDWARE_CAUSES)]
     sign = min(signs, key=lambda s: (_RANKS[s.cause], s.detail is None))
     charged_to = sign.charged_to or _PARTIES[sign.cause]
     if has_hung and sign.cause in (Cause.TIME_LIMIT, Cause.CANCELLED):

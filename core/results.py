@@ -58,6 +58,8 @@ class Cause(StrEnum):
     UNKNOWN = "unknown"
 
 
+HARDWARE_CAUSES = (Cause.XID, Cause.NODE_FAILURE, Cause.HARDWARE_ERROR)
+
 FINDING_KINDS = (
     # These blame hardware or one process.
     *("slow_rank", "pauses", "slow_link", "hang", "gpu_fault", "lemon_node", "drift"),

@@ -7,8 +7,8 @@ the next. An allocation that never starts, such as the pods' owner, can still sa
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
+from flopledger.analytics.assembly.event_steps import Event
 from flopledger.analytics.assembly.model import (
     ORDERLY_STATES,
     Attempt,
@@ -19,8 +19,6 @@ from flopledger.analytics.assembly.model import (
 from flopledger.analytics.assembly.scheduler_signs import signs_of
 from flopledger.core.frames import US_PER_S
 from flopledger.core.hosts import expand_gpu_indices, expand_hosts
-
-Event = dict[str, Any]
 
 # A gang's pods fail within this of one another, and their owner says so within this too.
 _TOGETHER_US = 120 * US_PER_S

@@ -12,11 +12,11 @@ from flopledger.analytics.health.host_names import host_in_path
 from flopledger.analytics.health.incidents import incidents
 from flopledger.analytics.health.symptoms import (
     YEARLESS,
-    Span,
     Symptom,
     kernel_symptoms,
     telemetry_symptoms,
 )
+from flopledger.analytics.spans import Span
 from flopledger.core.facts import SPANS
 from flopledger.core.frames import US_PER_DAY, US_PER_S, with_epoch_us
 from flopledger.core.health import KERNEL_BURSTS

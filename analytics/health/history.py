@@ -17,12 +17,11 @@ from flopledger.core.frames import (
 )
 from flopledger.core.health import JOB_PARTS
 from flopledger.core.overlap import overlapped
-from flopledger.core.results import ATTEMPTS, FINDINGS, JOBS, LEDGER, Cause, Entry, Party
+from flopledger.core.results import ATTEMPTS, FINDINGS, HARDWARE_CAUSES, JOBS, LEDGER, Entry, Party
 
 WINDOW_DAYS = 90
 """How far back a lemon is looked for."""
 KEY = ("job_id", "attempt")
-_HARDWARE = [Cause.XID, Cause.NODE_FAILURE, Cause.HARDWARE_ERROR]
 # A node is taken out this near to the end of the job that it killed. The window is Meta's.
 _BEFORE_END_US, _AFTER_END_US = 600 * US_PER_S, 300 * US_PER_S
 _TOGETHER_US = 600 * US_PER_S
@@ -78,7 +77,9 @@ class _History:
     def _less_the_old(self, attempts: pl.DataFrame) -> pl.DataFrame:
         latest_us = pl.col("cluster").replace_strict(*self._latest, default=None, return_dtype=INT)
         is_old = pl.col("end_us") < latest_us - WINDOW_DAYS * US_PER_DAY
-        is_eventful = pl.col("is_interruption") | pl.col("cause").is_in(_HARDWARE).fill_null(False)
+        is_eventful = pl.col("is_interruption") | pl.col("cause").is_in(
+            list(HARDWARE_CAUSES)
+        ).fill_null(False)
         is_summed = is_old & _IS_PLACED & ~is_eventful & pl.col("gpus").is_not_null()
         if not (summed := attempts.select(is_summed.fill_null(False)).to_series()).any():
             return attempts
@@ -182,7 +183,7 @@ def holdings(history: pl.DataFrame, outages: pl.DataFrame) -> pl.DataFrame:
         .group_by("row")
         .agg(downs=pl.len(), down_host=pl.col("host").first())
     )
-    is_hardware = pl.col("cause").is_in(_HARDWARE) | pl.col("downs").is_not_null()
+    is_hardware = pl.col("cause").is_in(list(HARDWARE_CAUSES)) | pl.col("downs").is_not_null()
     attempts = attempts.join(taken_out, on="row", how="left", maintain_order="left").with_columns(
         failure=pl.when(is_failure).then(
             pl.when(is_hardware).then(pl.lit("hardware")).otherwise(pl.lit("unexplained"))

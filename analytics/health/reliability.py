@@ -13,7 +13,7 @@ from flopledger.core.errors import InputError
 from flopledger.core.frames import ID, INT, TEXT, TIME, US_PER_HOUR, with_epoch_us
 from flopledger.core.health import RELIABILITY
 from flopledger.core.hosts import expand_hosts, short_host
-from flopledger.core.results import Cause, Party
+from flopledger.core.results import HARDWARE_CAUSES, Party
 
 _TAIL = 0.025
 # Loading SciPy takes longer than the report on one job, so a few failures are done without it.
@@ -200,7 +200,7 @@ def _attempts(history: pl.DataFrame, firsts: pl.DataFrame, nodes: pl.DataFrame) 
     """An attempt that names no cluster or provider has those of its first node."""
     placed = firsts.unique(KEY, keep="first").select(*KEY, *_NODE, "failure")
     placed = placed.join(nodes.select(*_NODE, "provider"), on=_NODE)
-    is_hardware = pl.col("cause").is_in([Cause.XID, Cause.NODE_FAILURE, Cause.HARDWARE_ERROR])
+    is_hardware = pl.col("cause").is_in(list(HARDWARE_CAUSES))
     attempts = history.select(*KEY, *_FLEET, "start_us", "end_us", "gpus", "cause", "charged_to")
     return attempts.join(placed, on=KEY, how="left", suffix="_node").with_columns(
         *(

@@ -9,11 +9,10 @@ import polars as pl
 
 from flopledger.analytics.assembly.model import Stream
 from flopledger.analytics.health import signals
+from flopledger.analytics.spans import Span
 from flopledger.core import xids
 from flopledger.core.frames import US_PER_DAY, US_PER_S, with_epoch_us
 from flopledger.core.xids import Meaning, Severity, critical, degraded
-
-Span = tuple[int, int]
 
 DATED, UNDATED = "dated", "undated"
 YEARLESS, UPTIME = "yearless", "uptime"

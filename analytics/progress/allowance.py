@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from flopledger.analytics.setup import whole_setting
 from flopledger.core.frames import US_PER_S
 from flopledger.core.patience import Patience
 from flopledger.core.results import Entry
@@ -64,7 +65,8 @@ class Rhythm:
             choices.append(Allowance(startup_us, "start-up"))
         if place.is_announced or _is_planned(place, settings):
             choices.append(Allowance(base_us + pause_us, "a checkpoint or evaluation"))
-        if 0 < _whole(settings, "total_steps") < (place.step or 0) + place.stride:
+        total_steps = whole_setting(settings, "total_steps", digits=15)
+        if total_steps and total_steps < (place.step or 0) + place.stride:
             choices.append(Allowance(2 * _us(patience.startup_s), "the end of training"))
         for kind, pauses in self._pauses.items():
             lengths_us = sorted(length_us for _, length_us in pauses)
@@ -88,11 +90,6 @@ def _us(seconds: float) -> int:
     return round(seconds * US_PER_S)
 
 
-def _whole(settings: Mapping[str, str], name: str) -> int:
-    text = settings.get(name, "")
-    return int(text) if text.isdecimal() and len(text) < 16 else 0
-
-
 def _reaches_a_multiple(place: Place, period: int) -> bool:
     """Whether one lies from this logged step up to the next."""
     return period > 1 and place.step is not None and -place.step % period < place.stride
@@ -101,7 +98,7 @@ def _reaches_a_multiple(place: Place, period: int) -> bool:
 def _is_planned(place: Place, settings: Mapping[str, str]) -> bool:
     if not place.step:
         return False
-    periods = [_whole(settings, name) for name in ("eval_interval", "save_interval")]
+    periods = [whole_setting(settings, name) or 0 for name in ("eval_interval", "save_interval")]
     # Where no setting says so, a run's first evaluation or save comes at a round step.
     is_round = place.step % 250 == 0 and len(str(place.step).rstrip("0")) <= 2
     return is_round or any(_reaches_a_multiple(place, period) for period in periods)

@@ -6,12 +6,12 @@ import polars as pl
 
 from flopledger.analytics.assembly.model import Attempt, Phase
 from flopledger.analytics.sdk.launches import SdkLaunch
+from flopledger.analytics.sdk.timeline import LEAST_WAIT_US
 from flopledger.core.results import Entry
 from flopledger.core.sdk import PHASES, STEP
 
 MAX_ROWS = 1_000_000
 _SUMS = ("count", "own_us", "gpu_us", "wait_us", "gc_us", "value")
-_LEAST_WAIT_US = 50
 
 
 def launches_of(attempts: Iterable[Attempt]) -> list[SdkLaunch]:
@@ -83,7 +83,7 @@ def _longer_waits(steps: pl.DataFrame) -> list[Phase]:
     from_us = pl.col("wait_from_us") + pl.col("wait_us")
     to_us = from_us + (extra_us * (slack_us / slack_us.sum().over("block"))).cast(pl.Int64)
     spans = steps.select(from_us=from_us, to_us=to_us.clip(upper_bound="end_us"))
-    lasting = spans.filter(pl.col("to_us") - pl.col("from_us") >= _LEAST_WAIT_US)
+    lasting = spans.filter(pl.col("to_us") - pl.col("from_us") >= LEAST_WAIT_US)
     return [Phase(Entry.DATA_WAIT, *span) for span in lasting.rows()]
 
 

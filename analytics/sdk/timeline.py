@@ -8,7 +8,7 @@ from flopledger.core.results import Entry
 from flopledger.core.sdk import LOSS, PHASES, STEP
 
 # A ready batch takes this long to hand over, and a phase for each would only cost time.
-_LEAST_WAIT_US = 50
+LEAST_WAIT_US = 50
 
 
 def on_one_clock(timeline: pl.DataFrame) -> pl.DataFrame:
@@ -131,7 +131,7 @@ def step_rows(steps: pl.DataFrame) -> pl.DataFrame:
 
 
 def as_phases(phases: pl.DataFrame, steps: pl.DataFrame) -> list[Phase]:
-    waits = steps.filter(pl.col("wait_us") >= _LEAST_WAIT_US).select(
+    waits = steps.filter(pl.col("wait_us") >= LEAST_WAIT_US).select(
         "wait_from_us",
         pl.min_horizontal(pl.col("wait_from_us") + pl.col("wait_us"), "end_us").alias("to"),
     )

@@ -18,7 +18,7 @@ from flopledger.analytics.stragglers.links import find_slow_links
 from flopledger.analytics.stragglers.op_trace import UnusableTraceError, op_trace
 from flopledger.analytics.stragglers.records import Records, number_records
 from flopledger.analytics.stragglers.rhythm import MIN_STEPS
-from flopledger.analytics.stragglers.slow_rank import find_slow_ranks
+from flopledger.analytics.stragglers.slow_rank import SLOW_ADVICE, find_slow_ranks
 from flopledger.analytics.stragglers.spikes import find_spikes
 from flopledger.analytics.stragglers.trace import Trace, World
 from flopledger.analytics.stragglers.untimed import find_laggards, may_overlap
@@ -167,7 +167,7 @@ def _from_durations(found: Attribution, records: Records, layout: Layout) -> Att
         cause = Cause("slow_rank", INDIRECT, 0, 1, [laggard.proc], what="slow")
         if not may_overlap(records, layout):
             cause.delay_s = np.array([delay_s / laggard.share_of_run])
-        cause.advice = "Check the GPU's clocks and temperature, and what else runs on its host."
+        cause.advice = SLOW_ADVICE
         cause.suspects_hardware = True
         cause.evidence = [
             f"It spent {laggard.delay_s:,.1f} s less in communication than like ranks, as a slow "

@@ -11,13 +11,7 @@ import numpy as np
 from flopledger.analytics.findings import DIRECT, INDIRECT
 from flopledger.analytics.stragglers.causes import Cause, Verdict, share_of_time, share_out
 from flopledger.analytics.stragglers.pace import expert_slots, material_slots, pace
-from flopledger.analytics.stragglers.persistence import (
-    MIN_Z,
-    Stretch,
-    noise,
-    ramp_start,
-    stretches,
-)
+from flopledger.analytics.stragglers.persistence import MIN_Z, Stretch, noise, ramp_start, stretches
 from flopledger.analytics.stragglers.robust import (
     Flags,
     Floats,
@@ -53,7 +47,7 @@ _LOCKSTEP = (
 NOBODY = "No rank is persistently slower than its peers in the traces."
 BLURRED = "The traces single out no slow rank, but are too few or too noisy to rule one out."
 _PEERLESS = "Some ranks have no traced peer that does the same work, so they cannot be judged."
-_SLOW_ADVICE = "Check the GPU's clocks and temperature, and what else runs on its host."
+SLOW_ADVICE = "Check the GPU's clocks and temperature, and what else runs on its host."
 _FIRST_ADVICE = (
     "Rank 0 often logs or saves for the whole job, so look at what only it does before checking "
     "its GPU's clocks and temperature."
@@ -304,7 +298,7 @@ def _cause(trace: Trace, group: list[_Suspect]) -> Cause:
         max(suspect.stretch.last for suspect in group),
         procs=sorted(suspect.proc for suspect in group),
         what=what,
-        advice=_NARROW_ADVICE if is_in_one_place else _FIRST_ADVICE if has_chores else _SLOW_ADVICE,
+        advice=_NARROW_ADVICE if is_in_one_place else _FIRST_ADVICE if has_chores else SLOW_ADVICE,
         suspects_hardware=not (is_in_one_place or has_chores),
         evidence=evidence,
     )
