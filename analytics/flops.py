@@ -126,10 +126,6 @@ class Workload:
         yield Term(Part.MTP_OUTPUT, modules * model.hidden * model.vocab, each)
 
 
-def flops_per_token(model: Model, seq_len: int, attention: str = "causal") -> float:
-    return Workload(model, (seq_len,), attention).flops_per_token()
-
-
 def _causal_pairs(length: int, window: Window | None) -> float:
     """Pairs of a query and a key in one document: the area of its mask."""
     if window is None or window.keys >= length:

@@ -20,7 +20,7 @@ def signs_of(ending: Mapping[str, Any], time_us: int | None) -> list[Sign]:
         return []
     if node := ending["failed_node"]:
         return [Sign(Cause.NODE_FAILURE, time_us, f"the scheduler names {node} as the failed node")]
-    cause = cause_of_state(state) if state != "FAILED" else Cause.CRASH
+    cause = cause_of_state(state)
     # A step that was killed early in a long job did not end it.
     if state == "FAILED" and ("OUT_OF_MEMORY" in reason or reason == "OutOfMemory"):
         cause = Cause.OUT_OF_MEMORY

@@ -128,7 +128,7 @@ class _Judge:
                 confidence=DIRECT if is_by_calls else INDIRECT,
                 ranks=[rank],
                 hosts=[place.host],
-                gpus=self._gpus([rank]),
+                gpus=self._gpus_of(rank),
                 start_us=start_us,
                 end_us=end_us,
                 cost_gpu_hours=delay_us * self.gpus / US_PER_HOUR,
@@ -217,8 +217,8 @@ class _Judge:
             0, named=True
         )
 
-    def _gpus(self, ranks: list[int]) -> list[str]:
-        own = self.launch.ranks.filter(pl.col("rank").is_in(ranks), pl.col("gpu_uuid") != "")
+    def _gpus_of(self, rank: int) -> list[str]:
+        own = self.launch.ranks.filter(pl.col("rank") == rank, pl.col("gpu_uuid") != "")
         return own["gpu_uuid"].to_list()
 
 

@@ -68,7 +68,6 @@ class _Suspect:
     """By step."""
     fixed_s: Floats
     """By step and slot: its work at the pace of its like."""
-    level: float
     is_broad: bool
     """It is slow throughout the step, as a GPU is."""
     is_drifting: bool
@@ -172,7 +171,7 @@ def _suspect(
     proc = int(stage.members[member])
     is_broad = bool(slow_share > 0.5)
     return _Suspect(
-        at, member, proc, stretch, excess[:, member], fixed_s, level, is_broad, ramp is not None
+        at, member, proc, stretch, excess[:, member], fixed_s, is_broad, ramp is not None
     )
 
 
@@ -257,7 +256,7 @@ def _excess_s(world: World, suspect: _Suspect) -> Floats:
 
 def _by_host(trace: Trace, suspects: list[_Suspect]) -> list[list[_Suspect]]:
     groups: dict[str | int, list[_Suspect]] = {}
-    for suspect in sorted(suspects, key=lambda suspect: (-suspect.level, suspect.proc)):
+    for suspect in sorted(suspects, key=lambda suspect: (-suspect.stretch.level, suspect.proc)):
         groups.setdefault(trace.processes["host"][suspect.proc] or suspect.proc, []).append(suspect)
     return list(groups.values())
 
@@ -269,14 +268,14 @@ def _cause(trace: Trace, group: list[_Suspect]) -> Cause:
     waits_s = median(stage.wait_s[during], axis=0)
     excess = worst.excess[during]
     evidence = [
-        f"Its own work took {worst.level:.1%} longer than that of like ranks, and was longer in "
+        f"Its own work took {stretch.level:.1%} longer than that of like ranks, and was longer in "
         f"{np.sum(excess > 0):,} of {np.sum(~np.isnan(excess)):,} steps.",
         f"It waited {waits_s[worst.member]:,.3f} s a step for others, where a typical rank of its "
         f"stage waited {median(waits_s):,.3f} s.",
     ]
-    what = f"slow by {worst.level:.0%}"
+    what = f"slow by {stretch.level:.0%}"
     if worst.is_drifting:
-        latest = float(median(excess[-3:])) * worst.level / stretch.level
+        latest = float(median(excess[-3:]))
         what = f"slowing down, by {latest:.0%} so far"
     elif stretch.first > 1:
         evidence.append(f"It kept pace for the first {stretch.first:,} steps that were judged.")

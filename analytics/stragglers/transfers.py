@@ -20,8 +20,6 @@ from flopledger.analytics.stragglers.robust import (
 from flopledger.analytics.stragglers.trace import Link
 from flopledger.core.operations import ROOTED
 
-# Their root need not wait for the other ranks, so their durations say nothing of a link.
-
 
 @dataclass
 class Party:
@@ -81,6 +79,7 @@ def find_transfers(stages: dict[int, Folded], layout: Layout) -> Transfers:
             first = min(part)
             is_bulk = any(stages[first].slots[at].is_bulk for at in part[first])
             role = layout.kinds[kind].role
+            # A root need not wait for the other ranks, so its duration says nothing of a link.
             if is_bulk and op not in ROOTED and (op == "Send" or len(part) == 1):
                 party.link = len(found.links)
                 found.links.append(_link(party, (role, op, first), procs, sizes, size))

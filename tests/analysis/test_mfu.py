@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from flopledger.analytics.flops import flops_per_token
+from flopledger.analytics.flops import Workload
 from flopledger.core.models import find_preset
 
 from samples import CONFIG, megatron
@@ -105,7 +105,9 @@ def test_a_job_that_recomputes_shows_hfu_beside_an_unchanged_mfu(log):
 def test_a_megatron_log_of_a_sparse_model(log):
     experts = {"num_experts": 8, "moe_router_topk": 2, "moe_layer_freq": 1}
     job = only_job(log(**experts, padded_vocab_size=32000, seq_length=4096))
-    assert job["flops_per_token"] == flops_per_token(find_preset("mixtral-8x7b"), 4096)
+    assert (
+        job["flops_per_token"] == Workload(find_preset("mixtral-8x7b"), (4096,)).flops_per_token()
+    )
     assert (job["hfu"], job["recompute"]) == (None, None)
 
 
@@ -122,5 +124,7 @@ def test_an_import_keeps_a_custom_gpu_and_the_ways_of_counting(tmp_path, log, st
     flags = ("--gpu", "ACME-Z9-96GB", "--packed-lengths", "2048", "--config", settings)
     assert run("import", log(), "--store", store, *flags).exit_code == 0
     job = only_job("--store", store, "--price", "1")
-    assert job["flops_per_token"] == flops_per_token(find_preset("llama-3.1-8b"), 2048)
+    assert (
+        job["flops_per_token"] == Workload(find_preset("llama-3.1-8b"), (2048,)).flops_per_token()
+    )
     assert (job["peak_tflops"], job["peak_source"]) == (500, "the settings file")

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flopledger.analytics.flops import Lora, Part, Workload, flops_per_token
+from flopledger.analytics.flops import Lora, Part, Workload
 from flopledger.analytics.setup import SIDE_CONFIG
 from flopledger.analytics.workload import count_flops
 from flopledger.core.errors import ArchitectureError, ModelError
@@ -85,7 +85,7 @@ SIZES = {
 def test_presets_have_their_published_parameter_counts(model):
     billions, embeddings = SIZES[model.name]
     every_expert = model.experts and replace(model.experts, active=model.experts.count)
-    weights = flops_per_token(replace(model, experts=every_expert, mtp_modules=0), 0) / 6
+    weights = Workload(replace(model, experts=every_expert, mtp_modules=0)).flops_per_token() / 6
     total = weights + embeddings * model.hidden * model.vocab
     assert total / 1e9 == pytest.approx(billions, rel=0.002)
 
@@ -226,7 +226,7 @@ def test_any_config_gives_flops_or_a_clear_error(architecture, changes):
         model = config(**{"model_type": architecture} | changes)
     except ModelError:
         return
-    assert flops_per_token(model, 64) > 0
+    assert Workload(model, (64,)).flops_per_token() > 0
 
 
 DEEPSEEK_ARGUMENTS = {
