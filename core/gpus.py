@@ -112,8 +112,8 @@ def find_gpu(name: str, custom: Sequence[Gpu] = ()) -> Gpu | None:
     """Match whole words, so that B200 is not found in GB200, nor A10 in A100."""
     text = _words(name)
     words = set(text.split())
-    is_listed = not _NOT_THE_LISTED_BOARD.search(text)
-    names = [(gpu, set(_words(gpu.name).split())) for gpu in (*custom, *GPUS * is_listed)]
+    listed = () if _NOT_THE_LISTED_BOARD.search(text) else GPUS
+    names = [(gpu, set(_words(gpu.name).split())) for gpu in (*custom, *listed)]
     matches = [(gpu, own) for gpu, own in names if own <= words]
     # `H100 PCIe` hides `H100`; two names that are left make the text ambiguous.
     closest = [(gpu, own) for gpu, own in matches if not any(own < other for _, other in matches)]

@@ -32,7 +32,9 @@ _FOLDERS = r"(?<![\w/:.])(?!/(?:dev|proc|sys)/)~?/(?:[^\s/'\"`]+/)+"
 
 
 def without_secrets(text: str) -> str:
-    for pattern, replacement in _SECRETS if len(text) >= _SHORTEST_SECRET_CHARS else ():
+    if len(text) < _SHORTEST_SECRET_CHARS:
+        return text
+    for pattern, replacement in _SECRETS:
         text = re.sub(pattern, replacement, text)
     return text
 

@@ -28,7 +28,7 @@ def annotated(
     if not annotations:
         return jobs
     by_id = {job.job_id: job for job in jobs}
-    known_as = _by_earlier_names(jobs, streams) | {job.job_id: job for job in jobs}
+    known_as = _by_earlier_names(jobs, streams) | by_id
     joined: dict[int, Job] = {}
 
     def meant_by(name: str) -> Job | None:

@@ -57,10 +57,8 @@ class Evidence:
 
         rest = copy.copy(self)
         rest.streams = less(self.streams, streams)
-        rest.allocated, rest.from_events = (
-            less(self.allocated, names),
-            less(self.from_events, names),
-        )
+        rest.allocated = less(self.allocated, names)
+        rest.from_events = less(self.from_events, names)
         return rest
 
     def forget(self, streams: Set[int], names: Set[str]) -> None:

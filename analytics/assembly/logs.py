@@ -130,9 +130,9 @@ def _follows(later: Logged, chain: list[Logged]) -> bool:
     # With no model to go by, only their place says that two logs are of one run.
     if not model_of(attempt) and not _are_neighbours(previous.stream, later.stream):
         return False
-    if attempt.is_dated and earlier.is_dated and not same_file:  # noqa: SIM102
-        if (attempt.start_us or 0) < (earlier.end_us or 0) - _CLOCK_SLACK_US:
-            return False
+    began_too_soon = (attempt.start_us or 0) < (earlier.end_us or 0) - _CLOCK_SLACK_US
+    if attempt.is_dated and earlier.is_dated and began_too_soon and not same_file:
+        return False
     if attempt.first_step <= 1:
         # Starting afresh repeats a run only if that one died with nothing to resume from.
         nothing_saved = not any(one.saved_steps or one.first_step != 1 for one in trained)

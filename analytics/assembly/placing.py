@@ -11,7 +11,9 @@ from flopledger.core.places import Places
 
 def onto_machines(jobs: list[Job], places: Places) -> None:
     """A Slurm node can be a pod, or go by another name than its host's."""
-    for attempt in (a for job in jobs for a in job.attempts) if places.has_aliases else ():
+    if not places.has_aliases:
+        return
+    for attempt in (a for job in jobs for a in job.attempts):
         start_us = attempt.start_us if attempt.is_dated else None
         machines = {short_host(host): places.host_of(host, start_us) for host in attempt.hosts}
         attempt.hosts = list(dict.fromkeys(machines.values()))

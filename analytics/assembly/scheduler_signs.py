@@ -38,6 +38,8 @@ def signs_of(ending: Mapping[str, Any], time_us: int | None) -> list[Sign]:
 def _exit(code: int | None, signal: int | None) -> str:
     if signal:
         return f"signal {signal}" + (f" (SIG{_SIGNALS[signal]})" if signal in _SIGNALS else "")
+    if not code:
+        return ""
     # A shell or a container's runtime adds 128 to the signal that killed its child.
-    killer = _SIGNALS.get((code or 0) - 128)
-    return f"exit code {code}" + (f" (SIG{killer})" if killer else "") if code else ""
+    killer = _SIGNALS.get(code - 128)
+    return f"exit code {code}" + (f" (SIG{killer})" if killer else "")

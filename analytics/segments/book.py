@@ -46,14 +46,16 @@ class SegmentBook:
         planned = self._planned(terms)
         overlap_us = 0 if terms.sampling else OVERLAP_US
         befores = [None, *((max(end - overlap_us, start), end) for start, end in planned)]
-        reaches = {span: (before or span)[0] for span, before in zip(planned, befores)}  # noqa: B905
+        # The earliest time whose records bear on each segment.
+        reaches_us = {
+            span: before[0] if before and overlap_us else span[0]
+            for span, before in zip(planned, befores, strict=False)
+        }
         self._segments = {
             span: summary
             for span, summary in self._segments.items()
-            if span in reaches
-            and not any(
-                a <= span[1] and b >= (reaches[span] if overlap_us else span[0]) for a, b in news_us
-            )
+            if span in reaches_us
+            and not any(a <= span[1] and b >= reaches_us[span] for a, b in news_us)
         }
         parts: list[Summary] = []
         for span, before in zip(planned, befores, strict=False):

@@ -154,17 +154,17 @@ def continued(earlier: Judged, later: Judged, reach_us: int, pauses_us: Sequence
     took_s, needed_s = earlier.took_s + later.took_s, earlier.needed_s + later.needed_s
     between_s = between_us / US_PER_S if len(earlier.step_s) and len(later.step_s) else 0
     return Judged(
-        max(earlier.ranks, later.ranks),
-        (earlier.span_us[0], later.span_us[1]),
-        blames,
-        later.notes,
-        took_s + between_s * bool(later.took_s),
-        needed_s + between_s * (later.needed_s / later.took_s if later.took_s else 0),
-        earlier.is_priced and later.is_priced,
-        earlier.steps + later.steps + round(between_s and between_s / later.step_s.mean()),
-        np.concatenate([earlier.step_s, later.step_s]),
-        later.hosts or earlier.hosts,
-        earlier.rank_work if later.rank_work is None else later.rank_work,
+        ranks=max(earlier.ranks, later.ranks),
+        span_us=(earlier.span_us[0], later.span_us[1]),
+        blames=blames,
+        notes=later.notes,
+        took_s=took_s + (between_s if later.took_s else 0),
+        needed_s=needed_s + between_s * (later.needed_s / later.took_s if later.took_s else 0),
+        is_priced=earlier.is_priced and later.is_priced,
+        steps=earlier.steps + later.steps + round(between_s and between_s / later.step_s.mean()),
+        step_s=np.concatenate([earlier.step_s, later.step_s]),
+        hosts=later.hosts or earlier.hosts,
+        rank_work=earlier.rank_work if later.rank_work is None else later.rank_work,
     )
 
 
@@ -174,7 +174,7 @@ def _lasting(earlier: Blame, later: Blame, gap: Span, between_us: int, ranks: in
     shares = [1 - 1 / (one.slowdown or 1) for one in (old, new)]
     bridge = Delay(*gap, round(between_us * sum(shares) / 2))
     delays = list(earlier.delays)
-    for delay in (*[bridge] * bool(bridge.delay_us), *later.delays):
+    for delay in [bridge, *later.delays] if bridge.delay_us else later.delays:
         delays[-1:] = _spread(delays[-1], delay) if delays else [delay]
     cost = sum(delay.delay_us for delay in delays) / US_PER_S * ranks / S_PER_HOUR
     finding = replace(

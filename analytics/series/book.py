@@ -1,5 +1,6 @@
 """One job's summaries, kept between passes. Only those that news bears on are made again."""
 
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -77,7 +78,7 @@ class SeriesBook:
             _join_the_old(blocks, terms, end_us, spans.merged(restless_us))
         self._blocks = blocks
         earlier, known = blocks[:-1], self._settled[0]
-        if len(earlier) != len(known) or any(a is not b for a, b in zip(earlier, known)):  # noqa: B905
+        if len(earlier) != len(known) or any(map(operator.is_not, earlier, known)):
             self._settled = earlier, merged([block.summary for block in earlier])
         return merged([self._settled[1], blocks[-1].summary])
 

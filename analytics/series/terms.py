@@ -117,8 +117,9 @@ def _holds(job: Job, devices: pl.DataFrame) -> list[Hold]:
         if own and attempt.start_us is not None and attempt.end_us is not None:
             holds.append(Hold(attempt.start_us, attempt.end_us, own))
     placed = {gpu for host in hosts for gpu, _ in on_host.get(host, ())}
-    unplaced = frozenset(job.gpus - placed)
-    return [*holds, *[Hold(*series_span_us(job), unplaced)] * bool(unplaced)]
+    if unplaced := frozenset(job.gpus - placed):
+        holds.append(Hold(*series_span_us(job), unplaced))
+    return holds
 
 
 def _ordinary_us(job: Job) -> list[Span]:

@@ -38,7 +38,9 @@ def _date(case: Case, hangs: list[Hang], stopped: list[Attempt]) -> None:
     free = [a for a in stopped if a.is_dated and not any(a is other for other in taken)]
     if len(free) > len(undated):
         free = [a for a in free if any(sign.cause == Cause.WATCHDOG for sign in a.signs)]
-    for hang, attempt in zip(undated, free, strict=False) if len(free) == len(undated) else ():
+    if len(free) != len(undated):
+        return
+    for hang, attempt in zip(undated, free, strict=True):
         if attempt.start_us and attempt.end_us:
             began_us = attempt.steps["end_us"][-1] if len(attempt.steps) else None
             waited_us = hang.waited_us or 0

@@ -40,7 +40,7 @@ def describe(case: Case) -> None:
 
 def _attempt_row(case: Case, at: int) -> dict[str, Any]:
     attempt, gpus, ending = case.attempts[at], case.held[at], case.endings[at]
-    duration_us = attempt.duration_us
+    gpu_us = None if attempt.duration_us is None or gpus is None else attempt.duration_us * gpus
     return {
         "attempt": at + 1,
         "state": attempt.state,
@@ -48,9 +48,7 @@ def _attempt_row(case: Case, at: int) -> dict[str, Any]:
         "start": attempt.start_us if attempt.is_dated else None,
         "end": attempt.end_us if attempt.is_dated else None,
         "gpus": gpus,
-        "gpu_hours": None
-        if duration_us is None or gpus is None
-        else duration_us * gpus / US_PER_HOUR,
+        "gpu_hours": None if gpu_us is None else gpu_us / US_PER_HOUR,
         "hosts": attempt.hosts,
         "first_step": attempt.first_step,
         "last_step": attempt.last_step,

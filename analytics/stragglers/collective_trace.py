@@ -79,14 +79,15 @@ def collective_trace(records: Records, layout: Layout) -> Trace | None:
     _count_waits(stages, programs, transfers)
     step_s = first.end_s - first.begin_s
     own_stages = [program.stage for program in programs.values()]
+    links = transfers.links if records.has_durations else []
     trace = Trace(
-        describe_processes(records, layout),
-        own_stages,
-        transfers.links if records.has_durations else [],
-        first.steps,
-        step_s,
-        zero_us + np.round(first.end_s * US_PER_S).astype(np.int64),
-        partial(summed_saving, own_stages, transfers.links if records.has_durations else []),
+        processes=describe_processes(records, layout),
+        stages=own_stages,
+        links=links,
+        steps=first.steps,
+        step_s=step_s,
+        end_us=zero_us + np.round(first.end_s * US_PER_S).astype(np.int64),
+        saving=partial(summed_saving, own_stages, links),
         shows_pipeline=layout.has_sends and len(stages) == layout.stages > 1,
         trusts_clocks=not records.has_durations,
         is_exact=False,

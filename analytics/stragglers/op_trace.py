@@ -191,7 +191,15 @@ def _stage(replay: _Replay, members: Ints, stage: int, step_s: Floats) -> Stage:
     nowhere = np.zeros(len(slots), bool)
     replicas = [Groups(np.zeros(len(members), int))] if len(members) > 1 else []
     updates = np.array([not replay.ops[at].name.endswith("compute") for at in slots])
-    return Stage(members, work_s, wait_s, nowhere, nowhere, updates, replicas=replicas)
+    return Stage(
+        members,
+        work_s,
+        wait_s,
+        loads_data=nowhere,
+        holds_experts=nowhere,
+        updates=updates,
+        replicas=replicas,
+    )
 
 
 def _link(replay: _Replay, key: tuple[int, str], members: Ints) -> Link:

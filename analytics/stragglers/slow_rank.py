@@ -25,6 +25,8 @@ from flopledger.analytics.stragglers.robust import (
 from flopledger.analytics.stragglers.trace import Stage, Trace, World
 
 MIN_EXCESS = 0.03
+# The ranks are cleared only by traces in which an excess this large would have shown.
+_CLEARED_EXCESS = 0.06
 _MIN_COST = 0.02
 _MANY_SLOTS = 4
 # Two ranks with jitter of their own differ by √2 times that of one.
@@ -82,7 +84,8 @@ def find_slow_ranks(trace: Trace, world: World) -> Verdict:
         suspects += own
         notes += [doubt] if doubt else []
         notes += [_PEERLESS] if len(stage.members) < 2 else []
-    if _could_be_victims(trace, suspects, [against_all for against_all, _ in views]):
+    excess = [against_all for against_all, _ in views]
+    if _could_be_victims(trace, suspects, excess):
         return Verdict([], world, (_PIPELINE,))
     replicas = _slow_replicas(trace, suspects)
     suspects = [suspect for suspect in suspects if suspect.proc not in replicas]
@@ -92,15 +95,17 @@ def find_slow_ranks(trace: Trace, world: World) -> Verdict:
         suspects = [
             one
             for one in suspects
-            if one.is_broad or share_of_time(trace, saved_s, *one.stretch[1:3]) >= _MIN_COST
+            if one.is_broad
+            or share_of_time(trace, saved_s, one.stretch.first, one.stretch.last) >= _MIN_COST
         ]
-    in_lockstep = _in_lockstep(trace, suspects, [against_all for against_all, _ in views])
+    in_lockstep = _in_lockstep(trace, suspects, excess)
     if len(set(trace.hosts[list(in_lockstep)])) > 1 or "" in trace.hosts[list(in_lockstep)]:
         suspects = [suspect for suspect in suspects if suspect.proc not in in_lockstep]
         notes.append(_WHOLE_GROUP)
     if not suspects:
         is_clear = not trace.is_blind and all(
-            min(_least_visible(view) for view in own if view is not None) < 0.06 for own in views
+            min(_least_visible(view) for view in own if view is not None) < _CLEARED_EXCESS
+            for own in views
         )
         return Verdict([], world, tuple(dict.fromkeys(notes)) or (NOBODY if is_clear else BLURRED,))
     fixed = _without(world, suspects)
@@ -279,12 +284,11 @@ def _cause(trace: Trace, group: list[_Suspect]) -> Cause:
         what = f"slowing down, by {latest:.0%} so far"
     elif stretch.first > 1:
         evidence.append(f"It kept pace for the first {stretch.first:,} steps that were judged.")
-    is_in_one_place = (
-        not worst.is_broad and material_slots(stage, trace.usual_step_s).sum() >= _MANY_SLOTS
-    )
+    has_many_slots = material_slots(stage, trace.usual_step_s).sum() >= _MANY_SLOTS
+    is_in_one_place = not worst.is_broad and has_many_slots
     # With few stretches of work, the first rank's chores cannot be told from a slow GPU.
     has_chores = (
-        material_slots(stage, trace.usual_step_s).sum() < _MANY_SLOTS
+        not has_many_slots
         and [trace.processes["rank"][suspect.proc] for suspect in group] == [0]
         and not worst.is_drifting
     )

@@ -75,7 +75,8 @@ class Counts:
             counted = [member for member in members if member.launches is not None]
             if not counted:
                 continue
-            fewest, *_, most = sorted([member.launches or 0 for member in counted] * 2)
+            launches = [member.launches or 0 for member in counted]
+            fewest, most = min(launches), max(launches)
             if fewest == most and (mismatch := self._mismatch(counted)):
                 return mismatch
             for member in counted if fewest < most else ():

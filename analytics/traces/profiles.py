@@ -172,11 +172,11 @@ class Profile:
             return None
         waits.source, waits.silent = "traces", "left no trace"
         finding = judge(waits)
+        is_gloo = self._calls is self.operations
         # Where every member took part, a long last operation may well have finished.
-        if not (finding.ranks or finding.is_the_programs) and self._calls is self.operations:
+        if is_gloo and not (finding.ranks or finding.is_the_programs):
             return None
         finding.start_us = began_us
-        is_gloo = self._calls is self.operations
         finding.end_us = self._unfinished.select(_END.max()).item() if is_gloo else self.span_us[1]
         waiting = name_ranks(sorted(waits.pending))
         waited_s = ((finding.end_us or 0) - began_us) / US_PER_S

@@ -111,10 +111,8 @@ def _model(stated: Config) -> Model:
         raise _uncounted(architecture, feature)
     layers = layer_count(config, "num_hidden_layers", "n_layer", "n_layers")
     heads = size(config, "num_attention_heads", "n_head", "n_heads")
-    gated = architecture in _GATED
     latent = _latent(config)
     experts = _experts(config, layers)
-    usual_width = size(config, "expansion_ratio", default=4) * hidden
     return Model(
         name=str(config.get("_name_or_path") or stated["model_type"])[:200],
         layers=layers,
@@ -122,13 +120,10 @@ def _model(stated: Config) -> Model:
         heads=heads,
         kv_heads=heads if latent else _kv_heads(config, heads),
         head_dim=latent.qk_dim if latent else size(config, "head_dim", default=hidden // heads),
-        mlp_width=size(
-            config,
-            *("intermediate_size_mlp",) * (architecture == "llama4_text"),
-            *("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"),
-            default=0 if experts and experts.layers == layers else None if gated else usual_width,
+        mlp_width=_mlp_width(
+            config, hidden, has_dense_layers=not experts or experts.layers != layers
         ),
-        gated_mlp=gated,
+        gated_mlp=architecture in _GATED,
         vocab=size(config, "vocab_size"),
         experts=experts,
         latent=latent,
@@ -147,6 +142,17 @@ def _uncounted_feature(config: Config, hidden: int) -> str | None:
         if isinstance(part := config.get(section), dict) and part.get(key, usual) != usual:
             return f"the {key} {part[key]!r:.40}"
     return next((feature for key, feature in _UNCOUNTED_KEYS.items() if config.get(key)), None)
+
+
+def _mlp_width(config: Config, hidden: int, *, has_dense_layers: bool) -> int:
+    names = ["intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"]
+    if config["model_type"] == "llama4_text":
+        names.insert(0, "intermediate_size_mlp")
+    usual_width = size(config, "expansion_ratio", default=4) * hidden
+    if not has_dense_layers:
+        return size(config, *names, default=0)
+    # A gated MLP has no usual width, so its config must state one.
+    return size(config, *names, default=None if config["model_type"] in _GATED else usual_width)
 
 
 def _kv_heads(config: Config, heads: int) -> int:

@@ -80,15 +80,14 @@ def from_megatron(arguments: Arguments) -> Model:
     gated = any(is_set(arguments.get(name)) for name in _GATES)
     mlp_width = size(arguments, "ffn_hidden_size", default=None if gated else 4 * hidden)
     latent = _latent(arguments) if is_set(arguments.get("multi_latent_attention")) else None
+    head_dim = latent.qk_dim if latent else size(arguments, "kv_channels", default=hidden // heads)
     return Model(
         name="the log's arguments",
         layers=layers,
         hidden=hidden,
         heads=heads,
         kv_heads=size(arguments, kv_name, default=None if grouped else heads),
-        head_dim=latent.qk_dim
-        if latent
-        else size(arguments, "kv_channels", default=hidden // heads),
+        head_dim=head_dim,
         mlp_width=mlp_width,
         gated_mlp=gated,
         vocab=size(arguments, "padded_vocab_size", "vocab_size"),
