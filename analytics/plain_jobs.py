@@ -9,7 +9,7 @@ from typing import Any
 
 import polars as pl
 
-from flopledger.analytics.assembly import allocations, host_lists
+from flopledger.analytics.assembly import allocations
 from flopledger.analytics.assembly.model import Attempt, Stream
 from flopledger.analytics.assembly.scheduler_signs import signs_of
 from flopledger.analytics.causes import ending_of
@@ -28,6 +28,7 @@ from flopledger.core.frames import (
     Frames,
     with_epoch_us,
 )
+from flopledger.core.host_columns import expand_host_lists
 from flopledger.core.options import Options
 from flopledger.core.results import (
     ATTEMPTS,
@@ -141,7 +142,7 @@ def _attempts(rows: pl.DataFrame) -> pl.DataFrame:
         gpus=pl.coalesce("gpus", "flag_gpus"),
         lasted_us=pl.col("elapsed_s") * US_PER_S,
         end=start_us + pl.col("elapsed_s") * US_PER_S,
-        hosts=host_lists.expanded(rows["hosts"]),
+        hosts=expand_host_lists(rows["hosts"]),
     )
     since_us = (pl.when(t <= start_us).then(t) for t in (pl.col("submit_us"), _before("end")))
     rows = rows.with_columns(

@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 import polars as pl
 
 from flopledger.core.facts import GPU_DEVICES, SPANS, STREAMS
-from flopledger.core.frames import TEXT, US_PER_S, Frames, with_epoch_us
+from flopledger.core.frames import US_PER_S, Frames, with_epoch_us
+from flopledger.core.host_columns import short_hosts
 from flopledger.core.hosts import short_host
 from flopledger.core.place_facts import PLACE_FACTS, Named
 
@@ -108,7 +109,7 @@ class Places:
             spans.filter(pl.col("source") == "collectives")
             .select("stream", "start", "end", name="host", kind=pl.lit(Named.HOSTNAME))
             .join(streams.select("stream", "host"), on="stream")
-            .filter(_short("name") != _short("host"))
+            .filter(short_hosts(pl.col("name")) != short_hosts(pl.col("host")))
         )
         shown = [PLACE_FACTS.conform(rows.filter(pl.col("host") != "")) for rows in (gpus, traced)]
         rows = pl.concat([stated, *shown]).join(
@@ -265,10 +266,6 @@ class Places:
 
 
 NO_PLACES = Places()
-
-
-def _short(column: str) -> pl.Expr:
-    return pl.col(column).cast(TEXT).str.split(".").list.first().str.to_lowercase()
 
 
 def _rows(facts: pl.DataFrame) -> Iterable[_Row]:

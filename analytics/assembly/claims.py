@@ -20,8 +20,8 @@ from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.assembly.telemetry import Piece
 from flopledger.analytics.health.book import AFTER_END_US
 from flopledger.analytics.health.fault import Fault
-from flopledger.analytics.health.history import short_hosts
 from flopledger.core.frames import FLAG, INT, TEXT, US_PER_HOUR
+from flopledger.core.host_columns import short_hosts
 from flopledger.core.hosts import short_host
 from flopledger.core.options import ANNOTATION
 

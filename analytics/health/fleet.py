@@ -15,7 +15,7 @@ from flopledger.analytics.health import checks
 from flopledger.analytics.health.book import FaultBook
 from flopledger.analytics.health.check_findings import check_findings
 from flopledger.analytics.health.fault import Fault
-from flopledger.analytics.health.history import holdings, short_hosts, whole_history
+from flopledger.analytics.health.history import holdings, whole_history
 from flopledger.analytics.health.lemons import find_lemons
 from flopledger.analytics.health.reliability import reliability, without_snapshots
 from flopledger.core.facts import CHECK_RUNS
@@ -29,6 +29,7 @@ from flopledger.core.health import (
     NODE_OUTAGES,
     RELIABILITY,
 )
+from flopledger.core.host_columns import short_hosts
 from flopledger.core.hosts import short_host
 from flopledger.core.places import Places
 from flopledger.core.results import FINDINGS

@@ -16,6 +16,7 @@ from flopledger.core.frames import (
     with_epoch_us,
 )
 from flopledger.core.health import JOB_PARTS
+from flopledger.core.host_columns import short_hosts
 from flopledger.core.overlap import overlapped
 from flopledger.core.results import ATTEMPTS, FINDINGS, HARDWARE_CAUSES, JOBS, LEDGER, Entry, Party
 
@@ -29,12 +30,6 @@ _IS_PLACED = pl.col("hosts").list.len() > 0
 # Not repeated for each host, since `failure` and `culprit` say what they did.
 _SPENT = ("state", "charged_to", "is_interruption", "failed_node", "fault_host", "down_host")
 _SUMS = (pl.col("start_us").min(), pl.col("end_us").max(), pl.col("gpu_us").sum())
-
-
-def short_hosts(name: pl.Expr) -> pl.Expr:
-    """`short_host`, for a column."""
-    label = name.str.extract(r"^([^.]*)")
-    return pl.when(label.str.contains(r"^\d+$")).then(name).otherwise(label.str.to_lowercase())
 
 
 def _shortened(names: pl.Series) -> pl.Series:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import polars as pl
 
-from flopledger.analytics.health.history import short_hosts
+from flopledger.core.host_columns import short_hosts
 
 _NO_HOST = r"(?i)^(localhost(\..*)?|127\.[\d.]+|\[::1\]|0\.0\.0\.0|)$"
 _MAX_PIECES = 41

@@ -9,7 +9,7 @@ import polars as pl
 
 from flopledger.core.errors import InputError
 from flopledger.core.frames import INT, S_PER_HOUR, TEXT, US_PER_S
-from flopledger.core.host_ranges import host_ranges
+from flopledger.core.host_columns import host_ranges
 from flopledger.core.hosts import HOSTLIST_ITEM, MAX_HOSTS, count_hosts, expand_hosts
 from flopledger.ingest.parsing.times import TimeReader
 

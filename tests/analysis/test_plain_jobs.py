@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
-from flopledger.analytics.assembly import host_lists
 from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.pipeline import analyse
 from flopledger.analytics.plain_jobs import plain_results
 from flopledger.app import reporting
 from flopledger.app.analysis import shelf
 from flopledger.core.facts import ALLOCATIONS, FACT_TABLES, STREAMS
+from flopledger.core.host_columns import expand_host_lists
 from flopledger.core.hosts import expand_hosts
 from flopledger.core.options import Options
 from flopledger.core.results import JOBS, RESULT_TABLES
@@ -96,7 +96,7 @@ items = st.lists(st.sampled_from(["a", "B-", ".x"]) | ranges.map("[{}]".format),
 @settings(max_examples=30, deadline=None)
 @given(st.lists(st.lists(items.map("".join), max_size=3).map(",".join), max_size=6))
 def test_a_column_of_host_lists_expands_as_each_does(hostlists):
-    found = host_lists.expanded(pl.Series(hostlists, dtype=pl.String))
+    found = expand_host_lists(pl.Series(hostlists, dtype=pl.String))
     assert found.to_list() == list(map(expand_hosts, hostlists))
 
 

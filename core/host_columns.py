@@ -1,9 +1,9 @@
-"""Take a column of host lists apart. The lists are many, but the ranges in them are few."""
+"""What `core.hosts` does, for a column. Its lists are many, but the ranges in them are few."""
 
 import polars as pl
 
 from flopledger.core.frames import TEXT
-from flopledger.core.hosts import HOSTLIST_ITEM
+from flopledger.core.hosts import HOSTLIST_ITEM, expand_hosts
 
 _ONE_RANGE_LIST = r"^[^\[\]]*\[[0-9,-]+\]$"
 
@@ -38,3 +38,29 @@ def host_ranges(lists: pl.Series) -> tuple[pl.Series, pl.DataFrame]:
     places = known.select("key").with_row_index("range")
     uses = parts.select("list", "key").join(places, "key", maintain_order="left")
     return ranges, uses.drop("key")
+
+
+def expand_host_lists(hostlists: pl.Series) -> pl.Series:
+    """`expand_hosts`, for a column."""
+    lists = hostlists.unique().to_frame("text").with_row_index("list")
+    ranges, uses = host_ranges(lists["text"])
+    hosts = pl.DataFrame(
+        [(at, host) for at, one in enumerate(ranges) for host in expand_hosts(one)],
+        {"range": uses["range"].dtype, "hosts": TEXT},
+        orient="row",
+    )
+    by_list = (
+        uses.join(hosts, on="range", maintain_order="left_right")
+        .set_sorted("list")
+        .group_by("list")
+        .agg("hosts")
+        .join(lists, on="list")
+    )
+    found = hostlists.to_frame("text").join(by_list, on="text", how="left", maintain_order="left")
+    return found["hosts"].fill_null([])
+
+
+def short_hosts(name: pl.Expr) -> pl.Expr:
+    """`short_host`, for a column."""
+    label = name.str.extract(r"^([^.]*)")
+    return pl.when(label.str.contains(r"^\d+$")).then(name).otherwise(label.str.to_lowercase())
