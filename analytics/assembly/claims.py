@@ -13,8 +13,8 @@ from pathlib import PurePosixPath
 import polars as pl
 
 from flopledger.analytics.assembly import placing
-from flopledger.analytics.assembly.endings import settings_of
 from flopledger.analytics.assembly.evidence import Evidence
+from flopledger.analytics.assembly.log_facts import settings_of
 from flopledger.analytics.assembly.matching import words_in
 from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.assembly.telemetry import Piece

@@ -1,14 +1,12 @@
 """How and when a logged attempt began and ended."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from flopledger.analytics.assembly.log_facts import Fact, of_kind
 from flopledger.analytics.assembly.model import ORDERLY_STATES, Attempt, Sign
 from flopledger.core.facts import Kind
 from flopledger.core.frames import US_PER_HOUR, US_PER_S
 from flopledger.core.results import Cause
-
-Fact = dict[str, Any]
 
 # A date further than this from a run is about something else, such as a build.
 _REACH_US = 12 * US_PER_HOUR
@@ -17,16 +15,6 @@ _CLOCKS_DIFFER = (
     "The batch script's clock disagrees with the trainer's, probably in its time zone, so only "
     "the trainer's timestamps were used."
 )
-
-
-def of_kind(facts: Sequence[Fact], *kinds: Kind) -> list[Fact]:
-    return [fact for fact in facts if fact["kind"] in kinds]
-
-
-def settings_of(facts: Sequence[Fact]) -> dict[str, str]:
-    stated = of_kind(facts, Kind.SETTING)
-    # Interleaved output can print a `None` after the value that replaced it.
-    return {f["name"]: f["value"] for f in sorted(stated, key=lambda f: f["value"] != "None")}
 
 
 def end_state(facts_after_last_step: Sequence[Fact]) -> str | None:

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import polars as pl
 
 from flopledger.analytics.assembly import allocations, events, logs
-from flopledger.analytics.assembly.endings import Fact
 from flopledger.analytics.assembly.live_logs import read_live
+from flopledger.analytics.assembly.log_facts import Fact
 from flopledger.analytics.assembly.model import Attempt, Job, Stream
 from flopledger.analytics.sdk import attempts as sdk
 from flopledger.core.facts import LIVE_TRAINER

@@ -6,8 +6,9 @@ from pathlib import PurePosixPath
 
 from flopledger.analytics.assembly import allocations, logs, placing, scheduler, telemetry
 from flopledger.analytics.assembly.annotations import annotated, annotations_among, move_to_runs
-from flopledger.analytics.assembly.endings import Fact, add_stderr_signs, settings_of
+from flopledger.analytics.assembly.endings import add_stderr_signs
 from flopledger.analytics.assembly.evidence import Evidence
+from flopledger.analytics.assembly.log_facts import Fact, settings_of
 from flopledger.analytics.assembly.matching import Directory, jobs_meant, joined_by_raw_id, overlaps
 from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.assembly.running import Present, last_until_now

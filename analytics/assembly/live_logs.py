@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from flopledger.analytics.assembly.endings import Fact
+from flopledger.analytics.assembly.log_facts import Fact
 from flopledger.core.facts import LOG_FORMAT_SETTING, Kind
 from flopledger.core.live_lines import crc_in, part_in, tag_in, trainer_tag
 

@@ -7,13 +7,14 @@ from pathlib import PurePosixPath
 
 import polars as pl
 
-from flopledger.analytics.assembly import mllog
 from flopledger.analytics.assembly.copies import Logged, without_copies
-from flopledger.analytics.assembly.endings import Fact, apply_stderr, settings_of
+from flopledger.analytics.assembly.endings import apply_stderr
+from flopledger.analytics.assembly.log_facts import Fact, settings_of
 from flopledger.analytics.assembly.model import Attempt, Job, Stream
 from flopledger.analytics.assembly.trainers import (
     maxtext,
     megatron,
+    mllog,
     own_pattern,
     small_gpts,
     torchtitan,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from flopledger.analytics.assembly.endings import Fact, of_kind
+from flopledger.analytics.assembly.log_facts import Fact, of_kind
 from flopledger.analytics.assembly.model import Phase
 from flopledger.core.facts import Kind
 from flopledger.core.frames import US_PER_S

@@ -7,14 +7,9 @@ from itertools import pairwise
 from statistics import median, median_low
 from typing import Any, NamedTuple
 
-from flopledger.analytics.assembly.endings import (
-    Fact,
-    add_signs,
-    end_state,
-    of_kind,
-    settings_of,
-    widen_to_evidence,
-)
+from flopledger.analytics.assembly.endings import add_signs, end_state, widen_to_evidence
+from flopledger.analytics.assembly.log_cuts import segments
+from flopledger.analytics.assembly.log_facts import Fact, of_kind, settings_of
 from flopledger.analytics.assembly.model import STEP_ROWS, Attempt, Phase
 from flopledger.analytics.assembly.pauses import (
     closing_phases,
@@ -23,7 +18,6 @@ from flopledger.analytics.assembly.pauses import (
     restore_phases,
     with_saves_settled,
 )
-from flopledger.analytics.assembly.segments import segments
 from flopledger.core.facts import Kind
 from flopledger.core.frames import US_PER_S
 from flopledger.core.results import Entry

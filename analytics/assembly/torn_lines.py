@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from flopledger.analytics.assembly.endings import Fact
+from flopledger.analytics.assembly.log_facts import Fact
 from flopledger.core.facts import Kind
 
 _ARGUMENT = re.compile(r"\s*([a-z]\w+) \.+ (\S+)")

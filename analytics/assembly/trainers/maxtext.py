@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 from flopledger.analytics.assembly import step_lines
-from flopledger.analytics.assembly.endings import Fact, of_kind
+from flopledger.analytics.assembly.log_facts import Fact, of_kind
 from flopledger.analytics.assembly.model import Attempt
 from flopledger.analytics.assembly.step_lines import Dialect, Timer, whole
 from flopledger.analytics.assembly.trainers.settings import complete_at, config_text, sizes, take

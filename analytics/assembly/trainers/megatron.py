@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import median
 
 from flopledger.analytics.assembly import step_lines
-from flopledger.analytics.assembly.endings import Fact, of_kind
+from flopledger.analytics.assembly.log_facts import Fact, of_kind
 from flopledger.analytics.assembly.model import Attempt
 from flopledger.analytics.assembly.step_lines import Dialect, Timer, whole
 from flopledger.analytics.assembly.torn_lines import mend

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from flopledger.analytics.assembly import step_lines
-from flopledger.analytics.assembly.endings import Fact
+from flopledger.analytics.assembly.log_facts import Fact
 from flopledger.analytics.assembly.model import Attempt
 from flopledger.analytics.assembly.trainers.settings import config_text, sizes, take
 from flopledger.core.models import find_preset

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from flopledger.analytics.assembly.endings import Fact, of_kind, settings_of
+from flopledger.analytics.assembly.log_facts import Fact, of_kind, settings_of
 from flopledger.analytics.assembly.model import STEP_ROWS, Attempt, Phase
 from flopledger.analytics.assembly.step_lines import whole
 from flopledger.analytics.assembly.trainers.settings import complete_at

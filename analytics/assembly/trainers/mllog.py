@@ -3,13 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from flopledger.analytics.assembly.endings import (
-    Fact,
-    end_state,
-    of_kind,
-    settings_of,
-    widen_to_evidence,
-)
+from flopledger.analytics.assembly.endings import end_state, widen_to_evidence
+from flopledger.analytics.assembly.log_facts import Fact, of_kind, settings_of
 from flopledger.analytics.assembly.model import STEP_ROWS, Attempt, Phase
 from flopledger.core.facts import Kind
 from flopledger.core.frames import US_PER_S

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from flopledger.analytics.assembly.endings import Fact, of_kind
+from flopledger.analytics.assembly.log_facts import Fact, of_kind
 from flopledger.core.facts import Kind
 from flopledger.core.frames import US_PER_S
 
