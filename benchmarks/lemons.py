@@ -8,7 +8,8 @@ import sys
 from collections import Counter
 from dataclasses import replace
 
-from flopledger.analytics.health.history import attempt_history, holdings
+from flopledger.analytics.health.history import attempt_history
+from flopledger.analytics.health.holdings import holdings
 from flopledger.analytics.health.lemons import find_lemons
 from flopledger.core.frames import US_PER_S
 from flopledger.core.health import NODE_OUTAGES

@@ -15,7 +15,8 @@ from flopledger.analytics.health import checks
 from flopledger.analytics.health.book import FaultBook
 from flopledger.analytics.health.check_findings import check_findings
 from flopledger.analytics.health.fault import Fault
-from flopledger.analytics.health.history import holdings, whole_history
+from flopledger.analytics.health.history import whole_history
+from flopledger.analytics.health.holdings import holdings
 from flopledger.analytics.health.lemons import find_lemons
 from flopledger.analytics.health.reliability import reliability, without_snapshots
 from flopledger.core.facts import CHECK_RUNS

@@ -63,7 +63,7 @@ _TESTS = (
 
 
 def find_lemons(held: pl.DataFrame, places: Places) -> dict[str, Finding]:
-    """`held` is what `history.holdings` gives. The findings are under lasting ids."""
+    """`held` is what `holdings` gives. The findings are under lasting ids."""
     from_us = pl.col("end_us").max().over("cluster") - WINDOW_DAYS * US_PER_DAY
     # There is a row for each host of each attempt, and codes take a quarter of the room of text.
     codes = pl.col(_REPEATED).cast(pl.Categorical(pl.Categories.random()))

@@ -1,7 +1,6 @@
 """How often nodes fail and how long they stay down, by cluster and provider."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -9,15 +8,13 @@ import polars as pl
 
 from flopledger.analytics.assembly.model import Stream
 from flopledger.analytics.health.history import KEY
+from flopledger.analytics.health.intervals import median_interval, poisson_interval
 from flopledger.core.errors import InputError
 from flopledger.core.frames import ID, INT, TEXT, TIME, US_PER_HOUR, with_epoch_us
 from flopledger.core.health import RELIABILITY
 from flopledger.core.hosts import expand_hosts, short_host
 from flopledger.core.results import HARDWARE_CAUSES, Party
 
-_TAIL = 0.025
-# Loading SciPy takes longer than the report on one job, so a few failures are done without it.
-_FEW = 20
 _LISTINGS = ("scontrol", "sinfo", "slurm_json", "kubernetes")
 _FLEET = ("cluster", "provider")
 _NODE = ("cluster", "host")
@@ -28,35 +25,6 @@ _ONLY_FAILED = (
     "which overstates the rate: name them all in a node_up at the start."
 )
 _NO_NODES = "No input names the nodes, so there is no rate for a node."
-
-
-def poisson_interval(count: int) -> tuple[float, float]:
-    """Garwood's exact 95% interval for the mean."""
-    if count <= _FEW:
-        return _mean_at(count - 1, 1 - _TAIL) if count else 0, _mean_at(count, _TAIL)
-    from scipy.special import gammaincinv
-
-    return float(gammaincinv(count, _TAIL)), float(gammaincinv(count + 1, 1 - _TAIL))
-
-
-def _mean_at(count: int, chance: float) -> float:
-    """The Poisson mean that gives `count` or fewer with that chance, by bisection."""
-    low, high = 0.0, 3.0 * count + 10
-    for _ in range(60):
-        mean = (low + high) / 2
-        at_most = math.exp(-mean) * sum(mean**k / math.factorial(k) for k in range(count + 1))
-        low, high = (mean, high) if at_most > chance else (low, mean)
-    return low
-
-
-def median_interval(ordered: Sequence[float]) -> tuple[float | None, float | None]:
-    """The order statistics that hold the median 95% of the time, whatever the distribution."""
-    if 0.5 ** len(ordered) > _TAIL:
-        return None, None
-    from scipy.special import bdtr
-
-    outside = int((bdtr(range(len(ordered)), len(ordered), 0.5) <= _TAIL).sum()) - 1
-    return ordered[outside], ordered[-1 - outside]
 
 
 def without_snapshots(

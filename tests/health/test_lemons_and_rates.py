@@ -8,7 +8,7 @@ from polars.testing import assert_frame_equal
 from flopledger.analytics.health import history
 from flopledger.analytics.health.book import FaultBook
 from flopledger.analytics.health.fleet import Fleet
-from flopledger.analytics.health.reliability import median_interval, poisson_interval
+from flopledger.analytics.health.intervals import median_interval, poisson_interval
 from flopledger.core.health import FLEET_FINDINGS, NODE_EVENTS, NODE_OUTAGES, RELIABILITY
 from flopledger.core.places import NO_PLACES
 from flopledger.core.results import ATTEMPTS, FINDINGS, JOBS, LEDGER
