@@ -7,7 +7,7 @@ from flopledger.analytics.stages import (
     booking,
     energy,
     faults,
-    finish,
+    forecast,
     gpu_series,
     hangs,
     mfu,
@@ -33,7 +33,7 @@ STAGES = (
     energy.measure_energy,
     gpu_series.reduce_series,
     advice.advise,
-    finish.forecast,
+    forecast.forecast_end,
     stragglers.weigh_restarts,
     summary.describe,
 )

@@ -11,9 +11,9 @@ from flopledger.analytics.sdk.telemetry import RankTelemetry, rank_telemetry, tr
 from flopledger.analytics.segments import summary as segments
 from flopledger.analytics.segments.summary import JudgedLaunch
 from flopledger.analytics.series.book import Series
-from flopledger.analytics.stragglers.dump_sets import DumpSet
 from flopledger.analytics.stragglers.launches import Launch
 from flopledger.analytics.stragglers.sampling import Sampling
+from flopledger.analytics.traces.dump_sets import DumpSet
 from flopledger.analytics.traces.ports import port_evidence
 from flopledger.analytics.traces.recorded import Recorded
 from flopledger.core.facts import COLLECTIVES

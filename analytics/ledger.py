@@ -14,14 +14,7 @@ from flopledger.analytics.assembly.model import OPEN_STATES, ORDERLY_STATES, Att
 from flopledger.analytics.background import blocking_phases
 from flopledger.analytics.spans import after_free_time
 from flopledger.analytics.steps import first_lasting_nan
-from flopledger.analytics.timeline import (
-    PRODUCTIVE,
-    UNKNOWN,
-    Account,
-    Period,
-    Timeline,
-    Transfer,
-)
+from flopledger.analytics.timeline import PRODUCTIVE, UNKNOWN, Account, Period, Timeline, Transfer
 from flopledger.core.frames import US_PER_S
 from flopledger.core.results import Entry, Party
 
@@ -45,7 +38,7 @@ class Delay(NamedTuple):
 
 
 @dataclass
-class Telemetry:
+class Activity:
     """What speaks for the time that steps do not."""
 
     collectives: pl.DataFrame | None = None
@@ -97,10 +90,10 @@ class AttemptLedger:
 
 
 def attempt_ledger(
-    attempt: Attempt, steps: pl.DataFrame | None, telemetry: Telemetry, terms: Terms
+    attempt: Attempt, steps: pl.DataFrame | None, activity: Activity, terms: Terms
 ) -> AttemptLedger:
     """`steps` are the attempt's judged steps."""
-    return _Bookkeeper(attempt, terms).book(steps, telemetry)
+    return _Bookkeeper(attempt, terms).book(steps, activity)
 
 
 class _Bookkeeper:
@@ -114,7 +107,7 @@ class _Bookkeeper:
         self._timeline = Timeline(self._start_us, self._end_us, terms.gpus)
         self._ledger = AttemptLedger()
 
-    def book(self, steps: pl.DataFrame | None, telemetry: Telemetry) -> AttemptLedger:
+    def book(self, steps: pl.DataFrame | None, activity: Activity) -> AttemptLedger:
         attempt, ledger = self._attempt, self._ledger
         phases = blocking_phases(attempt)
         for entry in _PHASE_ORDER if phases else ():
@@ -129,8 +122,8 @@ class _Bookkeeper:
             ledger.source = "steps"
             self._claim(self._account(Entry.STARTUP), [self._start_us], [self._end_us])
         if attempt.is_dated:
-            self._claim_activity(telemetry)
-            self._add_delays(telemetry.delays, phases)
+            self._claim_activity(activity)
+            self._add_delays(activity.delays, phases)
         ledger.gpu_us, ledger.periods = self._timeline.settle()
         return ledger
 
@@ -198,19 +191,19 @@ class _Bookkeeper:
             return Entry.STALL
         return Entry.TEARDOWN if attempt.has_ended else None
 
-    def _claim_activity(self, telemetry: Telemetry) -> None:
+    def _claim_activity(self, activity: Activity) -> None:
         """Beside steps or collectives, which say more, counters only add idle time."""
         ledger = self._ledger
-        if not ledger.source and (traced := self._usable(telemetry.collectives)) is not None:
+        if not ledger.source and (traced := self._usable(activity.collectives)) is not None:
             ledger.source = "collectives"
             self._claim_rows(PRODUCTIVE, traced)
             self._claim_rows(_HUNG, traced)
-            first_us, last_us = telemetry.traced_span(self._attempt)
+            first_us, last_us = activity.traced_span(self._attempt)
             if first_us:
                 self._claim(self._account(Entry.STARTUP), [self._start_us], [first_us])
             if last_us and (entry := self._tail_entry()):
                 self._claim(self._account(entry), [last_us], [self._end_us])
-        if (counted := self._usable(telemetry.counters)) is not None:
+        if (counted := self._usable(activity.counters)) is not None:
             self._claim_rows(self._account(Entry.IDLE), counted)
             if not ledger.source:
                 ledger.source = "counters"

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from flopledger.analytics.assembly.model import STEP_ROWS, Attempt, Phase
-from flopledger.analytics.ledger import Telemetry, Terms, attempt_ledger
+from flopledger.analytics.ledger import Activity, Terms, attempt_ledger
 from flopledger.analytics.steps import judge_steps
 from flopledger.core.frames import US_PER_S
 from flopledger.core.results import Entry, Party
@@ -42,7 +42,7 @@ def main() -> None:
         began_s = time.process_time()
         (steps,) = judge_steps([attempt])
         judged_s = time.process_time()
-        periods = len(attempt_ledger(attempt, steps, Telemetry(), TERMS).periods)
+        periods = len(attempt_ledger(attempt, steps, Activity(), TERMS).periods)
         booking_s = time.process_time() - judged_s
         print(
             f"| {name} | {len(steps):,} | {periods:,} | {periods / len(steps):.3f} "

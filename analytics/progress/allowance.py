@@ -23,7 +23,7 @@ class Allowance(NamedTuple):
     reason: str
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """Where in training a silence began."""
 
     step: int | None
@@ -49,35 +49,35 @@ class Rhythm:
             lambda: deque(maxlen=_RECENT_PAUSES)
         )
 
-    def learn(self, place: Place, gap_us: int, phase: Entry | None) -> None:
-        if place.is_starting:
+    def learn(self, position: Position, gap_us: int, phase: Entry | None) -> None:
+        if position.is_starting:
             self._startup_us = max(self._startup_us, gap_us)
-        elif phase or gap_us > 2 * place.usual_us:
-            self._pauses[phase or _UNNAMED].append((place.step, gap_us))
+        elif phase or gap_us > 2 * position.usual_us:
+            self._pauses[phase or _UNNAMED].append((position.step, gap_us))
 
-    def allowance(self, place: Place, settings: Mapping[str, str]) -> Allowance:
+    def allowance(self, position: Position, settings: Mapping[str, str]) -> Allowance:
         patience = self._patience
-        base_us = round(patience.gaps * place.usual_us)
+        base_us = round(patience.gaps * position.usual_us)
         pause_us = _us(patience.pause_s)
         choices = [Allowance(max(_us(patience.min_s), base_us), "its steps")]
-        if place.is_starting:
+        if position.is_starting:
             startup_us = max(_us(patience.startup_s), round(_MARGIN * self._startup_us))
             choices.append(Allowance(startup_us, "start-up"))
-        if place.is_announced or _is_planned(place, settings):
+        if position.is_announced or _is_planned(position, settings):
             choices.append(Allowance(base_us + pause_us, "a checkpoint or evaluation"))
         total_steps = whole_setting(settings, "total_steps", digits=15)
-        if total_steps and total_steps < (place.step or 0) + place.stride:
+        if total_steps and total_steps < (position.step or 0) + position.stride:
             choices.append(Allowance(2 * _us(patience.startup_s), "the end of training"))
         for kind, pauses in self._pauses.items():
             lengths_us = sorted(length_us for _, length_us in pauses)
             steps = [step for step, _ in pauses]
             if kind == Entry.CHECKPOINT:  # a signal can ask for one at any step
                 longest_us, reason = lengths_us[-1], "a checkpoint"
-            elif not _may_be_due(place, steps):
+            elif not _may_be_due(position, steps):
                 continue
             elif kind == Entry.EVAL:
                 longest_us, reason = lengths_us[-1], "an evaluation"
-            elif len(pauses) > 1 or _reaches_a_multiple(place, steps[0] or 0):
+            elif len(pauses) > 1 or _reaches_a_multiple(position, steps[0] or 0):
                 # These may have been hangs, so one alone is no habit, and none excuses much.
                 longest_us, reason = min(lengths_us[-2:][0], pause_us), _UNNAMED
             else:
@@ -90,24 +90,24 @@ def _us(seconds: float) -> int:
     return round(seconds * US_PER_S)
 
 
-def _reaches_a_multiple(place: Place, period: int) -> bool:
+def _reaches_a_multiple(position: Position, period: int) -> bool:
     """Whether one lies from this logged step up to the next."""
-    return period > 1 and place.step is not None and -place.step % period < place.stride
+    return period > 1 and position.step is not None and -position.step % period < position.stride
 
 
-def _is_planned(place: Place, settings: Mapping[str, str]) -> bool:
-    if not place.step:
+def _is_planned(position: Position, settings: Mapping[str, str]) -> bool:
+    if not position.step:
         return False
     periods = [whole_setting(settings, name) or 0 for name in ("eval_interval", "save_interval")]
     # Where no setting says so, a run's first evaluation or save comes at a round step.
-    is_round = place.step % 250 == 0 and len(str(place.step).rstrip("0")) <= 2
-    return is_round or any(_reaches_a_multiple(place, period) for period in periods)
+    is_round = position.step % 250 == 0 and len(str(position.step).rstrip("0")) <= 2
+    return is_round or any(_reaches_a_multiple(position, period) for period in periods)
 
 
-def _may_be_due(place: Place, steps: Sequence[int | None]) -> bool:
+def _may_be_due(position: Position, steps: Sequence[int | None]) -> bool:
     known = sorted({step for step in steps if step is not None})
-    if place.step is None or len(known) < _ENOUGH_FOR_A_SCHEDULE:
+    if position.step is None or len(known) < _ENOUGH_FOR_A_SCHEDULE:
         return True
-    earlier = [step for step in known if step < place.step]
+    earlier = [step for step in known if step < position.step]
     spacing = min(later - step for step, later in pairwise(known))
-    return not earlier or place.step + place.stride - earlier[-1] > 0.9 * spacing
+    return not earlier or position.step + position.stride - earlier[-1] > 0.9 * spacing

@@ -13,7 +13,7 @@ from flopledger.analytics.progress.allowance import (
     RECENT_GAPS,
     WARM_UP_BEATS,
     Allowance,
-    Place,
+    Position,
     Rhythm,
 )
 from flopledger.analytics.setup import attempt_settings
@@ -102,15 +102,15 @@ class _Watch:
             gap_us = beat.time_us - at_us
             were_lost = self._seen > 1 and self._is_explained_by_lost_steps(beat, gap_us)
             if gap_us > notable_us or beat.phase:
-                place = self._place(is_logged and beat.phase is Entry.CHECKPOINT)
-                allowed = self._allowance(place)
+                position = self._position(is_logged and beat.phase is Entry.CHECKPOINT)
+                allowed = self._allowance(position)
                 if since_us := self._overlong_since_us(at_us, beat.time_us, allowed):
                     verdict = {"silence": UNHEARD if were_lost else STALLED}
-                    row = self._row(start_us, since_us, place, allowed)
+                    row = self._row(start_us, since_us, position, allowed)
                     yield row | verdict | {"resumed": beat.time_us}
                     start_us = None
                 if not were_lost:
-                    self._rhythm.learn(place, gap_us, beat.phase)
+                    self._rhythm.learn(position, gap_us, beat.phase)
             if not beat.phase:
                 if self._seen and not were_lost:
                     self._gaps_us.append(gap_us)
@@ -125,10 +125,10 @@ class _Watch:
             phase.entry is Entry.CHECKPOINT and phase.start_us == phase.end_us >= at_us
             for phase in attempt.phases[-3:]
         ) or bool(present and witnesses.is_pausing(self._job, at_us, present))
-        place = self._place(is_announced)
-        allowed = self._allowance(place)
+        position = self._position(is_announced)
+        allowed = self._allowance(position)
         progress_us = max([at_us, *self._traced_us[-1:]])
-        row = self._row(start_us, progress_us, place, allowed)
+        row = self._row(start_us, progress_us, position, allowed)
         if present is None:
             is_overlong = self._overlong_since_us(progress_us, attempt.end_us or 0, allowed)
             return row | {"silence": STALLED if is_overlong else None}
@@ -152,13 +152,13 @@ class _Watch:
         )
         return row | {"silence": STALLED if proofs else UNHEARD if is_unheard else None}
 
-    def _place(self, is_announced: bool) -> Place:
+    def _position(self, is_announced: bool) -> Position:
         is_starting = self._seen < (WARM_UP_BEATS if self._has_steps else _TRACED_WARM_UP_BEATS)
         last = self._last
-        return Place(last.step, last.steps, tuple(self._gaps_us), is_starting, is_announced)
+        return Position(last.step, last.steps, tuple(self._gaps_us), is_starting, is_announced)
 
-    def _allowance(self, place: Place) -> Allowance:
-        allowed = self._rhythm.allowance(place, self._settings)
+    def _allowance(self, position: Position) -> Allowance:
+        allowed = self._rhythm.allowance(position, self._settings)
         least_us = round(_TRACED_MINIMUMS * self._patience.min_s * US_PER_S)
         if self._has_steps or allowed.length_us > least_us:
             return allowed
@@ -179,12 +179,14 @@ class _Watch:
         inside = traced_us[bisect_right(traced_us, from_us) : bisect_left(traced_us, to_us)]
         return next((a for a, b in pairwise([from_us, *inside, to_us]) if b - a > limit_us), None)
 
-    def _row(self, start_us: int | None, end_us: int, place: Place, allowed: Allowance) -> Row:
+    def _row(
+        self, start_us: int | None, end_us: int, position: Position, allowed: Allowance
+    ) -> Row:
         return {
             "start": start_us,
             "end": end_us,
-            "step": place.step,
-            "usual_gap_s": place.usual_us / US_PER_S or None,
+            "step": position.step,
+            "usual_gap_s": position.usual_us / US_PER_S or None,
             "overdue": end_us + allowed.length_us,
             "allowed_for": allowed.reason,
             "silent_hosts": [],

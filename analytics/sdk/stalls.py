@@ -6,8 +6,8 @@ import polars as pl
 
 from flopledger.analytics.findings import DIRECT, INDIRECT, WEAK, Finding, name_ranks
 from flopledger.analytics.sdk.launches import SdkLaunch
-from flopledger.analytics.stragglers.dump_sets import told_apart
-from flopledger.analytics.stragglers.hangs import find_hang
+from flopledger.analytics.traces.dump_hangs import find_hang
+from flopledger.analytics.traces.dump_sets import told_apart
 from flopledger.core.facts import RECORDER_ENTRIES, RECORDER_GROUPS
 from flopledger.core.frames import US_PER_S, with_epoch_us
 from flopledger.core.places import Places

@@ -7,7 +7,7 @@ import polars as pl
 
 from flopledger.analytics.causes import ending_of
 from flopledger.analytics.goodput import Booked, goodput_figures
-from flopledger.analytics.ledger import AttemptLedger, Telemetry, Terms, attempt_ledger
+from flopledger.analytics.ledger import Activity, AttemptLedger, Terms, attempt_ledger
 from flopledger.analytics.mfu import Run, with_tokens
 from flopledger.analytics.setup import attempt_settings
 from flopledger.analytics.stages.case import Case
@@ -35,8 +35,8 @@ def judge(case: Case) -> None:
         )
 
 
-def _activity(case: Case) -> Telemetry:
-    activity = Telemetry(counters=case.telemetry.counter_activity())
+def _activity(case: Case) -> Activity:
+    activity = Activity(counters=case.telemetry.counter_activity())
     if not case.runs or not all(attempt.is_watched for attempt in case.attempts):
         activity.collectives = case.telemetry.collective_activity()
         activity.launched_us = case.telemetry.launched_us()
@@ -72,9 +72,9 @@ def _judge_steps(case: Case) -> None:
 def book(case: Case) -> None:
     attempts = case.attempts
     untimed = any(attempt.duration_us is None for attempt in attempts)
-    telemetry = replace(case.activity, delays=case.delays)
+    activity = replace(case.activity, delays=case.delays)
     ledgers = [
-        attempt_ledger(a, case.runs[at].steps if case.runs else None, telemetry, _terms(case, at))
+        attempt_ledger(a, case.runs[at].steps if case.runs else None, activity, _terms(case, at))
         for at, a in enumerate([] if untimed else attempts)
     ]
     for at, ledger in enumerate(ledgers):

@@ -11,7 +11,7 @@ from flopledger.analytics.causes import Ending
 from flopledger.analytics.findings import Finding
 from flopledger.analytics.goodput import Booked
 from flopledger.analytics.job_telemetry import JobTelemetry
-from flopledger.analytics.ledger import Delay, Telemetry
+from flopledger.analytics.ledger import Activity, Delay
 from flopledger.analytics.mfu import Run
 from flopledger.analytics.setup import gpu_counts
 from flopledger.core.options import Options
@@ -50,7 +50,7 @@ class Case:
         self.row = self.result.job
         self.findings = self.result.findings
         self.notes = [*job.notes, *(n for a in job.attempts for n in a.notes), *telemetry.notes]
-        self.activity = Telemetry()
+        self.activity = Activity()
         self.delays: list[Delay] = []
         self.runs: list[Run] = []
         self.endings: list[Ending] = []

@@ -5,8 +5,8 @@ import polars as pl
 from flopledger.analytics.assembly.model import Attempt
 from flopledger.analytics.segments.summary import JudgedLaunch
 from flopledger.analytics.stages.case import Case
-from flopledger.analytics.stragglers.waits import Hang
 from flopledger.analytics.traces.silence import silent_hang
+from flopledger.analytics.traces.waits import Hang
 from flopledger.core.frames import US_PER_HOUR, US_PER_S
 from flopledger.core.remedies import take_out
 from flopledger.core.results import Cause

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import polars as pl
 
 from flopledger.analytics.findings import DIRECT, WEAK
-from flopledger.analytics.stragglers.waits import (
+from flopledger.analytics.traces.waits import (
     MAX_EVIDENCE,
     Hang,
     blaming,

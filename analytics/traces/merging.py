@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from flopledger.analytics.findings import INDIRECT, name_ranks
-from flopledger.analytics.stragglers.dump_sets import ONE_HANG_US
-from flopledger.analytics.stragglers.waits import Hang
+from flopledger.analytics.traces.dump_sets import ONE_HANG_US
+from flopledger.analytics.traces.waits import Hang
 
 _BORROWED_EVIDENCE = 3
 

@@ -8,8 +8,8 @@ import polars as pl
 
 from flopledger.analytics.assembly.model import Stream
 from flopledger.analytics.findings import INDIRECT
-from flopledger.analytics.stragglers.waits import Hang
 from flopledger.analytics.traces.launch_counts import Counts
+from flopledger.analytics.traces.waits import Hang
 from flopledger.analytics.traces.watchdog import split_episodes, watchdog_hang
 from flopledger.core.frames import INT
 from flopledger.core.operations import P2P

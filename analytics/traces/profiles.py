@@ -8,9 +8,9 @@ import polars as pl
 
 from flopledger.analytics.assembly.model import STEP_ROWS
 from flopledger.analytics.findings import INDIRECT, name_ranks
-from flopledger.analytics.stragglers.hangs import waits_of
-from flopledger.analytics.stragglers.waits import Hang, judge
+from flopledger.analytics.traces.dump_hangs import waits_of
 from flopledger.analytics.traces.timing import as_collectives
+from flopledger.analytics.traces.waits import Hang, judge
 from flopledger.core.frames import INT, TEXT, US_PER_S
 from flopledger.core.operations import P2P
 from flopledger.core.traces import Traced

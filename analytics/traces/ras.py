@@ -7,8 +7,8 @@ import polars as pl
 
 from flopledger.analytics.assembly.model import Stream
 from flopledger.analytics.findings import INDIRECT, WEAK
-from flopledger.analytics.stragglers.waits import Hang
 from flopledger.analytics.traces.launch_counts import Counts
+from flopledger.analytics.traces.waits import Hang
 from flopledger.core.frames import US_PER_S
 from flopledger.core.traces import DATED_US
 

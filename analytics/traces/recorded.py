@@ -9,21 +9,21 @@ import polars as pl
 from flopledger.analytics.activity import ACTIVITY
 from flopledger.analytics.assembly.model import Attempt, Stream
 from flopledger.analytics.findings import name_ranks
-from flopledger.analytics.stragglers.dump_sets import DumpSet, split_dump_sets
-from flopledger.analytics.stragglers.hangs import find_hang
 from flopledger.analytics.stragglers.launches import Launch
-from flopledger.analytics.stragglers.waits import Hang
+from flopledger.analytics.traces.dump_hangs import find_hang
+from flopledger.analytics.traces.dump_sets import DumpSet, split_dump_sets
 from flopledger.analytics.traces.merging import merged
 from flopledger.analytics.traces.nccl_logs import NcclLogs
 from flopledger.analytics.traces.profiles import Profile, split_profiles
 from flopledger.analytics.traces.ras import RasVerdict, read_snapshots
 from flopledger.analytics.traces.timing import dump_collectives
+from flopledger.analytics.traces.waits import Hang
 from flopledger.core.facts import RAS_RANKS, RECORDER_ENTRIES, RECORDER_GROUPS
 from flopledger.core.frames import US_PER_S, Frames, with_epoch_us
 from flopledger.core.results import Entry
 from flopledger.core.traces import NCCL_LINES, TRACE_EVENTS
 
-Span = tuple[int, int, int]
+SpanOfRanks = tuple[int, int, int]
 """A start, an end, and the number of ranks."""
 
 # A source with no durations is used over a better one that covers less than this share of it.
@@ -135,7 +135,7 @@ class Recorded:
             )
         )
 
-    def spans(self, has_others: bool) -> Iterator[Span]:
+    def spans(self, has_others: bool) -> Iterator[SpanOfRanks]:
         for profile in self.profiles:
             yield *profile.span_us, profile.ranks
         parts = zip(self.dump_sets, self.dump_hangs, self._dump_launches, strict=True)

@@ -6,7 +6,7 @@ from flopledger.analytics.assembly.model import Attempt
 from flopledger.analytics.findings import WEAK, name_ranks
 from flopledger.analytics.segments.summary import JudgedLaunch
 from flopledger.analytics.stragglers.launches import Launch
-from flopledger.analytics.stragglers.waits import Hang
+from flopledger.analytics.traces.waits import Hang
 from flopledger.core.frames import US_PER_S
 
 _FLOOR_US = 120 * US_PER_S

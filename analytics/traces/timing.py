@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from flopledger.analytics.stragglers.dump_sets import members_of
+from flopledger.analytics.traces.dump_sets import members_of
 from flopledger.core.facts import COLLECTIVES
 from flopledger.core.frames import INT, TEXT, with_epoch_us
 from flopledger.core.operations import BATCH, nccl_name

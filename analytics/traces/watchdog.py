@@ -8,8 +8,8 @@ import polars as pl
 
 from flopledger.analytics.assembly.model import Stream
 from flopledger.analytics.findings import INDIRECT, name_ranks
-from flopledger.analytics.stragglers.dump_sets import DEFAULT_GROUP, ONE_HANG_US
-from flopledger.analytics.stragglers.waits import Hang, Operation, Waits, judge
+from flopledger.analytics.traces.dump_sets import DEFAULT_GROUP, ONE_HANG_US
+from flopledger.analytics.traces.waits import Hang, Operation, Waits, judge
 from flopledger.core.frames import US_PER_S
 from flopledger.core.operations import P2P
 from flopledger.core.traces import DATED_US, FATAL, Said

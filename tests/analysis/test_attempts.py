@@ -6,7 +6,7 @@ from in_memory import job_from, of_attempts, run_of
 
 from flopledger.analytics.activity import collective_activity
 from flopledger.analytics.assembly.model import Attempt, Authority
-from flopledger.analytics.ledger import Telemetry, Terms, attempt_ledger
+from flopledger.analytics.ledger import Activity, Terms, attempt_ledger
 from flopledger.core.failures import read_error
 from flopledger.core.results import Party
 from flopledger.simulator.megatron_log import MegatronLog, stamp
@@ -199,7 +199,7 @@ def traced_ledger(times_s, end_s, state, is_unbroken=True):
     launched_us = records["time_us"].to_list()[:is_unbroken]
     attempt = Attempt(T0 * second, (T0 + end_s) * second, Authority.SCHEDULER, state=state)
     terms = Terms(1, 1, False, Party.USER, None)
-    ledger = attempt_ledger(attempt, None, Telemetry(activity, launched_us=launched_us), terms)
+    ledger = attempt_ledger(attempt, None, Activity(activity, launched_us=launched_us), terms)
     return {entry: us / second for entry, us in ledger.by_entry().items()}
 
 

@@ -1,7 +1,7 @@
 import polars as pl
 import pytest
 
-from flopledger.analytics.stragglers.hangs import find_hang
+from flopledger.analytics.traces.dump_hangs import find_hang
 from flopledger.core.frames import with_epoch_us
 from flopledger.ingest.formats import flight_recorder
 from flopledger.simulator.formats.flight_recorder import recorder_entry, write_dump

@@ -5,8 +5,8 @@ from collections import defaultdict
 import polars as pl
 
 from flopledger.analytics.findings import INDIRECT, name_ranks
-from flopledger.analytics.stragglers.dump_sets import members_of
-from flopledger.analytics.stragglers.waits import Hang, Operation, Waits, judge
+from flopledger.analytics.traces.dump_sets import members_of
+from flopledger.analytics.traces.waits import Hang, Operation, Waits, judge
 from flopledger.core.frames import US_PER_S
 from flopledger.core.operations import ROOTED, SAME_INPUT, nccl_name
 

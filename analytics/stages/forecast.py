@@ -13,7 +13,7 @@ _RECENT_ROWS = 100
 _FORESEEABLE_S = 100 * 365 * S_PER_DAY
 
 
-def forecast(case: Case) -> None:
+def forecast_end(case: Case) -> None:
     trained = [at for at, run in enumerate(case.runs) if not run.steps.is_empty()]
     if not trained:
         return
