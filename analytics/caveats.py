@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from flopledger.analytics.assembly.model import OPEN_STATES, Job
-from flopledger.analytics.mfu import Run
-from flopledger.analytics.setup import impossible_mfu_note, job_settings, whole_setting
-from flopledger.analytics.steps import first_lasting_nan
+from flopledger.analytics.ledger.steps import first_lasting_nan
+from flopledger.analytics.mfu.peak import impossible_mfu_note
+from flopledger.analytics.mfu.throughput import Run
+from flopledger.analytics.settings import job_settings, whole_setting
 from flopledger.core.options import Options
 
 # The best BF16 rows of docs/mfu.md stay well below this.

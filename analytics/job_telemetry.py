@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from flopledger.analytics.activity import collective_activity, counter_activity
 from flopledger.analytics.assembly.model import Attempt, Job, Stream
+from flopledger.analytics.ledger.activity import collective_activity, counter_activity
 from flopledger.analytics.sdk.telemetry import RankTelemetry, rank_telemetry, traced_launches
 from flopledger.analytics.segments import summary as segments
 from flopledger.analytics.segments.summary import JudgedLaunch

@@ -12,9 +12,9 @@ import polars as pl
 from flopledger.analytics.assembly import allocations
 from flopledger.analytics.assembly.model import Attempt, Stream
 from flopledger.analytics.assembly.scheduler_signs import signs_of
-from flopledger.analytics.causes import ending_of
+from flopledger.analytics.ledger.causes import ending_of
+from flopledger.analytics.ledger.timeline import UNKNOWN
 from flopledger.analytics.pipeline import result_frames, result_of
-from flopledger.analytics.timeline import UNKNOWN
 from flopledger.core.frames import (
     FLAG,
     ID,

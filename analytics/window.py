@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from flopledger.analytics.findings import Finding
-from flopledger.analytics.goodput import RUNNING_ENTRIES, ledger_ratios
+from flopledger.analytics.ledger.goodput import RUNNING_ENTRIES, ledger_ratios
 from flopledger.analytics.spans import length_within
 from flopledger.analytics.verdict import verdict
 from flopledger.core.frames import INT, S_PER_HOUR, TIME, US_PER_S, Frames

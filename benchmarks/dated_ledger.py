@@ -10,8 +10,8 @@ import numpy as np
 import polars as pl
 
 from flopledger.analytics.assembly.model import STEP_ROWS, Attempt, Phase
-from flopledger.analytics.ledger import Activity, Terms, attempt_ledger
-from flopledger.analytics.steps import judge_steps
+from flopledger.analytics.ledger.bookkeeper import Activity, Terms, attempt_ledger
+from flopledger.analytics.ledger.steps import judge_steps
 from flopledger.core.frames import US_PER_S
 from flopledger.core.results import Entry, Party
 

@@ -9,8 +9,8 @@ from flopledger.analytics.advice.failure_model import (
     young_interval,
 )
 from flopledger.analytics.assembly.model import Attempt
-from flopledger.analytics.background import blocking_phases
 from flopledger.analytics.findings import DIRECT, INDIRECT, WEAK, Finding
+from flopledger.analytics.ledger.background import blocking_phases
 from flopledger.analytics.spans import merged
 from flopledger.analytics.stages.case import Case
 from flopledger.core.durations import duration

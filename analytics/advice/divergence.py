@@ -4,8 +4,8 @@ import polars as pl
 
 from flopledger.analytics.assembly.model import OPEN_STATES
 from flopledger.analytics.findings import DIRECT, Finding
+from flopledger.analytics.ledger.steps import first_lasting_nan
 from flopledger.analytics.stages.case import Case
-from flopledger.analytics.steps import first_lasting_nan
 from flopledger.core.frames import US_PER_HOUR
 
 # Loss scaling skips a step now and then, and the next one is a number again.

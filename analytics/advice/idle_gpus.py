@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from flopledger.analytics.activity import most_at_once, within
 from flopledger.analytics.findings import DIRECT, WEAK, Finding
+from flopledger.analytics.ledger.activity import most_at_once, within
 from flopledger.analytics.spans import overlap_us
 from flopledger.analytics.stages.case import Case
 from flopledger.core.durations import duration

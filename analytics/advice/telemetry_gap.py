@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from flopledger.analytics.activity import within
 from flopledger.analytics.assembly.model import Authority
 from flopledger.analytics.findings import DIRECT, Finding
+from flopledger.analytics.ledger.activity import within
 from flopledger.analytics.stages.case import Case
 from flopledger.core.durations import duration
 from flopledger.core.frames import US_PER_HOUR, US_PER_S

@@ -52,7 +52,7 @@ class Phase(NamedTuple):
 
 
 class Sign(NamedTuple):
-    """Something that points to why an attempt ended. `causes.py` weighs them."""
+    """Something that points to why an attempt ended. `ledger/causes.py` weighs them."""
 
     cause: Cause
     time_us: int | None = None

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from flopledger.analytics.setup import whole_setting
+from flopledger.analytics.settings import whole_setting
 from flopledger.core.frames import US_PER_S
 from flopledger.core.patience import Patience
 from flopledger.core.results import Entry

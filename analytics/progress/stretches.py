@@ -16,7 +16,7 @@ from flopledger.analytics.progress.allowance import (
     Position,
     Rhythm,
 )
-from flopledger.analytics.setup import attempt_settings
+from flopledger.analytics.settings import attempt_settings
 from flopledger.core.frames import US_PER_S
 from flopledger.core.patience import Patience
 from flopledger.core.results import Entry

@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from flopledger.analytics.findings import DIRECT, INDIRECT, Finding, name_ranks
-from flopledger.analytics.ledger import Delay
+from flopledger.analytics.ledger.bookkeeper import Delay
 from flopledger.analytics.sdk.launches import SdkLaunch
 from flopledger.core.frames import US_PER_HOUR, US_PER_S
 from flopledger.core.places import Places

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from flopledger.analytics.findings import Finding
-from flopledger.analytics.ledger import Delay
+from flopledger.analytics.ledger.bookkeeper import Delay
 from flopledger.analytics.spans import Span, length_within
 from flopledger.analytics.stragglers.attribution import Attribution
 from flopledger.analytics.stragglers.heat import rank_work

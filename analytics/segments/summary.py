@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import polars as pl
 
-from flopledger.analytics.activity import collective_activity
 from flopledger.analytics.assembly.model import Job, Stream
 from flopledger.analytics.buckets import Buckets
+from flopledger.analytics.ledger.activity import collective_activity
 from flopledger.analytics.segments.judged import Judged, continued, judged
 from flopledger.analytics.spans import Span
 from flopledger.analytics.stragglers.attribution import attribute_launch

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import polars as pl
 
 from flopledger.analytics.assembly.model import Job
+from flopledger.analytics.ledger.steps import judge_steps
 from flopledger.analytics.spans import Span, merged
-from flopledger.analytics.steps import judge_steps
 from flopledger.core.frames import US_PER_S
 from flopledger.core.hosts import short_host
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import polars as pl
 
-from flopledger.analytics.causes import ending_of
-from flopledger.analytics.goodput import Booked, goodput_figures
-from flopledger.analytics.ledger import Activity, AttemptLedger, Terms, attempt_ledger
-from flopledger.analytics.mfu import Run, with_tokens
-from flopledger.analytics.setup import attempt_settings
+from flopledger.analytics.ledger.bookkeeper import Activity, AttemptLedger, Terms, attempt_ledger
+from flopledger.analytics.ledger.causes import ending_of
+from flopledger.analytics.ledger.goodput import Booked, goodput_figures
+from flopledger.analytics.ledger.steps import judge_steps
+from flopledger.analytics.ledger.timeline import Account
+from flopledger.analytics.mfu.throughput import Run, with_tokens
+from flopledger.analytics.settings import attempt_settings
 from flopledger.analytics.stages.case import Case
-from flopledger.analytics.steps import judge_steps
-from flopledger.analytics.timeline import Account
 from flopledger.core.frames import US_PER_HOUR, US_PER_S
 from flopledger.core.results import Party
 

@@ -7,13 +7,13 @@ from typing import Any
 import polars as pl
 
 from flopledger.analytics.assembly.model import Job
-from flopledger.analytics.causes import Ending
 from flopledger.analytics.findings import Finding
-from flopledger.analytics.goodput import Booked
 from flopledger.analytics.job_telemetry import JobTelemetry
-from flopledger.analytics.ledger import Activity, Delay
-from flopledger.analytics.mfu import Run
-from flopledger.analytics.setup import gpu_counts
+from flopledger.analytics.ledger.bookkeeper import Activity, Delay
+from flopledger.analytics.ledger.causes import Ending
+from flopledger.analytics.ledger.goodput import Booked
+from flopledger.analytics.mfu.throughput import Run
+from flopledger.analytics.settings import gpu_counts
 from flopledger.core.options import Options
 from flopledger.core.results import Entry
 

@@ -3,7 +3,7 @@
 import polars as pl
 
 from flopledger.analytics.assembly.model import OPEN_STATES
-from flopledger.analytics.setup import job_settings, whole_setting
+from flopledger.analytics.settings import job_settings, whole_setting
 from flopledger.analytics.stages.case import Case
 from flopledger.core.frames import S_PER_DAY, US_PER_DAY, US_PER_S
 from flopledger.core.results import Entry

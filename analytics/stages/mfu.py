@@ -2,9 +2,10 @@
 
 from dataclasses import asdict
 
-from flopledger.analytics.counters import counter_figures
-from flopledger.analytics.mfu import TERA, printed_figures, throughput
-from flopledger.analytics.setup import Peak, find_peak, job_settings
+from flopledger.analytics.mfu.counters import counter_figures
+from flopledger.analytics.mfu.peak import Peak, find_peak
+from flopledger.analytics.mfu.throughput import TERA, printed_figures, throughput
+from flopledger.analytics.settings import job_settings
 from flopledger.analytics.stages.case import Case
 from flopledger.core.frames import S_PER_HOUR
 

@@ -6,7 +6,7 @@ from statistics import median
 import numpy as np
 
 from flopledger.analytics.findings import Finding
-from flopledger.analytics.ledger import Delay
+from flopledger.analytics.ledger.bookkeeper import Delay
 from flopledger.analytics.sdk.telemetry import name_gpus
 from flopledger.analytics.segments.judged import Blame, Judged, judged
 from flopledger.analytics.segments.summary import JudgedLaunch, judge, pauses_of

@@ -3,7 +3,7 @@
 from typing import Any
 
 from flopledger.analytics.caveats import caveats
-from flopledger.analytics.setup import job_settings
+from flopledger.analytics.settings import job_settings
 from flopledger.analytics.stages.case import Case
 from flopledger.analytics.verdict import missing_inputs, verdict
 from flopledger.core.frames import US_PER_HOUR, US_PER_S

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import polars as pl
 
-from flopledger.analytics.activity import ACTIVITY
 from flopledger.analytics.assembly.model import Attempt, Stream
 from flopledger.analytics.findings import name_ranks
+from flopledger.analytics.ledger.activity import ACTIVITY
 from flopledger.analytics.stragglers.launches import Launch
 from flopledger.analytics.traces.dump_hangs import find_hang
 from flopledger.analytics.traces.dump_sets import DumpSet, split_dump_sets

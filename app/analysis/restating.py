@@ -8,7 +8,7 @@ import polars as pl
 from flopledger.analytics.assembly.model import Job
 from flopledger.analytics.cost.billing import billed, unbilled
 from flopledger.analytics.cost.prices import PriceList
-from flopledger.analytics.setup import job_settings
+from flopledger.analytics.settings import job_settings
 from flopledger.core.frames import REAL, TEXT
 from flopledger.core.results import JOB_LABELS, RESULT_TABLES
 from flopledger.sql import publishing

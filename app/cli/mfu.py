@@ -34,7 +34,7 @@ def mfu(
     \b
     flopledger mfu --model llama-3.1-8b --seq-len 8192 --gpu H100 --tokens-per-gpu-s 8000
     """
-    from flopledger.analytics.calculator import calculate
+    from flopledger.analytics.mfu.calculator import calculate
     from flopledger.dashboards import calculation
 
     options = options_from(flags)

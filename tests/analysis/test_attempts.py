@@ -4,9 +4,9 @@ import polars as pl
 import pytest
 from in_memory import job_from, of_attempts, run_of
 
-from flopledger.analytics.activity import collective_activity
 from flopledger.analytics.assembly.model import Attempt, Authority
-from flopledger.analytics.ledger import Activity, Terms, attempt_ledger
+from flopledger.analytics.ledger.activity import collective_activity
+from flopledger.analytics.ledger.bookkeeper import Activity, Terms, attempt_ledger
 from flopledger.core.failures import read_error
 from flopledger.core.results import Party
 from flopledger.simulator.megatron_log import MegatronLog, stamp

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from flopledger.analytics.setup import find_peak
+from flopledger.analytics.mfu.peak import find_peak
 from flopledger.core.errors import InputError
 from flopledger.core.gpus import GPUS, custom_gpus, find_gpu
 from flopledger.core.options import Options

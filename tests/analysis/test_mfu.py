@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from flopledger.analytics.flops import Workload
+from flopledger.analytics.mfu.flops import Workload
 from flopledger.core.models import find_preset
 
 from samples import CONFIG, megatron

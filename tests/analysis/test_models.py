@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flopledger.analytics.flops import Lora, Part, Workload
-from flopledger.analytics.setup import SIDE_CONFIG
-from flopledger.analytics.workload import count_flops
+from flopledger.analytics.mfu.flops import Lora, Part, Workload
+from flopledger.analytics.mfu.workload import count_flops
+from flopledger.analytics.settings import SIDE_CONFIG
 from flopledger.core.errors import ArchitectureError, ModelError
 from flopledger.core.models import (
     MEGATRON_MODEL_ARGUMENTS,

@@ -2,9 +2,9 @@
 
 import pytest
 
-from flopledger.analytics.setup import find_peak
-from flopledger.analytics.trainer_figures import Ours, trainer_figures
-from flopledger.analytics.workload import count_flops
+from flopledger.analytics.mfu.peak import find_peak
+from flopledger.analytics.mfu.trainer_figures import Ours, trainer_figures
+from flopledger.analytics.mfu.workload import count_flops
 from flopledger.core.options import Options
 
 TOKENS_PER_GPU_S = 5000

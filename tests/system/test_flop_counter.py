@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from flopledger.analytics.flops import FULL_RECOMPUTE, Lora, Part, Workload
+from flopledger.analytics.mfu.flops import FULL_RECOMPUTE, Lora, Part, Workload
 from flopledger.core.models import from_hugging_face
 from flopledger.core.models.hugging_face import ARCHITECTURES
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flopledger.analytics.assembly.model import Attempt
+from flopledger.analytics.ledger.timeline import Period
 from flopledger.analytics.spans import merged
-from flopledger.analytics.timeline import Period
 from flopledger.core.results import Entry
 
 RUNNING_ENTRIES = (Entry.PRODUCTIVE, Entry.STRAGGLER, Entry.DATA_WAIT)

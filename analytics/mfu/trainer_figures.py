@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from flopledger.analytics.flops import FULL_RECOMPUTE, Workload
-from flopledger.analytics.setup import Peak, trainer_of
+from flopledger.analytics.mfu.flops import FULL_RECOMPUTE, Workload
+from flopledger.analytics.mfu.peak import Peak
+from flopledger.analytics.settings import trainer_of
 from flopledger.core.models import is_set
 
 _A100_TFLOPS = 312.0

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from flopledger.analytics.setup import find_peak, impossible_mfu_note
-from flopledger.analytics.workload import count_flops
+from flopledger.analytics.mfu.peak import find_peak, impossible_mfu_note
+from flopledger.analytics.mfu.workload import count_flops
 from flopledger.core.options import Options
 
 

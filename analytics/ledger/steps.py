@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from flopledger.analytics.assembly.model import OPEN_STATES, Attempt
-from flopledger.analytics.background import blocking_phases
+from flopledger.analytics.ledger.background import blocking_phases
 from flopledger.analytics.spans import overlap_us
 from flopledger.core.frames import US_PER_S
 from flopledger.core.results import Entry

@@ -9,12 +9,19 @@ import numpy as np
 import polars as pl
 from numpy.typing import ArrayLike
 
-from flopledger.analytics.activity import most_at_once, within
 from flopledger.analytics.assembly.model import OPEN_STATES, ORDERLY_STATES, Attempt, Phase
-from flopledger.analytics.background import blocking_phases
+from flopledger.analytics.ledger.activity import most_at_once, within
+from flopledger.analytics.ledger.background import blocking_phases
+from flopledger.analytics.ledger.steps import first_lasting_nan
+from flopledger.analytics.ledger.timeline import (
+    PRODUCTIVE,
+    UNKNOWN,
+    Account,
+    Period,
+    Timeline,
+    Transfer,
+)
 from flopledger.analytics.spans import after_free_time
-from flopledger.analytics.steps import first_lasting_nan
-from flopledger.analytics.timeline import PRODUCTIVE, UNKNOWN, Account, Period, Timeline, Transfer
 from flopledger.core.frames import US_PER_S
 from flopledger.core.results import Entry, Party
 

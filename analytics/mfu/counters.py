@@ -6,9 +6,9 @@ from typing import Any
 
 import polars as pl
 
+from flopledger.analytics.mfu.peak import Peak
 from flopledger.analytics.series.book import Series
 from flopledger.analytics.series.summary import CONTRADICTIONS, MIN_SAMPLES, Summary
-from flopledger.analytics.setup import Peak
 from flopledger.core.frames import US_PER_S
 
 _FULL_COVERAGE = 0.98

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import polars as pl
 
-from flopledger.analytics.setup import Peak, whole_setting
-from flopledger.analytics.trainer_figures import Ours, TrainerFigures, trainer_figures
-from flopledger.analytics.workload import Count, count_flops
+from flopledger.analytics.mfu.peak import Peak
+from flopledger.analytics.mfu.trainer_figures import Ours, TrainerFigures, trainer_figures
+from flopledger.analytics.mfu.workload import Count, count_flops
+from flopledger.analytics.settings import whole_setting
 from flopledger.core.errors import ModelError
 from flopledger.core.frames import US_PER_S
 from flopledger.core.options import Options

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from flopledger.analytics.flops import (
+from flopledger.analytics.mfu.flops import (
     FULL_RECOMPUTE,
     SELECTIVE_RECOMPUTE,
     Lora,
@@ -12,7 +12,7 @@ from flopledger.analytics.flops import (
     Recompute,
     Workload,
 )
-from flopledger.analytics.setup import SIDE_CONFIG, trainer_of, whole_setting
+from flopledger.analytics.settings import SIDE_CONFIG, trainer_of, whole_setting
 from flopledger.core.errors import ArchitectureError, ModelError
 from flopledger.core.models import Model, find_preset, from_hugging_face, from_megatron, is_set
 from flopledger.core.options import Options
