@@ -20,7 +20,7 @@ DOCS = ROOT / "docs"
 _CITED = r"\w+/[\w-]+@[0-9a-f]{7}, \S+"  # a file of another project, after its commit
 # Of Slurm, Docker, the trimmer, Megatron and the examples.
 OTHERS_FLAGS = {"--comment", "--yaml", "--budget-mib", "--keep-days", "--manual-gc", "--profile"}
-OTHERS_FLAGS |= {"--hang-at", "--ranks", "--scale", "--growth"}
+OTHERS_FLAGS |= {"--hang-at", "--ranks", "--scale", "--growth", "--past-hours", "--minutes"}
 
 
 @cache
