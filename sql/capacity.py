@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
+from flopledger.sql.clauses import time_sql
 from flopledger.sql.store import Store
 
 _PARTS = ("paid", "allocated", "free", "down", "unobserved", "on_demand")
@@ -36,5 +37,5 @@ def find_capacity(store: Store) -> Capacity:
         return Capacity("(SELECT * FROM capacity_snapshots WHERE 0)")
     if taken is None:
         return Capacity("capacity_daily")
-    is_latest = f"taken = fromUnixTimestamp64Micro(toInt64({taken_us}))"
+    is_latest = f"taken = {time_sql(taken_us)}"
     return Capacity(f"(SELECT * FROM capacity_snapshots WHERE {is_latest})", taken)

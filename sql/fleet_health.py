@@ -18,6 +18,7 @@ from flopledger.core.health import (
     WINDOW_US,
 )
 from flopledger.core.results import FINDINGS, LEDGER
+from flopledger.sql.clauses import during, in_chunks
 from flopledger.sql.store import COMMITTED, Store
 from flopledger.sql.views import current_among
 
@@ -25,8 +26,14 @@ _KEYS_IN_A_QUERY = 500
 _JOBS_IN_A_BATCH = 125_000
 # Beyond this, one pass over a table costs less than its lookups.
 _MAX_LOOKED_UP = 4 * _KEYS_IN_A_QUERY
+# NVML's bits of `clock_events`: the two thermal ones, hardware slowdown, power brake, power cap.
 _HOT_BITS, _SLOWDOWN_BIT, _BRAKE_BIT, _CAP_BIT = 0x60, 0x8, 0x80, 0x4
 
+_WATCHED = ", ".join(
+    f"(minMapIf([assumeNotNull({f})], [at_us], {f} IS NOT NULL) AS {f}_firsts).1 "
+    f"AS {f}_values, {f}_firsts.2 AS {f}_times_us"
+    for f in WATCHED_FIELDS
+)
 _WINDOWS = f"""
 WITH toUnixTimestamp64Micro(time) AS at_us,
     toUInt64(ifNull(clock_events, 0)) AS bits,
@@ -44,19 +51,11 @@ SELECT toString(gpu) AS gpu, intDiv(at_us, {WINDOW_US}) * {WINDOW_US} AS window_
     avg(coalesce(s.util, s.engine_active)) AS util, avg(s.sm_clock_mhz) AS sm_clock_mhz,
     avg(s.gpu_temp_c) AS gpu_temp_c, avg(s.power_w) AS power_w,
     max(s.thermal_violation_s) AS thermal_violation_s,
-    {{fields}}
+    {_WATCHED}
 FROM gpu_samples AS s FINAL
-WHERE s.{COMMITTED}
-    AND time >= fromUnixTimestamp64Micro(toInt64(%(from_us)s))
-    AND time < fromUnixTimestamp64Micro(toInt64(%(until_us)s))
+WHERE s.{COMMITTED} AND {{during}}
 GROUP BY gpu, window_us
-""".format(
-    fields=", ".join(
-        f"(minMapIf([assumeNotNull({f})], [at_us], {f} IS NOT NULL) AS {f}_firsts).1 "
-        f"AS {f}_values, {f}_firsts.2 AS {f}_times_us"
-        for f in WATCHED_FIELDS
-    )
-)
+"""
 
 _BURSTS = """
 WITH multiIf(time IS NOT NULL, 'dated', yearless IS NOT NULL, 'yearless',
@@ -84,7 +83,7 @@ def tables_with_rows(store: Store, names: Sequence[str]) -> set[str]:
 
 def read_windows(store: Store, from_us: int, until_us: int) -> pl.DataFrame:
     """Each GPU's samples by window. A watched field has each value, and its first time."""
-    return store.frame(_WINDOWS, {"from_us": from_us, "until_us": until_us})
+    return store.frame(_WINDOWS.format(during=during(from_us, until_us - 1)))
 
 
 def read_bursts(store: Store, nodes: Collection[str] | None = None) -> pl.DataFrame:
@@ -104,13 +103,8 @@ def logging_nodes(store: Store, streams: Collection[int]) -> set[str]:
 
 
 def read_signals_between(store: Store, from_us: int, until_us: int) -> pl.DataFrame:
-    return store.select(
-        GPU_SIGNALS,
-        "FINAL WHERE NOT is_retracted AND time >= fromUnixTimestamp64Micro(toInt64(%(from_us)s)) "
-        "AND time < fromUnixTimestamp64Micro(toInt64(%(until_us)s))",
-        from_us=from_us,
-        until_us=until_us,
-    )
+    clauses = f"FINAL WHERE NOT is_retracted AND {during(from_us, until_us - 1)}"
+    return store.select(GPU_SIGNALS, clauses)
 
 
 def read_signals(store: Store, nodes: Collection[str] | None = None) -> pl.DataFrame:
@@ -213,9 +207,8 @@ def _lookups(column: str, keys: Collection[object] | None) -> Iterator[tuple[str
     if keys is None or len(keys) > _MAX_LOOKED_UP:
         yield "1", []
         return
-    listed = list(keys)
-    for at in range(0, len(listed), _KEYS_IN_A_QUERY):
-        yield f"{column} IN %(keys)s", listed[at : at + _KEYS_IN_A_QUERY]
+    for some in in_chunks(list(keys), _KEYS_IN_A_QUERY):
+        yield f"{column} IN %(keys)s", some
 
 
 def _only(frame: pl.DataFrame, column: str, keys: Collection[str] | None) -> pl.DataFrame:

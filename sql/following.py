@@ -7,6 +7,7 @@ import polars as pl
 
 from flopledger.core.facts import HEARD
 from flopledger.core.frames import ID, S_PER_HOUR, US_PER_S
+from flopledger.sql.clauses import time_sql
 from flopledger.sql.publishing import read_changes
 from flopledger.sql.store import Store
 
@@ -61,7 +62,7 @@ def settle_clock(store: Store) -> int:
     ).row(0)
     if latest_us > now_us + LATE_COMMIT_US:
         log.warning("the store's clock was set back by %d s", (latest_us - now_us) // US_PER_S)
-        is_ahead = f"received > fromUnixTimestamp64Micro(toInt64({now_us + LATE_COMMIT_US}))"
+        is_ahead = f"received > {time_sql(now_us + LATE_COMMIT_US)}"
         store.command(
             "INSERT INTO changes (write, source, stream, job, start, end) "
             f"SELECT {now_us}, source, stream, job, min(start), max(end) FROM changes "

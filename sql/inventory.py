@@ -9,16 +9,17 @@ from flopledger.core.frames import Frames, Table
 from flopledger.core.place_facts import PLACE_FACTS, Named
 from flopledger.core.places import Places
 from flopledger.core.shelf import Kind
+from flopledger.sql.clauses import in_chunks
 from flopledger.sql.store import COMMITTED, Store
 from flopledger.sql.views import shelved
 
-_IS_DOWN = f"stream NOT IN ({shelved(Kind.STREAM)})"
+_UNSHELVED = f"stream NOT IN ({shelved(Kind.STREAM)})"
 _IS_OF_GPUS = f"source = '{GPU_SAMPLES.name}'"
 _KEYS_IN_A_QUERY = 20_000
 
 
 def read_all(store: Store, *, with_shelved: bool) -> Frames:
-    streams = store.select(STREAMS, "FINAL" if with_shelved else f"FINAL PREWHERE {_IS_DOWN}")
+    streams = store.select(STREAMS, "FINAL" if with_shelved else f"FINAL PREWHERE {_UNSHELVED}")
     return {
         STREAMS: streams,
         SPANS: read_table(store, SPANS, with_shelved=with_shelved),
@@ -37,8 +38,8 @@ def read_places(store: Store) -> Places:
 
 def read_table(store: Store, table: Table, *, with_shelved: bool) -> pl.DataFrame:
     """One that has `stream` in its key."""
-    down = "" if with_shelved else f"PREWHERE {_IS_DOWN}"
-    return store.select(table, f"FINAL {down} WHERE {COMMITTED}")
+    narrowed = "" if with_shelved else f"PREWHERE {_UNSHELVED}"
+    return store.select(table, f"FINAL {narrowed} WHERE {COMMITTED}")
 
 
 def read_place_facts(store: Store, streams: Set[int]) -> pl.DataFrame:
@@ -64,8 +65,8 @@ def read_other_spans(store: Store, streams: Collection[int]) -> pl.DataFrame:
 
 def _of_streams(store: Store, table: Table, which: str, streams: Collection[int]) -> pl.DataFrame:
     """The ids are hashes, and so in every granule. PREWHERE spares merging the other rows."""
-    keys, parts = list(map(str, map(int, streams))), [table.empty()]
-    for at in range(0, len(keys), _KEYS_IN_A_QUERY):
-        listed = ",".join(keys[at : at + _KEYS_IN_A_QUERY])
+    parts = [table.empty()]
+    for keys in in_chunks([str(int(stream)) for stream in streams], _KEYS_IN_A_QUERY):
+        listed = ",".join(keys)
         parts.append(store.select(table, f"FINAL PREWHERE {which} AND stream IN ({listed})"))
     return pl.concat(parts)

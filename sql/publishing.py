@@ -10,6 +10,7 @@ import polars as pl
 from flopledger.core.facts import CHANGES
 from flopledger.core.frames import ID, TEXT, Frames, with_epoch_us
 from flopledger.core.results import RESULT_TABLES
+from flopledger.sql.clauses import in_chunks, time_sql
 from flopledger.sql.store import Store
 from flopledger.sql.views import current_among
 
@@ -39,9 +40,8 @@ def read_pointers(store: Store, condition: str = "1", **parameters: object) -> d
 def read_pointers_of(
     store: Store, job_ids: Collection[str], condition: str = "1"
 ) -> dict[str, Pointer]:
-    listed, pointers = sorted(job_ids), {}
-    for at in range(0, len(listed), _KEYS_IN_A_QUERY):
-        keys = listed[at : at + _KEYS_IN_A_QUERY]
+    pointers: dict[str, Pointer] = {}
+    for keys in in_chunks(sorted(job_ids), _KEYS_IN_A_QUERY):
         pointers.update(read_pointers(store, f"job_id IN %(keys)s AND {condition}", keys=keys))
     return pointers
 
@@ -109,8 +109,7 @@ def drop_replaced_results(store: Store) -> None:
 
 
 def read_changes(store: Store, since_us: int) -> pl.DataFrame:
-    since = f"fromUnixTimestamp64Micro(toInt64({int(since_us)}))"
-    return with_epoch_us(store.select(CHANGES, f"WHERE received >= {since}"))
+    return with_epoch_us(store.select(CHANGES, f"WHERE received >= {time_sql(since_us)}"))
 
 
 def read_state(store: Store) -> dict[str, str]:

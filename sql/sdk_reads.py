@@ -6,11 +6,11 @@ import polars as pl
 
 from flopledger.core.frames import Frames
 from flopledger.core.sdk import LOSS, SDK_COLLECTIVES, SDK_STEPS, STEP
-from flopledger.sql.store import Store
+from flopledger.sql.store import COMMITTED, Store
 
 MAX_COLLECTIVES = 4_000_000
 
-_OF_RUN = "FINAL WHERE job = %(run)s AND stream IN (SELECT stream FROM streams)"
+_OF_RUN = f"FINAL WHERE job = %(run)s AND {COMMITTED}"
 _SUMS = ", ".join(
     f"sum(s.{name}) AS {name}"
     for name in ("count", "own_us", "gpu_us", "wait_us", "gc_us", "value")

@@ -1,4 +1,4 @@
-"""Find scheduler's records by name, host and time, without reading all of them."""
+"""Find schedulers' records by name, host and time, without reading all of them."""
 
 from collections.abc import Collection
 
@@ -7,7 +7,8 @@ import polars as pl
 from flopledger.core.facts import ALLOCATIONS, JOB_EVENTS
 from flopledger.core.frames import ID, INT, TEXT, Table
 from flopledger.core.shelf import Kind
-from flopledger.sql.publishing import MADE_IN_BULK
+from flopledger.sql.clauses import in_chunks
+from flopledger.sql.publishing import MADE_IN_BULK, RETRACTED
 from flopledger.sql.store import COMMITTED, Store
 from flopledger.sql.views import shelved
 
@@ -39,8 +40,8 @@ def names_in(store: Store, table: Table, streams: Collection[int]) -> pl.Series:
 
 
 def read_names(store: Store, *, with_shelved: bool) -> pl.Series:
-    is_down = f"job NOT IN ({_SHELVED}) AND job NOT IN ({shelved(Kind.NAME)})"
-    is_wanted = "1" if with_shelved else is_down
+    is_unshelved = f"job NOT IN ({_SHELVED}) AND job NOT IN ({shelved(Kind.NAME)})"
+    is_wanted = "1" if with_shelved else is_unshelved
     return _names(store, f"SELECT DISTINCT job FROM ({_NAMES}) WHERE {COMMITTED} AND {is_wanted}")
 
 
@@ -64,7 +65,7 @@ def tangled_names(store: Store) -> pl.Series:
         store,
         f"SELECT DISTINCT job FROM job_events UNION ALL {shelved(Kind.NAME)} UNION ALL "
         "SELECT job_id FROM result_pointers FINAL "
-        f"WHERE fingerprint NOT IN (0, {MADE_IN_BULK}) UNION ALL "
+        f"WHERE fingerprint NOT IN ({RETRACTED}, {MADE_IN_BULK}) UNION ALL "
         "SELECT arrayJoin(groupUniqArray(job)) FROM "
         f"(SELECT job, arrayJoin([job, ifNull(raw_id, job)]) AS id FROM ({_NAMES})) "
         f"WHERE id IN (SELECT raw_id FROM ({_NAMES}) WHERE raw_id != job) "
@@ -79,8 +80,7 @@ def names_with_ids(store: Store, ids: Collection[str]) -> set[str]:
         for column in ("job", "raw_id")
     )
     # Each is in the query four times.
-    listed, step = sorted(ids), _KEYS_IN_A_QUERY // 2
-    chunks = (listed[at : at + step] for at in range(0, len(listed), step))
+    chunks = in_chunks(sorted(ids), _KEYS_IN_A_QUERY // 2)
     return {name for keys in chunks for name in _names(store, sql, keys=keys)}
 
 

@@ -7,6 +7,7 @@ import polars as pl
 
 from flopledger.core.frames import ID, TEXT, Table
 from flopledger.core.shelf import JOBS_OF_A_FOLDER, Key, Kind
+from flopledger.sql.clauses import in_chunks
 from flopledger.sql.publishing import read_pointers_of
 from flopledger.sql.store import Store
 from flopledger.sql.views import current_among, shelved
@@ -79,8 +80,8 @@ def read_belongings(store: Store, job_ids: Collection[str], most_streams: int) -
 def _of_jobs(
     store: Store, job_ids: Collection[str], kind: Kind, columns: str, ending: str = ""
 ) -> list[tuple[Any, ...]]:
-    among, listed = "job_id IN %(keys)s", sorted(job_ids)
+    among = "job_id IN %(keys)s"
     where = f"kind = '{kind}' AND {among} AND {current_among(among)}"
     sql = f"SELECT {columns} FROM shelf_keys WHERE {where} {ending}"
-    chunks = (listed[at : at + _KEYS_IN_A_QUERY] for at in range(0, len(listed), _KEYS_IN_A_QUERY))
+    chunks = in_chunks(sorted(job_ids), _KEYS_IN_A_QUERY)
     return [row for keys in chunks for row in store.frame(sql, {"keys": keys}).iter_rows()]

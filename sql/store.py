@@ -31,13 +31,13 @@ from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.core.results import GPUS
 from flopledger.core.sdk import SDK_RANKS, SDK_STEPS
 from flopledger.sql import inserting, schema
+from flopledger.sql.clauses import during, in_chunks
 from flopledger.sql.connection import clickhouse_errors, connect
 from flopledger.sql.summaries import changes_of, spans_of
 from flopledger.sql.write_gate import WRITES
 
 COMMITTED = "stream IN (SELECT stream FROM streams)"
 _SPARSE_TABLES = (SDK_RANKS, LOG_FACTS, JOB_EVENTS, ALLOCATIONS, PLACE_FACTS, SPANS, GPU_DEVICES)
-# Keys travel in the query's text, which ClickHouse limits to 256 KiB.
 _KEYS_IN_A_QUERY = 500
 _WIDE_ROWS_IN_AN_INSERT = 250_000
 _NUMBERS_IN_A_QUERY = 10_000
@@ -147,9 +147,7 @@ class Store:
         # The stream is not in the table's key, so each query is a pass over the whole stretch.
         clauses = "FINAL WHERE {} AND stream IN %(keys)s"
         parts = [
-            self._among(
-                COLLECTIVES, clauses.format(_during(a, b - 1)), streams, _NUMBERS_IN_A_QUERY
-            )
+            self._among(COLLECTIVES, clauses.format(during(a, b - 1)), streams, _NUMBERS_IN_A_QUERY)
             for a, b in pairwise([start_us, *self._trace_cuts_us(start_us, end_us), end_us + 1])
         ]
         return pl.concat(parts, rechunk=True)
@@ -158,7 +156,7 @@ class Store:
         """The engine holds an answer whole, under its cap. A cut follows the table's key."""
         stretches = self.frame(
             "SELECT toUnixTimestamp(toStartOfTenMinutes(time)) AS from_s, count() "
-            f"FROM collectives WHERE {_during(start_us, end_us)} GROUP BY from_s ORDER BY from_s"
+            f"FROM collectives WHERE {during(start_us, end_us)} GROUP BY from_s ORDER BY from_s"
         )
         held = 0
         for from_s, rows in stretches.rows():
@@ -218,17 +216,8 @@ class Store:
     def _among(
         self, table: Table, clauses: str, keys: Collection[Any], at_once: int = _KEYS_IN_A_QUERY
     ) -> pl.DataFrame:
-        ordered = sorted(keys)
-        parts = (
-            self.select(table, clauses, keys=ordered[at : at + at_once])
-            for at in range(0, len(ordered), at_once)
-        )
+        parts = (self.select(table, clauses, keys=own) for own in in_chunks(sorted(keys), at_once))
         return pl.concat([table.empty(), *parts], rechunk=True)
-
-
-def _during(start_us: int, end_us: int) -> str:
-    first, last = (f"fromUnixTimestamp64Micro(toInt64({int(t)}))" for t in (start_us, end_us))
-    return f"time BETWEEN {first} AND {last}"
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import json
 
 from flopledger.core.errors import StoreError
 from flopledger.core.facts import GPU_SAMPLES
+from flopledger.sql.clauses import time_sql
 from flopledger.sql.following import LATE_COMMIT_US, resumed_us, settle_clock
 from flopledger.sql.publishing import read_state, write_state
 from flopledger.sql.store import Store
@@ -20,7 +21,7 @@ def roll_up(store: Store) -> None:
         "SELECT intDiv(toUnixTimestamp64Second(start), 3600) AS first, "
         "intDiv(toUnixTimestamp64Second(end), 3600) AS last, "
         "toUnixTimestamp64Micro(max(received)) AS latest_us "
-        f"FROM changes WHERE received >= fromUnixTimestamp64Micro(toInt64({since_us})) "
+        f"FROM changes WHERE received >= {time_sql(since_us)} "
         f"AND source = '{GPU_SAMPLES.name}' AND end > 0 GROUP BY first, last ORDER BY first"
     )
     if touched.is_empty():
