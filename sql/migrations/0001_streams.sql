@@ -43,6 +43,7 @@ CREATE TABLE IF NOT EXISTS stream_imports (
 ORDER BY stream
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
 
+-- The extent of each stream's telemetry, kept after that expires. `source` is its table.
 -- Only `samples` grows with a repeat, and it is only asked whether it is above one. `mark`
 -- links streams in different folders: it is a trace's widest communicator, or a dump's rank.
 CREATE TABLE IF NOT EXISTS spans (
@@ -83,6 +84,7 @@ CREATE TABLE IF NOT EXISTS arrivals (
 ) ENGINE = ReplacingMergeTree
 ORDER BY stream;
 
+-- What the receiver refused or left out, by cause, with an example of each.
 CREATE TABLE IF NOT EXISTS rejections (
     cause LowCardinality(String),
     records Int64,
@@ -93,7 +95,7 @@ ORDER BY received
 TTL toDateTime(received) + INTERVAL 14 DAY;
 
 -- How far each worker has followed `changes`, and the settings that all analysis must share.
--- The last insert wins. With `written` as its version, an older row would after the clock stepped back.
+-- The last insert wins. `written` is not the version, or a clock set back would keep an older row.
 CREATE TABLE IF NOT EXISTS analysis_state (
     name String,
     value String,

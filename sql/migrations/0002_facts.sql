@@ -1,6 +1,6 @@
 -- What schedulers, trainers, kernels and people have said of jobs and nodes. It is kept for good.
--- Facts sit under a natural key, so a repeat collapses by itself. `received` is for expiry and is
--- never part of a key. Where two streams state the same fact, the version column picks one
+-- Facts sit under a natural key, so a repeat collapses by itself. `received`, their arrival, is
+-- never part of a key. Where two streams state the same fact, a version column picks one
 -- whatever the order of arrival.
 
 -- A live log can be overwritten in place, and then reuses its line numbers. `digest` keeps both
@@ -31,6 +31,7 @@ PARTITION BY toYYYYMM(ifNull(time, toDateTime64(0, 6, 'UTC')))
 ORDER BY (stream, line, kind, name, digest)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
 
+-- `job` is empty in an event of a node. Rows under one key merge, and fill in each other's nulls.
 CREATE TABLE IF NOT EXISTS job_events (
     stream UInt64,
     cluster LowCardinality(String),

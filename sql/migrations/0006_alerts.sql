@@ -2,6 +2,7 @@
 
 -- One row for each revision of an incident. `notify` names the receivers that must hear of it, so
 -- one insert both changes the incident and fills the outbox. `state` is the whole of it, as JSON.
+-- `says` is the `kind` of `alert_deliveries`.
 CREATE TABLE IF NOT EXISTS incidents (
     alert_id String,
     revision Int64,

@@ -1,6 +1,7 @@
 """One SQL file for each view. They hold no data, so all are made anew after any migration.
 
-A file may use `SHORT_HOST(name)` and `IS_CURRENT_RUN`, which stand for the two functions here.
+A file may use `SHORT_HOST(name)` and `IS_CURRENT_RUN`, for `short_host_sql` and `current_among`.
+A comment has a line to itself and is not indented: only those are taken out before a view is made.
 A view whose comment begins with "Internal." is no part of the public contract.
 """
 

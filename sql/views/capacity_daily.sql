@@ -1,3 +1,6 @@
+-- `amounts` are stretches from `from_s` to `to_s` of `weight` GPUs that cost `money` an hour. `what` is
+-- contracted, one of the three uses of a job's time, observed (job records cover it), down, or held (the
+-- part of an outage in which a job still ran). They are cut into hours, `n` since the epoch, and summed.
 CREATE OR REPLACE VIEW capacity_daily (
     day Date COMMENT 'The UTC day, up to the present',
     pool String COMMENT 'The contracted GPUs, as in `contracts`',
@@ -53,6 +56,7 @@ AS WITH
         WHERE r.named IN ('', j.named)
         UNION ALL
 -- A draining node still runs its job, and those hours are allocated.
+-- So an outage gives one row for itself, k = 1, and one for each attempt `held[k - 1]` that overlaps it.
         SELECT
             assumeNotNull(n.pool), if(k = 1, 'down', 'held'), o.host,
             if(k = 1, o.out_s, greatest(o.out_s, a.held[k - 1].1)), if(k = 1, o.back_s, least(o.back_s, a.held[k - 1].2)),
@@ -71,6 +75,7 @@ AS WITH
             (i, one) -> one.1 < o.back_s AND one.2 > o.out_s, range(2, length(a.held) + 2), a.held
         ), 1) AS k
     ),
+-- Only the rows of outages have a host, so that the overlapping ones of a node count once.
     by_host AS (
         WITH greatest(from_s, n * 3600.0) AS first_s, least(to_s, (n + 1) * 3600.0) AS last_s, (last_s - first_s) / 3600 AS hours
         SELECT
@@ -89,6 +94,7 @@ AS WITH
         WHERE to_s > from_s
         GROUP BY pool, n, host
     ),
+-- Contracted hours go first to jobs, then to downtime. The rest is unobserved in proportion, or else free.
     by_hour AS (
         SELECT
             pool, n, sum(contracted) AS owned, sum(contracted_cost) AS owned_cost, sum(allocated) AS used,

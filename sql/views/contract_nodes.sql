@@ -1,5 +1,6 @@
 -- A node is in the pool of the latest GPU job on it, or else in the only pool that agrees with its cluster,
 -- provider and chip (h100, mi300x). One that states no GPUs, or ran only jobs with none, is in no pool.
+-- An item of `pools` is (1 pool, 2 cluster, 3 GPUs in a node, 4 provider, 5 chip).
 CREATE OR REPLACE VIEW contract_nodes (
     host String COMMENT 'The node, as in `nodes`',
     pool Nullable(String) COMMENT 'Its pool, as in `contracts`; null when no contract holds it, or several could',

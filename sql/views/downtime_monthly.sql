@@ -1,3 +1,5 @@
+-- An item of `terms` is a contract: (1 pool, 2 from_s, 3 to_s, 4 GPUs, 5 price, 6 sla, 7 provider).
+-- `own`, which is named in the column `provider`, has those of the node's pool that overlap its downtime.
 CREATE OR REPLACE VIEW downtime_monthly (
     month Date COMMENT 'The first day of the UTC month',
     host String COMMENT 'The node, as in `nodes`',

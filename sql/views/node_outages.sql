@@ -1,3 +1,5 @@
+-- `as_of` is the latest time that the store knows of. `next_up` is the node_up that ends a node_down, so
+-- the node_down events that share one are one outage.
 CREATE OR REPLACE VIEW node_outages (
     host String COMMENT 'The node, as in `nodes`',
     cluster Nullable(String) COMMENT 'The cluster that its events name',

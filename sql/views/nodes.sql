@@ -1,3 +1,5 @@
+-- Every source gives rows of one shape. `amount` is seconds for an outage, GPU-hours for an attempt or a
+-- finding, and GPUs for a place. `label` is a reason, state, kind, severity, verdict or GPU model.
 CREATE OR REPLACE VIEW nodes (
     host String COMMENT 'The name in lower case and without its domain, so that all sources agree',
     clusters Array(String) COMMENT 'Clusters that have a node of this name; if several, the row sums them',

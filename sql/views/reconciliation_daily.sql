@@ -41,6 +41,7 @@ FROM (
             arrayJoin(if(start IS NULL, [0], range(toInt64(floor(from_s / 86400)), toInt64(ceil(to_s / 86400))))) AS n
         FROM (
 -- Several dumps can hold one attempt, and the controller knows an array's task by two ids.
+-- A runaway is one that every dump shows running, and for over a day past its time limit.
             SELECT
                 start, assumeNotNull(max(gpus)) AS held, assumeNotNull(max(elapsed_s)) AS ran_s,
                 ifNull(nullIf(max(time_limit_s), 0), ran_s) AS limit_s,
