@@ -19,7 +19,7 @@ from flopledger.core.gpu_fields import GPU_FIELDS
 from flopledger.ingest.otlp import lull, points, wire
 from flopledger.ingest.otlp.batch import Group
 from flopledger.ingest.otlp.committer import BatchRefusedError, Committer
-from flopledger.ingest.otlp.http import _decompress
+from flopledger.ingest.otlp.http_bodies import _decompress
 from flopledger.ingest.otlp.intake import Intake
 from flopledger.ingest.otlp.logs import add_logs, read_logs
 from flopledger.ingest.otlp.metrics import add_metrics, read_metrics
