@@ -3,13 +3,11 @@
 import hashlib
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 import polars as pl
-from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 
 from flopledger.core.frames import ID, Table
 from flopledger.core.options import Options
@@ -156,25 +154,3 @@ class Group(NamedTuple):
 @lru_cache(1024)
 def _options(job: str | None) -> str:
     return Options(job=job).to_json()
-
-
-def plain_value(value: AnyValue) -> Any:
-    kind = value.WhichOneof("value")
-    if kind == "array_value":
-        return [plain_value(item) for item in value.array_value.values]
-    if kind == "kvlist_value":
-        return plain_attributes(value.kvlist_value.values)
-    if kind == "bytes_value":
-        return value.bytes_value.decode(errors="replace")
-    # Whatever has passed through a JSON parser has doubles for its ids and counts.
-    if (
-        kind == "double_value"
-        and value.double_value.is_integer()
-        and abs(value.double_value) < 2**53
-    ):
-        return int(value.double_value)
-    return getattr(value, kind) if kind else None
-
-
-def plain_attributes(attributes: Iterable[KeyValue]) -> dict[str, Any]:
-    return {pair.key: plain_value(pair.value) for pair in attributes}

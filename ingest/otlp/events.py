@@ -9,8 +9,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from flopledger.core.errors import InputError
 from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.ingest.formats import event_table
-from flopledger.ingest.otlp.batch import Batch, Group, Tally, plain_attributes
+from flopledger.ingest.otlp.batch import Batch, Group, Tally
 from flopledger.ingest.otlp.limits import check_records
+from flopledger.ingest.otlp.wire import plain_attributes
 from flopledger.ingest.parsing.place_records import parse_place
 from flopledger.ingest.parsing.times import TimeReader
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from flopledger.ingest.otlp.batch import Batch, Tally, plain_value
-from flopledger.ingest.otlp.wire import LogRecord
+from flopledger.ingest.otlp.batch import Batch, Tally
+from flopledger.ingest.otlp.wire import LogRecord, plain_value
 from flopledger.ingest.parsing.times import LATEST_US
 from flopledger.ingest.schedulers.kubernetes_search import Found, find_objects
 from flopledger.ingest.schedulers.kubernetes_snapshot import Snapshot

@@ -14,7 +14,7 @@ from flopledger.core.errors import InputError
 from flopledger.core.facts import job_voice, pause_voice
 from flopledger.core.sdk import SDK_FORMAT
 from flopledger.ingest.otlp import wire
-from flopledger.ingest.otlp.batch import Batch, Group, Tally, plain_value
+from flopledger.ingest.otlp.batch import Batch, Group, Tally
 from flopledger.ingest.otlp.collectives import Piece, add_collectives
 from flopledger.ingest.otlp.events import PREFIX, add_events, epoch_text, is_event
 from flopledger.ingest.otlp.feeds import INSPECTOR, Feed, feed_of
@@ -157,11 +157,11 @@ def _trace_feed(resource: bytes, own: tuple[bytes, ...], zone: str | None) -> Fe
 @wire.remembered
 def _attribute(encoded: bytes) -> tuple[str, Any]:
     pair = KeyValue.FromString(encoded)
-    return pair.key, plain_value(pair.value)
+    return pair.key, wire.plain_value(pair.value)
 
 
 def _text(body: AnyValue) -> str:
-    plain = plain_value(body)
+    plain = wire.plain_value(body)
     return orjson.dumps(plain).decode() if isinstance(plain, dict) else str(plain or "")
 
 

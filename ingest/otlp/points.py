@@ -14,7 +14,6 @@ from opentelemetry.proto.metrics.v1.metrics_pb2 import (
 )
 
 from flopledger.ingest.otlp import wire
-from flopledger.ingest.otlp.batch import plain_attributes
 from flopledger.ingest.otlp.limits import check_series
 from flopledger.ingest.parsing.gpu_labels import Device, identify
 from flopledger.ingest.parsing.gpu_units import Flags, Floats, Ints
@@ -177,7 +176,9 @@ def _target(resource: bytes) -> dict[str, str]:
 
 
 def _labels(target: dict[str, str], point: NumberDataPoint) -> dict[str, str]:
-    own = {key.lower(): str(value) for key, value in plain_attributes(point.attributes).items()}
+    own = {
+        key.lower(): str(value) for key, value in wire.plain_attributes(point.attributes).items()
+    }
     # The exporter's own label can be its pod's name, so the collector's word outranks it.
     override = {"hostname": target["hostname"]} if "hostname" in target else {}
     return target | own | override

@@ -4,15 +4,13 @@ Protobuf then splits a request without making an object of each attribute, and b
 such as a GPU's labels, are decoded once.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Protocol, TypeVar
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-from opentelemetry.proto.common.v1.common_pb2 import AnyValue
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
-
-from flopledger.ingest.otlp.batch import plain_attributes
 
 T = TypeVar("T")
 _Field = descriptor_pb2.FieldDescriptorProto
@@ -95,3 +93,25 @@ def remembered(decode: Callable[[bytes], T]) -> Callable[[bytes], T]:
 @remembered
 def resource_attributes(resource: bytes) -> dict[str, Any]:
     return plain_attributes(Resource.FromString(resource).attributes)
+
+
+def plain_value(value: AnyValue) -> Any:
+    kind = value.WhichOneof("value")
+    if kind == "array_value":
+        return [plain_value(item) for item in value.array_value.values]
+    if kind == "kvlist_value":
+        return plain_attributes(value.kvlist_value.values)
+    if kind == "bytes_value":
+        return value.bytes_value.decode(errors="replace")
+    # Whatever has passed through a JSON parser has doubles for its ids and counts.
+    if (
+        kind == "double_value"
+        and value.double_value.is_integer()
+        and abs(value.double_value) < 2**53
+    ):
+        return int(value.double_value)
+    return getattr(value, kind) if kind else None
+
+
+def plain_attributes(attributes: Iterable[KeyValue]) -> dict[str, Any]:
+    return {pair.key: plain_value(pair.value) for pair in attributes}
