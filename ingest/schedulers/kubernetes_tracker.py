@@ -39,16 +39,17 @@ class Changes(NamedTuple):
 
 
 class Tracker:
-    """Applies changes to `place`, which has an entry for each object of interest."""
+    """Applies changes to `tracked`, which has an entry for each object of interest."""
 
     def __init__(
-        self, place: dict[str, Entry], find_job: JobFinder, cluster: str, now_s: int
+        self, tracked: dict[str, Entry], find_job: JobFinder, cluster: str, now_s: int
     ) -> None:
         self.events: list[Event] = []
         self.places: list[Event] = []
         """Events named `place`, for the map of who is where."""
         self.faults: list[str] = []
-        self._place, self._find_job, self._cluster, self._now_s = place, find_job, cluster, now_s
+        self._tracked, self._find_job = tracked, find_job
+        self._cluster, self._now_s = cluster, now_s
         self._jobs: dict[str, Object | None] = {}
         self._gone: list[Entry] = []
 
@@ -64,11 +65,11 @@ class Tracker:
                 self.faults.append(f"cannot read {kind} {metadata['name']}: {error!r}")
             if is_deleted:
                 self.forget(key, self._now_s)
-        for key in [key for key in self._place if key.startswith(f"{kind}/")]:
+        for key in [key for key in self._tracked if key.startswith(f"{kind}/")]:
             if changes.is_everything and key not in listed:
                 self.forget(key, last_heard_s)
-            elif (due := self._place[key].get("due")) and due[0] + _LATE_S < self._now_s:
-                self._end(self._place[key], "end", due)
+            elif (due := self._tracked[key].get("due")) and due[0] + _LATE_S < self._now_s:
+                self._end(self._tracked[key], "end", due)
 
     def update(self, kind: str, key: str, item: Object, is_deleted: bool) -> None:
         if kind == "Pod":
@@ -83,7 +84,7 @@ class Tracker:
 
     def forget(self, key: str, last_seen_s: int, *, is_final: bool = False) -> None:
         """`is_final` when nothing later can be heard, so that a pod's deadline is its end."""
-        entry = self._place.pop(key, {})
+        entry = self._tracked.pop(key, {})
         self._gone.append(entry)
         if due := entry.get("due"):
             last_seen_s = due[0] if is_final else min(due[0], self._now_s)
@@ -98,7 +99,7 @@ class Tracker:
     def _entry(self, key: str, job: str, item: Object) -> Entry:
         metadata = item["metadata"]
         common = {"job": job, "cluster": self._cluster, "allocation": metadata["uid"]}
-        entry = self._place.setdefault(key, {})
+        entry = self._tracked.setdefault(key, {})
         entry.setdefault("sent", {})
         entry["common"] = common | entry.get("common", {}) | objects.job_labels(item)
         if names := objects.queued_as(item):
@@ -131,19 +132,19 @@ class Tracker:
         if objects.is_slurm_node(pod) and start_s:
             names = [metadata["name"], *filter(None, [spec.get("hostname")])]
             worker = {"names": names, "machine": spec["nodeName"], "since_s": start_s}
-            self._place.setdefault(key, {})["worker"] = worker
+            self._tracked.setdefault(key, {})["worker"] = worker
         ending = objects.pod_ending(pod, is_deleted, self._now_s)
         if rows := kubernetes_places.of_pod(pod):
-            self._stay(self._place.setdefault(key, {}), rows, ending[0] if ending else None)
+            self._stay(self._tracked.setdefault(key, {}), rows, ending[0] if ending else None)
         if not objects.is_ours_to_count(pod):
             return
-        job = self._place.get(key, {}).get("common", {}).get("job") or self._job_of(pod)
+        job = self._tracked.get(key, {}).get("common", {}).get("job") or self._job_of(pod)
         entry = self._entry(key, job, pod)
         created_s = objects.epoch_s(metadata["creationTimestamp"])
         self._send(entry, "submit", created_s, team=metadata["namespace"])
         if start_s:
             held = {"hosts": spec["nodeName"], "gpus": objects.pod_gpus(spec)}
-            held["gpu_model"] = self._place.get(f"Node/{spec['nodeName']}", {}).get("gpu_model")
+            held["gpu_model"] = self._tracked.get(f"Node/{spec['nodeName']}", {}).get("gpu_model")
             self._send(entry, "start", start_s, **held)
             if restart_s := objects.restarted_s(pod):
                 died = dict(
@@ -196,7 +197,7 @@ class Tracker:
         names.add(f"{owner['kind']}/{namespace}/{owner['name']}")
         made = {
             entry["common"]["job"]
-            for entry in (*self._place.values(), *self._gone)
+            for entry in (*self._tracked.values(), *self._gone)
             if not names.isdisjoint(entry.get("queued_as", ()))
             and entry["sent"].get("submit", 0) <= eviction[0]
         }
@@ -205,7 +206,7 @@ class Tracker:
             self._end({"sent": {}, "common": common}, "eviction", eviction)
 
     def _node(self, key: str, node: Object) -> None:
-        entry = self._place.setdefault(key, {})
+        entry = self._tracked.setdefault(key, {})
         entry["gpu_model"] = (node["metadata"].get("labels") or {}).get("nvidia.com/gpu.product")
         if (known := kubernetes_places.of_node(node)) != entry.get("known"):
             # What a node is first seen to be, it has been since it was made.
