@@ -207,8 +207,9 @@ class Tracker:
 
     def _node(self, key: str, node: Object) -> None:
         entry = self._tracked.setdefault(key, {})
-        entry["gpu_model"] = (node["metadata"].get("labels") or {}).get("nvidia.com/gpu.product")
-        if (known := kubernetes_places.of_node(node)) != entry.get("known"):
+        known = kubernetes_places.of_node(node)
+        entry["gpu_model"] = known["gpu_model"]
+        if known != entry.get("known"):
             # What a node is first seen to be, it has been since it was made.
             made = node["metadata"].get("creationTimestamp") if "known" not in entry else None
             since_s = objects.epoch_s(made) if made else self._now_s

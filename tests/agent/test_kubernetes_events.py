@@ -217,3 +217,17 @@ def test_a_preemption_reaches_pods_that_the_queued_object_does_not_own(
     assert list(saved.held.values()) == [[(state, 8, 100)]]
     watched = Files(tmp_path, write_events(tmp_path / "events.jsonl", feed.events))
     assert watched.held == saved.held
+
+
+@pytest.mark.parametrize(
+    ("label", "model"),
+    [
+        ("nvidia.com/gpu.product", "NVIDIA-H100-80GB-HBM3"),
+        ("cloud.google.com/gke-accelerator", "nvidia-h100-80gb"),
+        ("amd.com/gpu.product-name", "AMD_Instinct_MI300X_OAM"),
+    ],
+)
+def test_a_job_has_the_gpu_model_of_its_node_under_any_vendors_label(feed, label, model):
+    feed.send("Node", {"metadata": {"name": "node-a", "labels": {label: model}}})
+    feed.send("Pod", pod("a", 10, 1000))
+    assert only_job(write_events(feed.folder / "events.jsonl", feed.events))["gpu_model"] == model
