@@ -23,8 +23,7 @@ _ADDRESS = (
 _XID_START = re.compile(r"NVRM:\s+Xid\s+\(|SXid\s+\(PCI:", re.IGNORECASE)
 _PATTERNS = {
     "xid": rf"NVRM:\s+Xid\s+\({_ADDRESS}(?: [^()]*)?\):\s+(?P<code>\d{{1,3}})[,\s]\s*(?P<rest>.*)",
-    "sxid": rf"(?:\S{0, 40}nvswitch\d*: |NVRM:\s+)?SXid\s+\({_ADDRESS}\):\s+(?P<code>\d{{1,6}}),\s*"
-    r"(?P<rest>.*)",
+    "sxid": rf"(?:NVRM:\s+)?SXid\s+\({_ADDRESS}\):\s+(?P<code>\d{{1,6}}),\s*(?P<rest>.*)",
     "uuid": rf"NVRM:\s+GPU at {_ADDRESS}:\s+GPU-(?P<uuid>[0-9a-f-]{{36}})",
     # The driver's other wording takes three lines, and only the first has the address. It is the
     # only message whose first line ends there or goes on to "has".
