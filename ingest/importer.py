@@ -67,8 +67,7 @@ def import_paths(
         if progress:
             progress.begin(len(ahead.files))
         writer = stack.enter_context(FactWriter(store))
-        importer = _Importer(writer, ahead, stored, options, progress)
-        importer.patterns = patterns
+        importer = _Importer(writer, ahead, stored, options, patterns, progress)
         for file in ahead.files:
             importer.add(file, file.parent)
             if progress:
@@ -83,12 +82,12 @@ class _Importer:
         ahead: ReadAhead,
         stored: pl.DataFrame,
         options: Options,
+        patterns: Patterns,
         progress: Progress | None,
     ) -> None:
         self.inputs: dict[tuple[str, str], Input] = {}
-        self.patterns: Patterns = ()
         self._writer, self._ahead = writer, ahead
-        self._options = options
+        self._options, self._patterns = options, patterns
         self._progress = progress
         self._stored = {row["stream"]: row for row in stored.iter_rows(named=True)}
 
@@ -101,7 +100,7 @@ class _Importer:
         try:
             with _rereadable(file) as readable:
                 source = Source(readable, path)
-                found = detect(source, self.patterns)
+                found = detect(source, self._patterns)
                 try:
                     self._read(source, found, folder, outcome)
                 except InputError:

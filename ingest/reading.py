@@ -1,6 +1,5 @@
 """What every format provides, and what its reader is given."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,7 +23,9 @@ _NAMES_IN_A_RECORD = 100
 _REPEATED_HOUR = (
     "local times in the hour that repeats as daylight saving ends were placed by their order"
 )
-_DAYS = "its times were read as seconds; if they are a spreadsheet's days, save them as dates"
+_SPREADSHEET_DAYS = (
+    "its times were read as seconds; if they are a spreadsheet's days, save them as dates"
+)
 
 
 @dataclass
@@ -40,7 +41,8 @@ class Reading:
     overflow: dict[Table, Iterable[pl.DataFrame]] = field(default_factory=dict)
     """A large file's facts beyond those that its reader returns. They can be gone through once."""
     _skips: list[str] = field(default_factory=list)
-    _warnings: Counter[str] = field(default_factory=Counter)
+    _warnings: dict[str, None] = field(default_factory=dict)
+    """Each once, in the order met."""
 
     def __post_init__(self) -> None:
         source = self.source
@@ -52,13 +54,13 @@ class Reading:
             self._skips.append(_fit_to_store(f"{unit} {line}: {reason}"))
 
     def warn(self, message: str) -> None:
-        self._warnings[message] += 1
+        self._warnings[message] = None
 
     def warnings(self) -> list[str]:
         unlisted = self.skipped - len(self._skips)
         more = [f"{unlisted:,} more records were skipped"] if unlisted else []
         more += [_REPEATED_HOUR] * self.times.met_repeated_hour
-        more += [_DAYS] * self.times.met_only_spreadsheet_days
+        more += [_SPREADSHEET_DAYS] * self.times.met_only_spreadsheet_days
         return [
             *(f"skipped {skip}" for skip in self._skips),
             *more,

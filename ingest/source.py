@@ -141,7 +141,9 @@ class Source:
         with self._open() as file:
             while chunk := file.read(_CHUNK_BYTES):
                 content.update(chunk)
-                if FREE_EXPANSION_BYTES < file.tell() > MAX_EXPANSION * self.path.stat().st_size:
+                plain_bytes = file.tell()
+                is_large = plain_bytes > FREE_EXPANSION_BYTES
+                if is_large and plain_bytes > MAX_EXPANSION * self.path.stat().st_size:
                     raise InputError(
                         f"it unpacks to over {MAX_EXPANSION} times its size, as no real log does; "
                         "if it is one, unpack it first"

@@ -13,9 +13,8 @@ from flopledger.sql.store import Store
 
 RETENTION_STATE = "retention_days"
 EXPIRING_TABLES = (
-    *(SDK_STEPS, SDK_COLLECTIVES),
-    *(GPU_SAMPLES, PORT_SAMPLES),
-    *(COLLECTIVES, RECORDER_ENTRIES, RECORDER_GROUPS, TRACE_EVENTS, NCCL_LINES),
+    *(SDK_STEPS, SDK_COLLECTIVES, GPU_SAMPLES, PORT_SAMPLES, COLLECTIVES),
+    *(RECORDER_ENTRIES, RECORDER_GROUPS, TRACE_EVENTS, NCCL_LINES),
 )
 _DAYS_STATE = "days_served"
 _EXPIRED_STATE = "expired_before_day"
@@ -35,7 +34,9 @@ def expire(store: Store, today: int | None = None) -> None:
     state = read_state(store)
     kept_days = int(state.get(RETENTION_STATE, 0))
     known: list[int] = json.loads(state.get(_DAYS_STATE, "[]"))
-    served = [*(day for day in known if day < today), today][-(kept_days + 2) if kept_days else 0 :]
+    served = [*(day for day in known if day < today), today]
+    if kept_days:
+        served = served[-(kept_days + 2) :]
     if served != known:
         write_state(store, _DAYS_STATE, json.dumps(served))
     # A day that does not follow the one before may be a clock's mistake, until it is over.

@@ -17,7 +17,7 @@ _SURE_DIGITS = 15
 _POWERS = 10 ** np.arange(19)
 # Repeats in these are rare, and merges and FINAL remove them. Looking is a third of an insert.
 _BULKY = (GPU_SAMPLES.name, COLLECTIVES.name, ALLOCATIONS.name)
-_KNOWS_VIEWS = "26.11"
+_FIRST_WITH_STRING_VIEWS = "26.11"
 
 
 def insert(client: Client, table_name: str, frame: pl.DataFrame) -> None:
@@ -32,7 +32,7 @@ def insert(client: Client, table_name: str, frame: pl.DataFrame) -> None:
         settings["optimize_on_insert"] = 0
     allowed = {name: value for name, value in settings.items() if may_set(client, name)}
     # Older servers do not know Arrow's string views, which Polars writes without a copy.
-    level = None if client.min_version(_KNOWS_VIEWS) else pl.CompatLevel.oldest()
+    level = None if client.min_version(_FIRST_WITH_STRING_VIEWS) else pl.CompatLevel.oldest()
     block = frame.write_ipc_stream(None, compat_level=level).getvalue()
     client.raw_insert(table_name, frame.columns, block, settings=allowed, fmt="ArrowStream")
 

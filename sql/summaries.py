@@ -32,7 +32,7 @@ _OF_A_TRACE = {
     "busy_share": pl.col("busy_us").sum() / _TRACED_US.clip(1),
 }
 _ANALYSED_FIELDS = ("util", "tensor_active", "sm_active", "engine_active", "sm_clock_mhz")
-# A change with an end, in any of these but the first, has brought progress.
+# A change with an end has brought progress, unless it is of GPU samples.
 _DATES = {
     GPU_SAMPLES: _EXTENT,
     COLLECTIVES: _EXTENT,

@@ -80,11 +80,9 @@ class Committer:
                 for one in group:
                     self._commit([one])
             else:
+                failure = BatchRefusedError if is_there else StoreError
                 for _, done in group:
-                    kind = (
-                        DiskFullError if is_full else BatchRefusedError if is_there else StoreError
-                    )
-                    done.set_exception(kind(self.last_error))
+                    done.set_exception((DiskFullError if is_full else failure)(self.last_error))
             return
         self.last_error = None
         for _, done in group:

@@ -16,7 +16,7 @@ from flopledger.ingest.parsing.times import LATEST_US
 
 MOST_DAYS_AHEAD = 366
 EARLIEST_TELEMETRY_US = 1_451_606_400 * US_PER_S  # 2016; a clock that was never set reads less
-_WRITTEN_US = 1_767_225_600 * US_PER_S  # 2026, before which this program cannot be running
+_YEAR_2026_US = 1_767_225_600 * US_PER_S  # a clock of ours that reads less is wrong
 _DAY_US = 86_400 * US_PER_S
 _BY_DAY = (GPU_SAMPLES, COLLECTIVES, SDK_COLLECTIVES)
 _TIME_US = pl.col("time").dt.epoch("us")
@@ -30,7 +30,9 @@ class MixedGroupError(Exception):
 def latest_us() -> int:
     """Good records must not be refused because it is our own clock that has gone back."""
     now_us = max(time.time_ns(), _STARTED_NS + time.monotonic_ns()) // 1000
-    return min(now_us + MOST_DAYS_AHEAD * _DAY_US, LATEST_US) if now_us > _WRITTEN_US else LATEST_US
+    if now_us <= _YEAR_2026_US:
+        return LATEST_US
+    return min(now_us + MOST_DAYS_AHEAD * _DAY_US, LATEST_US)
 
 
 def drop_misdated(group: Group) -> None:

@@ -17,12 +17,7 @@ from starlette.routing import Route
 from flopledger.ingest.otlp.batch import Tally
 from flopledger.ingest.otlp.http_bodies import from_json, read_body, unpacked
 from flopledger.ingest.otlp.limits import TooLargeError
-from flopledger.ingest.otlp.receiver import (
-    Receiver,
-    RefusalError,
-    Signal,
-    out_of_memory,
-)
+from flopledger.ingest.otlp.receiver import Receiver, RefusalError, Signal, out_of_memory
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 RETRY_AFTER_S = 5

@@ -12,11 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 
 from flopledger.ingest.otlp.limits import MAX_NESTING, MAX_PACKED_MEMBERS, TooLargeError, check_json
-from flopledger.ingest.otlp.receiver import (
-    MAX_BODY_BYTES,
-    RefusalError,
-    Signal,
-)
+from flopledger.ingest.otlp.receiver import MAX_BODY_BYTES, RefusalError, Signal
 from flopledger.ingest.source import zstd
 
 _SILENT_SENDER_S = 30
@@ -111,7 +107,9 @@ def from_json(signal: Signal, body: bytes) -> bytes:
         document = orjson.loads(body or b"{}")
         if not isinstance(document, dict):
             raise ValueError("it is not a JSON object")
-        message = json_format.ParseDict(_without_ids(document), signal.request(), True)
+        message = json_format.ParseDict(
+            _without_ids(document), signal.request(), ignore_unknown_fields=True
+        )
     except (json_format.Error, ValueError, TypeError, OverflowError, RecursionError) as error:
         is_deep = isinstance(error, RecursionError) or _TOO_DEEP.search(str(error))
         cause = f"it is nested more than {MAX_NESTING} deep" if is_deep else str(error)[:200]

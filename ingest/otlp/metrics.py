@@ -44,11 +44,11 @@ def add_metrics(group: Group, bodies: Sequence[bytes]) -> None:
     _hear_scrapes(group, points, np.flatnonzero(is_up))
     add_fabric(group, points, np.flatnonzero(~is_gpus & ~is_up))
     is_dated = (time_us >= EARLIEST_TELEMETRY_US) & (time_us < latest_us())
-    for tally, first, times in _by_request(group, points, is_gpus & ~points.has_value):
-        tally.note("no_value", points.names[points.name[first]], times)
-    for tally, first, times in _by_request(group, points, is_gpus & points.has_value & ~is_dated):
+    for tally, first, count in _by_request(group, points, is_gpus & ~points.has_value):
+        tally.note("no_value", points.names[points.name[first]], count)
+    for tally, first, count in _by_request(group, points, is_gpus & points.has_value & ~is_dated):
         example = f"{points.names[points.name[first]]} at {points.time_ns[first]} ns"
-        tally.reject("bad_time", example, times)
+        tally.reject("bad_time", example, count)
     if len(sound := np.flatnonzero(is_gpus & points.has_value & is_dated)):
         _add_samples(group, points, time_us, sound)
 
@@ -69,8 +69,9 @@ def _by_request(
     """For each request that has such points: the first of them, and how many they are."""
     chosen = np.flatnonzero(which) if which.dtype == bool else which
     requests = points.requests[points.of_series[chosen]]
-    for request, first, times in zip(*np.unique(requests, True, return_counts=True), strict=True):
-        yield group.tallies[request], int(chosen[first]), int(times)
+    found = np.unique(requests, return_index=True, return_counts=True)
+    for request, first, count in zip(*found, strict=True):
+        yield group.tallies[request], int(chosen[first]), int(count)
 
 
 def _hear_scrapes(group: Group, points: Points, ups: Ints) -> None:
@@ -96,8 +97,8 @@ def _add_samples(group: Group, points: Points, time_us: Ints, sound: Ints) -> No
     )
     devices = [points.series[at].device for at in used.tolist()]
     rows = wide_rows(readings, points.names, devices, points.requests[used].tolist())
-    for tally, first, times in _by_request(group, points, sound[rows.impossible]):
-        tally.reject("impossible_value", points.names[points.name[first]], times)
+    for tally, first, count in _by_request(group, points, sound[rows.impossible]):
+        tally.reject("impossible_value", points.names[points.name[first]], count)
     hosts = rows.devices["host"].fill_null("").to_list()
     streams = {host: batch.stream(FORMAT_NAME, host) for host in dict.fromkeys(hosts)}
     described = rows.devices.with_columns(pl.Series("stream", [streams[h] for h in hosts], ID))
