@@ -55,9 +55,7 @@ def _read_trace(reading: Reading) -> Frames:
     reading.records = len(rows)
     reading.require_records("operations")
     workers = rows.select("rank", "stage", "replica").unique()
-    if workers["rank"].n_unique() < len(workers) or workers.n_unique(["stage", "replica"]) < len(
-        workers
-    ):
+    if min(workers["rank"].n_unique(), workers.n_unique(["stage", "replica"])) < len(workers):
         raise InputError("ranks and pairs of stage and dp_rank do not match one to one")
     world_size = _world_size(reading, workers)
     chunk = pl.when(pl.col("chunk") >= 0).then("chunk")

@@ -80,8 +80,8 @@ def frames(
 
 def _groups_and_entries(dump: Any, rank: int) -> tuple[list[Fact], list[Fact]]:
     # The first versions list no groups.
-    listed = dump.get("pg_config", {}) if "entries" in dump else dump["pg_config"]
-    groups = [_group(name, config) for name, config in listed.items()]
+    configs = dump.get("pg_config", {}) if "entries" in dump else dump["pg_config"]
+    groups = [_group(name, config) for name, config in configs.items()]
     members = {group["group"]: group["members"] for group in groups}
     if any(members.values()) and not any(rank in ranks for ranks in members.values()):
         raise InputError(f"its name says rank {rank}, which is in none of its process groups")

@@ -61,9 +61,8 @@ def read(reading: Reading) -> Frames:
         for spelt in reversed(_COLUMNS)
         if spelt in layout.names
     }
-    if unused := [
-        title for at, title in enumerate(layout.titles) if title and at not in meant.values()
-    ]:
+    used = set(meant.values())
+    if unused := [title for at, title in enumerate(layout.titles) if title and at not in used]:
         reading.warn(f"these columns are not used: {', '.join(unused)}")
     rows: list[dict[str, Any]] = []
     for line, cells in tables.rows(reading, layout):
@@ -110,12 +109,8 @@ def _places(fields: dict[str, str], times: TimeReader) -> Iterator[dict[str, Any
             if kind is Named.POD:
                 yield place(kind, name.rpartition("/")[2], host, pod=name)
             else:
-                yield place(
-                    kind,
-                    name,
-                    host,
-                    gpu_index=fields.get("gpu_index") if kind is Named.GPU else None,
-                )
+                gpu_index = fields.get("gpu_index") if kind is Named.GPU else None
+                yield place(kind, name, host, gpu_index=gpu_index)
 
 
 FORMAT = Format("inventory", recognises, read)

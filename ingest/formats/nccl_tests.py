@@ -171,17 +171,16 @@ class _Table:
             return
         results = _RESULT.findall(text)
         # With -I, four figures of the iterations' spread follow each result.
-        for _, algbw, busbw, wrong in results[:: 2 if len(results) == 4 else 1][
-            : 2 - self._results
-        ]:
+        if len(results) == 4:
+            results = results[::2]
+        # A row has two results: out of place, then in place.
+        for _, algbw, busbw, wrong in results[: 2 - self._results]:
             is_count = self._counts_wrong and wrong != "N/A"
             run.add_result(self._size, float(busbw), float(wrong) if is_count else 0)
             self._results += 1
             run.shape |= {f"unchecked {self._results}"} if wrong == "N/A" else set()
-            if float(algbw) >= 1 and math.isfinite(float(busbw) / float(algbw)):
-                run.shape = {s for s in run.shape if s[0] != "×"} | {
-                    f"×{float(busbw) / float(algbw):.1f}"
-                }
+            if float(algbw) >= 1 and math.isfinite(factor := float(busbw) / float(algbw)):
+                run.shape = {s for s in run.shape if s[0] != "×"} | {f"×{factor:.1f}"}
 
 
 def _json_run(document: dict[str, Any], reading: Reading) -> _Run:
@@ -216,15 +215,12 @@ def _row(run: _Run, reading: Reading) -> Fact:
         status = "passed"
     else:
         status, errors = "incomplete", ["The output stops short: it hung, or is still running."]
-    in_path = _IN_PATH.search(path.rpartition("/")[2].lower())
-    test = run.test or next(
-        (t for t in _TESTS.replace("v?", "").split("|") if in_path and _same(t, in_path[1])), None
-    )
+    test = run.test or _test_in_name(path)
     figures = {size: max(values) for size, values in sorted(run.bus_gb_per_s.items())}
     setup = [f"{len(run.ranks)} ranks", f"{len(hosts)} hosts", *sorted(run.models)]
     setup += [f"{len(run.groups)} groups"] if len(run.groups) > 1 else []
     return {
-        "check_id": check_id(sorted(run.ranks.items()) or (path, run.line), test, _first(run)),
+        "check_id": check_id(sorted(run.ranks.items()) or (path, run.line), test, _outcome(run)),
         "tool": NAME,
         "test": test or "collective",
         "line": run.line,
@@ -239,11 +235,14 @@ def _row(run: _Run, reading: Reading) -> Fact:
     }
 
 
-def _same(test: str, spelling: str) -> bool:
-    return test.replace("_", "") == re.sub("[_-]", "", spelling)
+def _test_in_name(path: str) -> str | None:
+    if not (named := _IN_PATH.search(path.rpartition("/")[2].lower())):
+        return None
+    by_letters = {test.replace("_", ""): test for test in _TESTS.replace("v?", "").split("|")}
+    return by_letters.get(re.sub("[_-]", "", named[1]))
 
 
-def _first(run: _Run) -> object:
+def _outcome(run: _Run) -> object:
     """Containers reuse their pids, so the figures too must tell one run from the next."""
     return sorted(run.bus_gb_per_s.items()), run.errors, run.time_us
 

@@ -54,11 +54,10 @@ def _cells(reading: Reading) -> Iterator[pl.DataFrame]:
 def _batches(reading: Reading) -> Iterator[tuple[SacctLayout, pl.DataFrame]]:
     """A file can hold the output of several commands, each under its own header."""
     head = reading.source.head_text.split("\n")
-    found = sacct_layout.first_header(head)
-    header_line, layout = found or (
-        0,
-        sacct_layout.from_columns(reading.columns, head[:-1] or head),
-    )
+    if found := sacct_layout.first_header(head):
+        header_line, layout = found
+    else:
+        header_line, layout = 0, sacct_layout.from_columns(reading.columns, head[:-1] or head)
     for block, following in _with_the_next_line(numbered_lines(reading.source, _BLOCK_BYTES)):
         lines = block.slice(max(header_line + 1 - block["line"][0], 0))
         texts, first = lines["text"], 0

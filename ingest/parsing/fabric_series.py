@@ -83,7 +83,6 @@ class FabricSeries:
 
 
 def _average(labels: Mapping[str, str], host: str | None, series: int, time_us: int) -> Fact:
-    size = _SIZE.match(labels.get("message_size", ""))
     name = labels.get("comm_name")
     return {
         "kind": Said.AVERAGE.value,
@@ -97,10 +96,16 @@ def _average(labels: Mapping[str, str], host: str | None, series: int, time_us: 
         "comm_size": _number(labels.get("nranks")),
         "description": None if name == "unknown" else name,
         "op": nccl_name(labels.get("collective") or labels.get("p2p_operation") or "operation"),
-        # The lower edge of its bucket.
-        "size_bytes": size
-        and min(int(float(size[1]) * 1024 ** " KMGT".index(size[2].upper() or " ")), 2**62),
+        "size_bytes": _least_bytes(labels.get("message_size", "")),
     }
+
+
+def _least_bytes(bucket: str) -> int | None:
+    """The lower edge of a bucket of sizes, such as `4-8MB`."""
+    if not (size := _SIZE.match(bucket)):
+        return None
+    unit_bytes = 1 << 10 * " KMGT".index(size[2].upper() or " ")
+    return min(int(float(size[1]) * unit_bytes), 2**62)
 
 
 def _number(text: str | None) -> int | None:

@@ -146,12 +146,8 @@ def _timed(
     start_us = min([one.kernel_start_ts for one in channels])
     end_us = max([one.kernel_stop_ts for one in channels])
     called_us = times.coll_start_ts or times.p2p_start_ts or start_us
-    if (
-        not max(called_us - _CLOCK_SLACK_US, 0)
-        <= start_us
-        <= end_us
-        <= written_us + _CLOCK_SLACK_US
-    ):
+    earliest_us, latest_us = max(called_us - _CLOCK_SLACK_US, 0), written_us + _CLOCK_SLACK_US
+    if not earliest_us <= start_us <= end_us <= latest_us:
         return None, written_us, None
     is_possible = (duration_us or 0) <= end_us - called_us + _CLOCK_SLACK_US
     return start_us, end_us, duration_us if is_possible else None

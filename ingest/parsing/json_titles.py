@@ -22,7 +22,7 @@ def title_lines(head: str, *, is_whole: bool) -> int:
     else:
         is_document = is_whole and bool(_BELOW.fullmatch(head[end : end + 1000]))
         is_document &= len(head) - end < 1000
-    return above[0].count("\n") * is_document
+    return above[0].count("\n") if is_document else 0
 
 
 def document_in(text: str, lines: int) -> str:

@@ -35,7 +35,10 @@ def _described(opcode: pickletools.OpcodeInfo) -> tuple[str, int, int]:
     size_bytes, taken = opcode.arg.n if opcode.arg else 0, opcode.stack_before
     is_scalar = not taken and size_bytes != pickletools.UP_TO_NEWLINE and "EXT" not in opcode.name
     role = _ROLES.get(opcode.name, "scalar" if is_scalar else opcode.name)
-    return role, size_bytes, (len(taken) - (role == "fill")) * (pickletools.markobject not in taken)
+    if pickletools.markobject in taken:
+        return role, size_bytes, 0
+    # A container that is filled stays on the stack.
+    return role, size_bytes, len(taken) - (role == "fill")
 
 
 _OPCODES = {ord(opcode.code): _described(opcode) for opcode in pickletools.opcodes}

@@ -101,16 +101,16 @@ def rows(reading: Reading, layout: Layout) -> Iterator[tuple[int, list[str]]]:
 
 def _decimal_mark(source: Source, layout: Layout) -> str | None:
     """Spreadsheets part cells with semicolons where the comma is taken."""
-    rows_above = source.head_text[:_SAMPLED_CHARS]
+    sample = source.head_text[:_SAMPLED_CHARS]
     if layout.delimiter == ",":
-        rows_above = "\n".join(_QUOTED.findall(rows_above))
-    return "comma" if layout.delimiter == ";" or _DECIMAL_COMMA.search(rows_above) else None
+        sample = "\n".join(_QUOTED.findall(sample))
+    return "comma" if layout.delimiter == ";" or _DECIMAL_COMMA.search(sample) else None
 
 
 def _has_only_commas(source: Source, layout: Layout) -> bool:
     """Beside `2,5`, a spreadsheet's `2.048` is a whole number. Scripts join points with `;` too."""
-    rows_above = source.head_text[:_SAMPLED_CHARS] if layout.delimiter == ";" else ""
-    comma, point = (re.search(_SURE_DECIMALS.format(mark), rows_above) for mark in (",", r"\."))
+    sample = source.head_text[:_SAMPLED_CHARS] if layout.delimiter == ";" else ""
+    comma, point = (re.search(_SURE_DECIMALS.format(mark), sample) for mark in (",", r"\."))
     return bool(comma and not point)
 
 
