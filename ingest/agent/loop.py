@@ -10,6 +10,7 @@ from flopledger.core.errors import FlopledgerError
 _log = logging.getLogger(__name__)
 # The API server remembers little more than a minute of changes, and a hang is seen in the logs.
 _LONGEST_WAIT_S = {"kubernetes": 30.0, "logs": 5.0, "delivery": 1.0}
+_LONGEST_WAIT_AFTER_FAULT_S = 30.0
 _GRACE_S = 5
 
 
@@ -60,5 +61,5 @@ def _keep_polling(poller: Poller, stop: threading.Event, interval_s: float) -> N
             _log.info("%s: working again", poller.name)
         last_fault = fault
         if not has_more:
-            longest_s = 30.0 if fault else _LONGEST_WAIT_S.get(poller.name, interval_s)
-            stop.wait(min(interval_s, longest_s))
+            usual_s = _LONGEST_WAIT_S.get(poller.name, interval_s)
+            stop.wait(min(interval_s, _LONGEST_WAIT_AFTER_FAULT_S if fault else usual_s))

@@ -189,7 +189,9 @@ class SlurmJobs:
         has_run = row["start"] is not None and bool(row["hosts"])
         if not self._tracks_gpus:
             row["gpus"] = detail.get("gpus")
-        if row["submit"] is None or (row["gpus"] if has_run else row["asked"] or 0) == 0:
+        # A job that ran with an unknown number of GPUs is kept.
+        has_no_gpus = row["gpus"] == 0 if has_run else not row["asked"]
+        if row["submit"] is None or has_no_gpus:
             return []
         row["gpu_model"] = row["gpu_model"] or detail.get("gpu_model")
         row |= detail.get("labels", {})

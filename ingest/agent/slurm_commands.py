@@ -20,6 +20,7 @@ _FIELDS = (
     *("cluster", "jobid", "jobidraw", "user", "account", "state", "submit", "start", "end"),
     *("nodelist", "alloctres", "reqtres", "exitcode", "comment"),
 )
+_TIMEOUT_S = 600
 _NODE_LINE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=.* GRES(?:_IDX)?=(\S*)", re.MULTILINE)
 
 
@@ -29,7 +30,7 @@ def _ask(*command: str) -> str:
     environment = {k: v for k, v in os.environ.items() if not k.startswith(ignored)}
     # Under `fed_display` they would answer for the federation's other clusters too.
     environment |= {"SACCT_LOCAL": "1", "SINFO_LOCAL": "1", "SCONTROL_LOCAL": "1"}
-    return output_of(command, 600, environment | {"SLURM_TIME_FORMAT": "%s", "TZ": "UTC0"})
+    return output_of(command, _TIMEOUT_S, environment | {"SLURM_TIME_FORMAT": "%s", "TZ": "UTC0"})
 
 
 def configuration() -> dict[str, str]:

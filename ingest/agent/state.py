@@ -1,4 +1,7 @@
-"""The agent's place in each source, and what it has yet to deliver, in one SQLite file."""
+"""The agent's place in each source, and what it has yet to deliver, in one SQLite file.
+
+A place is a bookmark here, and has nothing to do with the map of who is where.
+"""
 
 import fcntl
 import json

@@ -21,11 +21,9 @@ def json_start(text: str) -> int | None:
     opening = _OPENING.search(text[:8192])
     above = text[: opening.start()].strip() if opening else ""
     is_yaml = re.search(r"(?m)^(- )?(apiVersion|kind|metadata|items):", above)
-    return (
-        opening.start()
-        if opening and above.count("\n") < _MAX_LINES_ABOVE and not is_yaml
-        else None
-    )
+    if not opening or is_yaml or above.count("\n") >= _MAX_LINES_ABOVE:
+        return None
+    return opening.start()
 
 
 def documents(reading: Reading) -> Iterator[Any]:
@@ -80,9 +78,8 @@ def _check_size(document: Any, most_values: int) -> None:
     pending = [document]
     while pending:
         value = pending.pop()
-        inner = (
-            value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-        )
-        pending += inner
-        if (most_values := most_values - len(inner)) < 0:
+        if not isinstance(value, dict | list):
+            continue
+        pending += value.values() if isinstance(value, dict) else value
+        if (most_values := most_values - len(value)) < 0:
             raise InputError("YAML whose aliases repeat without end")

@@ -147,9 +147,8 @@ class Tracker:
             held["gpu_model"] = self._tracked.get(f"Node/{spec['nodeName']}", {}).get("gpu_model")
             self._send(entry, "start", start_s, **held)
             if restart_s := objects.restarted_s(pod):
-                died = dict(
-                    zip(("exit_code", "state"), objects.last_exit(pod, "lastState"), strict=True)
-                )
+                exit_code, state = objects.last_exit(pod, "lastState")
+                died = {"exit_code": exit_code, "state": state}
                 self._send(entry, "restart", restart_s, reason="restart", **held, **died)
         self._end(entry, "end", ending, exit_code=objects.last_exit(pod, "state")[0])
         if deadline := metadata.get("deletionTimestamp"):

@@ -69,11 +69,7 @@ class Node:
             for level, pattern in _FEATURES.items():
                 if match := pattern.fullmatch(feature):
                     row[level] = match[1] or feature
-        if short_host(self.hostname) in (
-            *map(short_host, NO_VALUES),
-            "localhost",
-            short_host(self.name),
-        ):
+        if short_host(self.hostname) in map(short_host, (*NO_VALUES, "localhost", self.name)):
             return [row]
         return [row, {"kind": Named.HOSTNAME, "name": self.hostname, "host": self.name}]
 

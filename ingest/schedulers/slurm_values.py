@@ -1,4 +1,4 @@
-"""Single values as Slurm writes them: states, durations, and counts of GPUs."""
+"""Single values as Slurm writes them: states, and counts of GPUs."""
 
 import re
 from typing import NamedTuple
@@ -59,7 +59,11 @@ def gres_gpus(gres: str) -> Gpus:
         if match := _GRES_GPUS.fullmatch(item.strip()):
             total += _gpu_count(match[2] or "1")
             kinds.add(match[1].replace(":no_consume", "").strip(":"))
-    return Gpus(total, kinds.pop() or None if len(kinds) == 1 else None)
+    return Gpus(total, _only_model(kinds))
+
+
+def _only_model(kinds: set[str]) -> str | None:
+    return (next(iter(kinds)) or None) if len(kinds) == 1 else None
 
 
 def _gpu_count(text: str) -> int:
@@ -75,7 +79,7 @@ def held_gpus(gres_by_hosts: list[tuple[str, str]]) -> tuple[str, Gpus]:
     indices = ";".join(f"{hosts}:{numbers}" for hosts, _, numbers in entries)
     number = sum(map(len, expand_gpu_indices(indices).values()))
     kinds = {kind for _, kind, _ in entries if not kind.isdigit()}
-    return indices, Gpus(number or None, kinds.pop() or None if len(kinds) == 1 else None)
+    return indices, Gpus(number or None, _only_model(kinds))
 
 
 def outage_state(state: str) -> str | None:
