@@ -104,7 +104,7 @@ def _least_bytes(bucket: str) -> int | None:
     """The lower edge of a bucket of sizes, such as `4-8MB`."""
     if not (size := _SIZE.match(bucket)):
         return None
-    unit_bytes = 1 << 10 * " KMGT".index(size[2].upper() or " ")
+    unit_bytes = 1024 ** " KMGT".index(size[2].upper() or " ")
     return min(int(float(size[1]) * unit_bytes), 2**62)
 
 
