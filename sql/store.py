@@ -33,7 +33,7 @@ from flopledger.core.sdk import SDK_RANKS, SDK_STEPS
 from flopledger.sql import inserting, schema
 from flopledger.sql.clauses import during, in_chunks
 from flopledger.sql.connection import clickhouse_errors, connect
-from flopledger.sql.summaries import changes_of, spans_of
+from flopledger.sql.spans_and_changes import changes_of, spans_of
 from flopledger.sql.write_gate import WRITES
 
 COMMITTED = "stream IN (SELECT stream FROM streams)"
