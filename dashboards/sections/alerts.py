@@ -110,7 +110,7 @@ def _deliveries(views: Views, window: Window) -> Block:
     columns = [
         time_column("Queued", "queued"),
         text_column("Receiver", "receiver"),
-        Column("Says", lambda row: f"{row['alertname']} {row['says']}"),
+        Column("Says", lambda row: f"{row['alertname']} {row['kind']}"),
         Column("Of", _subject),
         Column("Status", lambda row: chip(row["status"], _DELIVERY_TONES.get(row["status"], ""))),
         figure_column("Tries", "tries", str),
