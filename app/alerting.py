@@ -2,7 +2,6 @@
 
 import getpass
 import secrets
-import shutil
 import tempfile
 import time
 from collections import Counter
@@ -13,7 +12,6 @@ from typing import Any
 
 import click
 import msgspec
-import orjson
 from msgspec import structs
 
 from flopledger.alerts import records
@@ -30,10 +28,11 @@ from flopledger.alerts.symptoms import Subject, Suspects
 from flopledger.alerts.transport import send
 from flopledger.alerts.wording import clock, rfc3339
 from flopledger.app.importing import bring_up_to_date, import_with_warnings, service_writer
+from flopledger.app.printing import print_json, text_width
 from flopledger.core.errors import FlopledgerError
 from flopledger.core.frames import US_PER_S
 from flopledger.core.options import Options
-from flopledger.dashboards.wording import counted, field, printable, printable_json
+from flopledger.dashboards.wording import counted, field, printable
 from flopledger.sql.connection import connect
 from flopledger.sql.publishing import PATIENCE_STATE, write_state
 from flopledger.sql.read_only import Reader
@@ -57,7 +56,7 @@ def show(location: str, *, every: bool, as_json: bool) -> None:
     with open_store(location) as store:
         found = {name: store.frame(sql).to_dicts() for name, sql in queries.items()}
     if as_json:
-        _print_json(found)
+        print_json(found)
         return
     blocks = [_incident_lines(incident) for incident in found["incidents"]]
     blocks = blocks or [["No incidents." if every else "No open incidents."]]
@@ -92,7 +91,7 @@ def _incident_lines(row: Mapping[str, Any]) -> list[str]:
         "Ended": row["end"] and f"{row['end']:{_TIME}}. {row['resolution']}",
         "Delivered": f"{row['delivered']}{failures if row['failed_deliveries'] else ''}",
     }
-    width = min(max(shutil.get_terminal_size().columns, 60), 100)
+    width = text_width(with_no_terminal=80)
     title = f"{row['alert_id']}  {row['status']}  {row['severity']}  {row['alertname']}  {name}"
     return [title, *(line for k, text in texts.items() if text for line in field(k, text, width))]
 
@@ -239,7 +238,7 @@ def show_replay(
     for note in result.notes:
         click.echo(printable(f"note: {note}"), err=True)
     if as_json:
-        _print_json({"notifications": [_as_json(*one) for one in result.sent]})
+        print_json({"notifications": [_as_json(*one) for one in result.sent]})
         return
     for notice, receivers in result.sent:
         to = f" (to {', '.join(receivers)})" if receivers else ""
@@ -261,9 +260,3 @@ def _as_json(notice: Notice, receivers: list[str]) -> dict[str, Any]:
         "labels": notice.labels,
         "annotations": notice.annotations,
     }
-
-
-def _print_json(document: Mapping[str, Any]) -> None:
-    click.echo(
-        printable_json(orjson.dumps(document, option=orjson.OPT_INDENT_2 | orjson.OPT_UTC_Z))
-    )

@@ -17,7 +17,7 @@ from flopledger.analytics.comparison.compare import compare
 from flopledger.analytics.comparison.sides import Side
 from flopledger.app.analysis.analyst import analyse_all
 from flopledger.app.importing import import_with_warnings
-from flopledger.app.reporting import print_document
+from flopledger.app.printing import print_document
 from flopledger.core.errors import FlopledgerError, StoreError
 from flopledger.core.options import Options
 from flopledger.core.results import JOBS, STEPS

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import click
-import orjson
 import polars as pl
 
+from flopledger.app.printing import print_json
 from flopledger.core.errors import FlopledgerError
 from flopledger.core.facts import LIVE_TRAINER
 from flopledger.core.sdk import SDK_FORMAT
@@ -149,9 +149,10 @@ SOURCES = (
 def run(location: str, job_id: str | None, *, as_json: bool) -> None:
     with open_store(location) as store:
         checkup = check_up(store, job_id)
-    click.echo(
-        orjson.dumps(checkup, option=orjson.OPT_INDENT_2) if as_json else render_checkup(checkup)
-    )
+    if as_json:
+        print_json(checkup)
+    else:
+        click.echo(render_checkup(checkup))
 
 
 def check_up(store: Store, job_id: str | None = None) -> dict[str, Any]:

@@ -1,15 +1,11 @@
 """`report`: the results of some files or of the store, as text, JSON, a page or a ticket."""
 
-import shutil
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import click
-import orjson
 import polars as pl
 
 from flopledger.app import windowing
@@ -21,14 +17,14 @@ from flopledger.app.importing import (
     import_with_warnings,
     nothing_read,
 )
+from flopledger.app.printing import print_document
 from flopledger.core.errors import FlopledgerError
 from flopledger.core.frames import Frames
 from flopledger.core.health import CHECKS, RELIABILITY
 from flopledger.core.options import Options
 from flopledger.core.results import ATTEMPTS, FINDINGS, GPUS, JOBS, LEDGER, LEDGER_PERIODS
-from flopledger.dashboards.document import Document, report_document
+from flopledger.dashboards.document import report_document
 from flopledger.dashboards.terminal import render
-from flopledger.dashboards.wording import printable_json
 from flopledger.ingest.read_ahead import ReadAhead
 from flopledger.sql.connection import public_name
 from flopledger.sql.store import Store, open_store
@@ -37,8 +33,6 @@ from flopledger.sql.temporary import temporary_store
 _INPUT_KEYS = ("path", "format", "records", "skipped", "warnings")
 # Beyond this, storing the results costs less than the analysis in bulk saves.
 _MANY_RECORDS = 5000
-_MAX_WIDTH = 100
-_MIN_WIDTH = 60
 
 
 @dataclass(frozen=True)
@@ -138,13 +132,3 @@ def _print(
     document = report_document(inputs, gpus, windowing.cut(results, wanted.window))
     document |= windowing.stated(wanted.window)
     print_document(document, wanted.as_json, partial(render, document, every_job=wanted.every_job))
-
-
-def print_document(document: Document, as_json: bool, as_text: Callable[..., str]) -> None:
-    if as_json:
-        click.echo(printable_json(orjson.dumps(document, option=orjson.OPT_INDENT_2)))
-        return
-    width = min(max(shutil.get_terminal_size((_MAX_WIDTH, 0)).columns, _MIN_WIDTH), _MAX_WIDTH)
-    text = as_text(width=width)
-    encoding = sys.stdout.encoding or "utf-8"
-    click.echo(text.encode(encoding, "replace").decode(encoding))

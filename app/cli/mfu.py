@@ -1,7 +1,6 @@
 """`flopledger mfu`. It needs neither the store nor Polars."""
 
 import json
-import shutil
 from typing import Any
 
 import click
@@ -35,10 +34,11 @@ def mfu(
     flopledger mfu --model llama-3.1-8b --seq-len 8192 --gpu H100 --tokens-per-gpu-s 8000
     """
     from flopledger.analytics.mfu.calculator import calculate
+    from flopledger.app.printing import text_width
     from flopledger.dashboards import calculation
 
     options = options_from(flags)
-    width = max(min(shutil.get_terminal_size((100, 24)).columns, 100), 60)
+    width = text_width()
     if listing:
         presets = [preset.name for preset in PRESETS]
         gpus = [*custom_gpus(options.custom_gpus), *GPUS]

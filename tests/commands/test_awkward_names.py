@@ -74,6 +74,7 @@ def test_the_terminal(location, job):
         ("report", f"--job={JOB}x"),
         ("sql", "SELECT job_id, user FROM jobs", "--format", "table"),
         ("alerts", "replay"),
+        ("doctor", "--json", f"--job={JOB}"),
     ):
         output = run(*arguments, "--store", location).output
         assert ("<img" in output, ACTS.search(output)) == (True, None), arguments
