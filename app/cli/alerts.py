@@ -79,9 +79,9 @@ def alerts() -> None:
 @config_flag
 def list_(every: bool, as_json: bool, store: str) -> None:
     """Show open incidents, silences, and the rules and deliveries that are failing."""
-    from flopledger.app import alerting
+    from flopledger.app.alerting import listing
 
-    alerting.show(store, every=every, as_json=as_json)
+    listing.show(store, every=every, as_json=as_json)
 
 
 @alerts.command(short_help="Hold back pages for a while.")
@@ -117,12 +117,12 @@ def silence(
         raise click.UsageError(
             "give an incident or some of --job, --host, --rule, --team and --cluster; or --expire"
         )
-    from flopledger.app import alerting
+    from flopledger.app.alerting import silencing
 
     if expire:
-        alerting.end_silence(store, expire)
+        silencing.end_silence(store, expire)
     else:
-        alerting.start_silence(store, incident, matchers, seconds, reason)
+        silencing.start_silence(store, incident, matchers, seconds, reason)
 
 
 @alerts.command(short_help="Send a sample alert to the receivers.")
@@ -132,9 +132,9 @@ def silence(
 @config_flag
 def test(receivers: tuple[str, ...], **flags: Any) -> None:
     """Send a sample alert and then its resolution, to every receiver or those named."""
-    from flopledger.app import alerting
+    from flopledger.app.alerting import sampling
 
-    alerting.send_sample(*_as_served(flags), receivers)
+    sampling.send_sample(*_as_served(flags), receivers)
 
 
 @alerts.command(short_help="Show what the rules would have sent.")
@@ -159,7 +159,7 @@ def replay(
     settings, public_url = _as_served(flags)
     options = options_from(flags)
     span_us = span_from(since, until or "0s", options.tz)
-    from flopledger.app import alerting
+    from flopledger.app.alerting import replaying
 
-    with alerting.history(store, paths, options, settings) as location:
-        alerting.show_replay(location, settings, span_us, public_url, as_json=as_json)
+    with replaying.history(store, paths, options, settings) as location:
+        replaying.show_replay(location, settings, span_us, public_url, as_json=as_json)

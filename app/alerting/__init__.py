@@ -1,0 +1,1 @@
+"""The commands under `flopledger alerts`, a module for each."""
