@@ -20,7 +20,7 @@ from flopledger.alerts.evaluation import Evaluator
 from flopledger.alerts.rules.own import LIMITS
 from flopledger.alerts.settings import AlertSettings
 from flopledger.alerts.silences import Silence
-from flopledger.app.service.reader import SharedStore
+from flopledger.app.service.shared_store import SharedStore
 from flopledger.core.errors import FlopledgerError, StoreError
 from flopledger.core.frames import US_PER_S
 from flopledger.ingest.otlp.http import writer_endpoint

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from flopledger.app.service.reader import SharedStore
+from flopledger.app.service.shared_store import SharedStore
 from flopledger.core.errors import StoreError
 from flopledger.core.facts import FACT_TABLES, SPANS, STREAM_IMPORTS, STREAMS
 from flopledger.core.options import Options

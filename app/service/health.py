@@ -11,7 +11,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from flopledger.app.service.access import refuse_reader
-from flopledger.app.service.reader import SharedStore
+from flopledger.app.service.shared_store import SharedStore
 from flopledger.core.errors import StoreError
 from flopledger.core.results import JOBS
 

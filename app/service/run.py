@@ -18,8 +18,8 @@ from flopledger.app.service.dashboard_port import dashboard_port
 from flopledger.app.service.facts_api import facts_routes
 from flopledger.app.service.health import RunningJobs, health_routes
 from flopledger.app.service.ports import grpc_port, http_port
-from flopledger.app.service.reader import SharedStore
 from flopledger.app.service.settings import ServiceSettings
+from flopledger.app.service.shared_store import SharedStore
 from flopledger.app.service.snapshot_api import snapshot_route
 from flopledger.core.errors import StoreError
 from flopledger.ingest.otlp.committer import Committer

@@ -16,7 +16,7 @@ from flopledger.alerts.replay import replay
 from flopledger.alerts.rules.own import LIMITS
 from flopledger.alerts.settings import read_settings
 from flopledger.app.service.health import RunningJobs
-from flopledger.app.service.reader import SharedStore
+from flopledger.app.service.shared_store import SharedStore
 from flopledger.core.places import Place
 from flopledger.core.remedies import take_out
 from flopledger.dashboards.blocks import Columns, Download

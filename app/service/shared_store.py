@@ -1,4 +1,4 @@
-"""One connection for the service's own small reads, shared by its request threads."""
+"""One connection for the service's own small queries, which its request threads take in turn."""
 
 import threading
 from collections.abc import Iterator
