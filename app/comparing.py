@@ -21,8 +21,8 @@ from flopledger.app.printing import print_document
 from flopledger.core.errors import FlopledgerError, StoreError
 from flopledger.core.options import Options
 from flopledger.core.results import JOBS, STEPS
-from flopledger.dashboards.comparison import render_comparison
 from flopledger.dashboards.document import plain
+from flopledger.dashboards.text.comparison import render_comparison
 from flopledger.sql.connection import public_name
 from flopledger.sql.store import Store, open_store
 from flopledger.sql.temporary import temporary_store

@@ -10,7 +10,7 @@ from flopledger.app.printing import print_json
 from flopledger.core.errors import FlopledgerError
 from flopledger.core.facts import LIVE_TRAINER
 from flopledger.core.sdk import SDK_FORMAT
-from flopledger.dashboards.checkup import render_checkup
+from flopledger.dashboards.text.checkup import render_checkup
 from flopledger.ingest.formats import FORMATS
 from flopledger.ingest.otlp import fabric
 from flopledger.sql import health

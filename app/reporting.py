@@ -24,7 +24,7 @@ from flopledger.core.health import CHECKS, RELIABILITY
 from flopledger.core.options import Options
 from flopledger.core.results import ATTEMPTS, FINDINGS, GPUS, JOBS, LEDGER, LEDGER_PERIODS
 from flopledger.dashboards.document import report_document
-from flopledger.dashboards.terminal import render
+from flopledger.dashboards.text.report import render
 from flopledger.ingest.read_ahead import ReadAhead
 from flopledger.sql.connection import public_name
 from flopledger.sql.store import Store, open_store

@@ -35,7 +35,7 @@ def mfu(
     """
     from flopledger.analytics.mfu.calculator import calculate
     from flopledger.app.printing import text_width
-    from flopledger.dashboards import calculation
+    from flopledger.dashboards.text import calculation
 
     options = options_from(flags)
     width = text_width()

@@ -6,7 +6,6 @@ import orjson
 
 from flopledger.dashboards.blocks import Block, Download, Row
 from flopledger.dashboards.charts.comparisons import scaling
-from flopledger.dashboards.comparison import change_in_words, figure_rows
 from flopledger.dashboards.markup import (
     Column,
     bullets,
@@ -18,6 +17,7 @@ from flopledger.dashboards.markup import (
     tag,
     unknown,
 )
+from flopledger.dashboards.text.comparison import change_in_words, figure_rows
 from flopledger.dashboards.views import Views
 
 _TONES = {"slower": "warn", "faster": "good"}

@@ -9,7 +9,6 @@ from flopledger.core.durations import duration
 from flopledger.core.errors import InputError
 from flopledger.core.results import Entry
 from flopledger.dashboards.blocks import Block, Columns, Row
-from flopledger.dashboards.calculation import against_peak, flops_rule
 from flopledger.dashboards.charts.ledger import waterfall
 from flopledger.dashboards.markup import (
     Column,
@@ -41,6 +40,7 @@ from flopledger.dashboards.sections.findings import (
     more_findings,
 )
 from flopledger.dashboards.sections.job_history import attempts, gpu_metrics, progress
+from flopledger.dashboards.text.calculation import against_peak, flops_rule
 from flopledger.dashboards.views import Views, Window
 from flopledger.dashboards.wording import amount, counted, percent
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from markupsafe import Markup
 
 from flopledger.dashboards.blocks import Block, Command, Row
-from flopledger.dashboards.checkup import age, disk_sentence, last_heard
 from flopledger.dashboards.markup import (
     Column,
     card,
@@ -21,6 +20,7 @@ from flopledger.dashboards.markup import (
     time_column,
     with_code,
 )
+from flopledger.dashboards.text.checkup import age, disk_sentence, last_heard
 from flopledger.dashboards.views import Views
 
 _TONES = {"arriving": "good", "imported": "info", "stale": "bad"}

@@ -8,7 +8,7 @@ from markupsafe import Markup
 from flopledger.dashboards.blocks import Chart
 from flopledger.dashboards.charts.ledger import waterfall
 from flopledger.dashboards.sections import cost, fleet
-from flopledger.dashboards.ticket import ticket
+from flopledger.dashboards.text.ticket import ticket
 from flopledger.dashboards.views import Views, Window
 from flopledger.sql.store import open_store
 

@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from flopledger.dashboards.blocks import Row
 from flopledger.dashboards.document import Document
 from flopledger.dashboards.wording import counted, field, number
-
-Row = dict[str, Any]
 
 _MAX_FINDINGS = 5
 _MAX_EVIDENCE = 3

@@ -1,14 +1,12 @@
 """The text report's lines on a job's attempts, its charges and its finish."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from flopledger.core.durations import duration
 from flopledger.core.frames import S_PER_HOUR
 from flopledger.core.results import Cause
+from flopledger.dashboards.blocks import Row
 from flopledger.dashboards.wording import LABEL_WIDTH, field, number, percent, table
-
-Row = dict[str, Any]
 
 _MAX_LISTED = 10
 _MAX_DETAILS = 3

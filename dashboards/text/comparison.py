@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from flopledger.dashboards.blocks import Row
 from flopledger.dashboards.wording import field, number, percent, printable, table
-
-Row = dict[str, Any]
 
 _MEASURES = {"time_per_token": "time a token", "step_time": "step time"}
 

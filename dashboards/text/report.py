@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from flopledger.core.frames import S_PER_HOUR
 from flopledger.core.results import Entry
-from flopledger.dashboards.attempts import attempt_lines, charges, finish
-from flopledger.dashboards.calculation import against_peak, flops_rule
+from flopledger.dashboards.blocks import Row
 from flopledger.dashboards.document import Document
-from flopledger.dashboards.terminal_health import health_lines
+from flopledger.dashboards.text.attempts import attempt_lines, charges, finish
+from flopledger.dashboards.text.calculation import against_peak, flops_rule
+from flopledger.dashboards.text.health import health_lines
 from flopledger.dashboards.wording import (
     LABEL_WIDTH,
     UNKNOWN,
@@ -20,8 +20,6 @@ from flopledger.dashboards.wording import (
     printable,
     table,
 )
-
-Row = dict[str, Any]
 
 _BAR_WIDTH = 30
 _BAR_EIGHTHS = " ▏▎▍▌▋▊▉█"

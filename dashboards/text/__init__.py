@@ -1,0 +1,1 @@
+"""Plain text: the report, the answers of the other commands, and the ticket."""
