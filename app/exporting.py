@@ -8,7 +8,8 @@ import click
 from flopledger.core.errors import FlopledgerError
 from flopledger.core.frames import US_PER_S
 from flopledger.dashboards.text.ticket import ticket
-from flopledger.dashboards.views import Views, Window
+from flopledger.dashboards.views import Views
+from flopledger.dashboards.window import Window
 from flopledger.dashboards.wording import printable
 from flopledger.ingest.parsing.times import LATEST_US
 from flopledger.sql.store import Store

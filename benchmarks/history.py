@@ -28,7 +28,8 @@ from flopledger.core.frames import ID, INT, TIME
 from flopledger.core.results import FINDINGS, LEDGER, LEDGER_PERIODS
 from flopledger.dashboards.blocks import Columns
 from flopledger.dashboards.sections import cost, fleet, job, job_list, nodes, sources
-from flopledger.dashboards.views import Views, Window
+from flopledger.dashboards.views import Views
+from flopledger.dashboards.window import Window
 from flopledger.ingest.otlp.batch import Group
 from flopledger.ingest.otlp.committer import Committer
 from flopledger.ingest.otlp.logs import add_logs

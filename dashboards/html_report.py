@@ -10,7 +10,8 @@ from markupsafe import Markup
 from flopledger.dashboards.blocks import Block, Chart, Columns, Command, Spec
 from flopledger.dashboards.markup import heading, joined, note, stylesheet, tag, title
 from flopledger.dashboards.sections import fleet, job, job_list, nodes, stragglers
-from flopledger.dashboards.views import Views, Window
+from flopledger.dashboards.views import Views
+from flopledger.dashboards.window import Window
 
 _WIDTH_PX = 1120
 _GAP_PX = 28

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, datetime
 
 from flopledger.dashboards.blocks import Chart, Row, Spec
-from flopledger.dashboards.views import midnight
+from flopledger.dashboards.window import midnight
 
 _MS_PER_S = 1000
 _DAYS_TICKED_SINGLY = 15

@@ -6,7 +6,7 @@ from typing import Any
 
 import streamlit as st
 
-from flopledger.dashboards.views import Window, midnight
+from flopledger.dashboards.window import Window, midnight
 
 _ALL = "All"
 _RANGES = {"Today": 1, "7 days": 7, "30 days": 30, "90 days": 90}

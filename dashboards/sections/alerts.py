@@ -21,7 +21,8 @@ from flopledger.dashboards.markup import (
     when,
     with_code,
 )
-from flopledger.dashboards.views import Views, Window
+from flopledger.dashboards.views import Views
+from flopledger.dashboards.window import Window
 from flopledger.dashboards.wording import amount
 
 _TONES = {"critical": "bad", "warning": "warn", "info": "info"}

@@ -31,7 +31,8 @@ from flopledger.dashboards.sections.fleet import (
 )
 from flopledger.dashboards.sections.job import NO_EVIDENCE, NO_PRICE, whose_loss
 from flopledger.dashboards.spreadsheet import csv_of
-from flopledger.dashboards.views import Views, Window
+from flopledger.dashboards.views import Views
+from flopledger.dashboards.window import Window
 from flopledger.dashboards.wording import amount, percent
 
 GROUPINGS = {

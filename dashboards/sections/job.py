@@ -41,7 +41,8 @@ from flopledger.dashboards.sections.findings import (
 )
 from flopledger.dashboards.sections.job_history import attempts, gpu_metrics, progress
 from flopledger.dashboards.text.calculation import against_peak, flops_rule
-from flopledger.dashboards.views import Views, Window
+from flopledger.dashboards.views import Views
+from flopledger.dashboards.window import Window
 from flopledger.dashboards.wording import amount, counted, percent
 
 NO_PRICE = "No price: pass --price, or import contracts."

@@ -21,7 +21,8 @@ from flopledger.dashboards.markup import (
     time_column,
 )
 from flopledger.dashboards.palette import ENTRY_COLOURS, GREEN, PINK
-from flopledger.dashboards.views import Views, Window
+from flopledger.dashboards.views import Views
+from flopledger.dashboards.window import Window
 from flopledger.dashboards.wording import amount, counted
 
 _MAX_ATTEMPTS = 30

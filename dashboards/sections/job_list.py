@@ -22,7 +22,8 @@ from flopledger.dashboards.markup import (
 )
 from flopledger.dashboards.palette import ENTRY_COLOURS
 from flopledger.dashboards.sections.job import NO_EVIDENCE, NO_PRICE
-from flopledger.dashboards.views import Views, Window
+from flopledger.dashboards.views import Views
+from flopledger.dashboards.window import Window
 from flopledger.dashboards.wording import amount, counted, percent
 
 SORTS = {

@@ -35,7 +35,8 @@ from flopledger.dashboards.markup import (
     with_code,
 )
 from flopledger.dashboards.sections.findings import PRICED, commands_in, finding_cards
-from flopledger.dashboards.views import Views, Window
+from flopledger.dashboards.views import Views
+from flopledger.dashboards.window import Window
 from flopledger.dashboards.wording import amount, counted, in_words
 from flopledger.sql.views import short_host_sql
 

@@ -22,7 +22,8 @@ from flopledger.dashboards.markup import (
 from flopledger.dashboards.sections.fleet import mixed_currencies
 from flopledger.dashboards.sections.job import NO_PRICE
 from flopledger.dashboards.spreadsheet import csv_of
-from flopledger.dashboards.views import Views, Window
+from flopledger.dashboards.views import Views
+from flopledger.dashboards.window import Window
 from flopledger.dashboards.wording import amount, percent
 
 _NO_SLURM = "No record of Slurm's covers this month: import sacct's output, or run the agent."

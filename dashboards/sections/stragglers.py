@@ -33,7 +33,8 @@ from flopledger.dashboards.sections.findings import (
     more_findings,
 )
 from flopledger.dashboards.sections.job import job_title
-from flopledger.dashboards.views import Views, Window
+from flopledger.dashboards.views import Views
+from flopledger.dashboards.window import Window
 from flopledger.dashboards.wording import amount, percent
 from flopledger.sql.views import short_host_sql
 

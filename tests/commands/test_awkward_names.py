@@ -22,7 +22,8 @@ from flopledger.core.remedies import take_out
 from flopledger.dashboards.blocks import Columns, Download
 from flopledger.dashboards.sections import cost, job_list, nodes
 from flopledger.dashboards.sections.findings import commands_in
-from flopledger.dashboards.views import Views, Window
+from flopledger.dashboards.views import Views
+from flopledger.dashboards.window import Window
 from flopledger.sql.connection import connect
 from flopledger.sql.read_only import Reader
 from flopledger.sql.store import Store, open_store

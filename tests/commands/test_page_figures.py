@@ -9,7 +9,8 @@ from flopledger.dashboards.blocks import Chart
 from flopledger.dashboards.charts.ledger import waterfall
 from flopledger.dashboards.sections import cost, fleet
 from flopledger.dashboards.text.ticket import ticket
-from flopledger.dashboards.views import Views, Window
+from flopledger.dashboards.views import Views
+from flopledger.dashboards.window import Window
 from flopledger.sql.store import open_store
 
 from page_text import flat, text_of

@@ -6,7 +6,8 @@ import pytest
 
 from flopledger.dashboards.blocks import Download
 from flopledger.dashboards.sections.reconciliation import reconciliation
-from flopledger.dashboards.views import Views, Window
+from flopledger.dashboards.views import Views
+from flopledger.dashboards.window import Window
 from flopledger.sql.store import open_store
 
 from page_text import text_of

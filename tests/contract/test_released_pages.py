@@ -15,7 +15,8 @@ from flopledger.dashboards.sections import (
     sources,
     stragglers,
 )
-from flopledger.dashboards.views import Views, Window
+from flopledger.dashboards.views import Views
+from flopledger.dashboards.window import Window
 from flopledger.sql.store import open_store
 
 from page_text import text_of

@@ -12,7 +12,8 @@ from flopledger.core.errors import StoreError
 from flopledger.core.health import RELIABILITY
 from flopledger.core.options import Options
 from flopledger.dashboards.sections import cost
-from flopledger.dashboards.views import Views, Window
+from flopledger.dashboards.views import Views
+from flopledger.dashboards.window import Window
 from flopledger.ingest.importer import import_paths
 from flopledger.sql import capacity
 from flopledger.sql.connection import another_client
