@@ -27,7 +27,16 @@ from flopledger.core.errors import StoreError
 from flopledger.core.frames import ID, INT, TIME
 from flopledger.core.results import FINDINGS, LEDGER, LEDGER_PERIODS
 from flopledger.dashboards.blocks import Columns
-from flopledger.dashboards.sections import cost, fleet, job, job_list, nodes, sources
+from flopledger.dashboards.sections import (
+    capacity,
+    cost,
+    fleet,
+    job,
+    job_list,
+    nodes,
+    reliability,
+    sources,
+)
 from flopledger.dashboards.views import Views
 from flopledger.dashboards.window import Window
 from flopledger.ingest.otlp.batch import Group
@@ -250,8 +259,8 @@ def pages() -> dict[str, Callable[[Views], Iterable[object]]]:
         "One node": lambda views: nodes.one_node(views, "gpu1001", year),
         "Cost: spend": lambda views: cost.spend(views, "team", year),
         "Cost: spend, 30 days": lambda views: cost.spend(views, "team", month),
-        "Cost: capacity": lambda views: cost.capacity(views, year),
-        "Cost: reliability": lambda views: cost.reliability(views, year),
+        "Cost: capacity": lambda views: capacity.capacity(views, year),
+        "Cost: reliability": lambda views: reliability.reliability(views, year),
     }
 
 

@@ -11,6 +11,7 @@ from flopledger.dashboards.pages.drawing import draw, draw_live
 from flopledger.dashboards.pages.site import Site
 from flopledger.dashboards.sections import (
     alerts,
+    capacity,
     compare,
     cost,
     fleet,
@@ -18,6 +19,7 @@ from flopledger.dashboards.sections import (
     job_list,
     nodes,
     reconciliation,
+    reliability,
     sources,
     stragglers,
 )
@@ -27,8 +29,8 @@ _MAX_OPTIONS = 1000
 _MAX_COMPARED = 6
 _MAX_PAGE = 10**6
 _COST_TOPICS = {
-    "Capacity": cost.capacity,
-    "Reliability": cost.reliability,
+    "Capacity": capacity.capacity,
+    "Reliability": reliability.reliability,
     "Like for like": cost.like_for_like,
     "Reconciliation": reconciliation.reconciliation,
 }

@@ -20,8 +20,8 @@ from flopledger.dashboards.markup import (
     tiles,
 )
 from flopledger.dashboards.palette import BLUE, DEFINITIONS, ENTRY_COLOURS, GREEN, GREY
+from flopledger.dashboards.sections.common import NO_EVIDENCE, NO_PRICE
 from flopledger.dashboards.sections.findings import PRICED, findings_table
-from flopledger.dashboards.sections.job import NO_EVIDENCE, NO_PRICE
 from flopledger.dashboards.views import Views
 from flopledger.dashboards.window import Window
 from flopledger.dashboards.wording import amount, counted, percent

@@ -32,6 +32,7 @@ from flopledger.dashboards.markup import (
     with_code,
 )
 from flopledger.dashboards.palette import PARTY_COLOURS
+from flopledger.dashboards.sections.common import NO_EVIDENCE, NO_PRICE, NO_SIZE
 from flopledger.dashboards.sections.findings import (
     RANK_KINDS,
     commands_in,
@@ -45,8 +46,6 @@ from flopledger.dashboards.views import Views
 from flopledger.dashboards.window import Window
 from flopledger.dashboards.wording import amount, counted, percent
 
-NO_PRICE = "No price: pass --price, or import contracts."
-NO_EVIDENCE = "No input shows what the GPUs were doing."
 _MAX_FINDINGS = 6
 _MAX_INPUTS = 5
 
@@ -119,7 +118,7 @@ def _headline(views: Views, job: Row) -> Markup:
             "GPU-hours",
             None if job["gpu_hours"] is None else amount(job["gpu_hours"]),
             job["energy_kwh"] and f"{amount(job['energy_kwh'])} kWh",
-            reason="No input gives both its GPUs and its times.",
+            reason=NO_SIZE,
         ),
         tile(
             "Cost", None if cost is None else views.money(cost), _price(views, job), reason=NO_PRICE

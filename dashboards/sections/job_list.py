@@ -21,7 +21,7 @@ from flopledger.dashboards.markup import (
     time_column,
 )
 from flopledger.dashboards.palette import ENTRY_COLOURS
-from flopledger.dashboards.sections.job import NO_EVIDENCE, NO_PRICE
+from flopledger.dashboards.sections.common import NO_EVIDENCE, NO_PRICE, NO_SIZE
 from flopledger.dashboards.views import Views
 from flopledger.dashboards.window import Window
 from flopledger.dashboards.wording import amount, counted, percent
@@ -67,14 +67,13 @@ def job_list(
         other = replace(chosen, sort=key if chosen.sort == f"-{key}" else f"-{key}", page=1)
         return replace(column, sort_address=address("jobs", **at(other)), sort_mark=mark)
 
-    no_size = "No input gives both its GPUs and its times."
     columns = [
         Column("Job", lambda row: job_link(row["job_id"])),
         Column("State", _state),
         *[text_column("Team", "team")] * any(row["team"] for row in rows),
         time_column("Start", "start"),
         figure_column("GPUs", "gpus", "{:,}".format, "No input gives its GPUs: pass --gpus."),
-        figure_column("GPU-hours", "gpu_hours", amount, no_size),
+        figure_column("GPU-hours", "gpu_hours", amount, NO_SIZE),
         Column("Ledger", lambda row: share_bar(row["ledger"])),
         figure_column("Lost GPU-hours", "lost", amount, NO_EVIDENCE),
         figure_column("Goodput", "goodput", percent, NO_EVIDENCE),

@@ -19,8 +19,8 @@ from flopledger.dashboards.markup import (
     time_column,
     unknown,
 )
+from flopledger.dashboards.sections.common import NO_PRICE
 from flopledger.dashboards.sections.fleet import mixed_currencies
-from flopledger.dashboards.sections.job import NO_PRICE
 from flopledger.dashboards.spreadsheet import csv_of
 from flopledger.dashboards.views import Views
 from flopledger.dashboards.window import Window

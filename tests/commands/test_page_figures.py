@@ -7,7 +7,7 @@ from markupsafe import Markup
 
 from flopledger.dashboards.blocks import Chart
 from flopledger.dashboards.charts.ledger import waterfall
-from flopledger.dashboards.sections import cost, fleet
+from flopledger.dashboards.sections import capacity, fleet
 from flopledger.dashboards.text.ticket import ticket
 from flopledger.dashboards.views import Views
 from flopledger.dashboards.window import Window
@@ -67,7 +67,7 @@ def test_the_front_page_says_when_it_leaves_findings_out(views, monkeypatch):
 
 
 def test_demand_counts_the_hours_in_which_nothing_was_held(views):
-    tables = "".join(b for b in cost.capacity(views, Window()) if isinstance(b, Markup))
+    tables = "".join(b for b in capacity.capacity(views, Window()) if isinstance(b, Markup))
     rows = [re.findall("<td[^>]*>(.*?)</td>", row) for row in tables.split("<tr>")]
     p95 = {row[0]: Markup(row[-2]).striptags() for row in rows if row[:1] in (["c"], ["d"])}
     assert p95 == {"c": "0", "d": "unknown"}

@@ -5,6 +5,7 @@ import pytest
 from flopledger.app.doctor import check_up
 from flopledger.dashboards.sections import (
     alerts,
+    capacity,
     compare,
     cost,
     fleet,
@@ -12,6 +13,7 @@ from flopledger.dashboards.sections import (
     job_list,
     nodes,
     reconciliation,
+    reliability,
     sources,
     stragglers,
 )
@@ -29,8 +31,8 @@ HEADINGS = {
     "What suspects share": stragglers.overview,
     "Lemon nodes": nodes.all_nodes,
     "Largest losses": lambda views: cost.spend(views, "team", ALWAYS),
-    "Queue wait by job size": lambda views: cost.capacity(views, ALWAYS),
-    "Downtime, for a claim": lambda views: cost.reliability(views, ALWAYS),
+    "Queue wait by job size": lambda views: capacity.capacity(views, ALWAYS),
+    "Downtime, for a claim": lambda views: reliability.reliability(views, ALWAYS),
     "A billion kept tokens": lambda views: cost.like_for_like(views, ALWAYS),
     "Prices": lambda views: reconciliation.reconciliation(views, ALWAYS),
     "Scaling": compare.scaling_curves,

@@ -11,7 +11,7 @@ from flopledger.app.analysis.analyst import Analyst, analyse_all
 from flopledger.core.errors import StoreError
 from flopledger.core.health import RELIABILITY
 from flopledger.core.options import Options
-from flopledger.dashboards.sections import cost
+from flopledger.dashboards.sections import capacity as capacity_section
 from flopledger.dashboards.views import Views
 from flopledger.dashboards.window import Window
 from flopledger.ingest.importer import import_paths
@@ -50,7 +50,7 @@ def test_passes_go_on_while_the_history_is_reviewed(store, tmp_path, monkeypatch
             assert analyst.run_pass().failed == {}
 
     def page():
-        blocks = cost.capacity(Views(opened), Window())
+        blocks = capacity_section.capacity(Views(opened), Window())
         return "".join(block for block in blocks if isinstance(block, str))
 
     monkeypatch.setattr(reviewing, "whole_history", held_up)
