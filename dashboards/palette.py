@@ -1,5 +1,7 @@
 """One colour and one definition for each thing, wherever it is shown."""
 
+from collections.abc import Container
+
 from flopledger.core.results import Entry
 
 # Okabe and Ito's colours, and mid-tones between them, which hold on white and on black.
@@ -59,3 +61,8 @@ DEFINITIONS: dict[str, str] = {
     "Definitions": "The version of the definitions. Compare figures only within one version.",
     "Confidence": "A grade of the evidence, not a probability.",
 }
+
+
+def entry_colours(used: Container[str]) -> dict[str, str]:
+    """In the ledger's order."""
+    return {entry: colour for entry, colour in ENTRY_COLOURS.items() if entry in used}

@@ -14,7 +14,7 @@ from flopledger.dashboards.charts.base import (
     tips,
 )
 from flopledger.dashboards.markup import when
-from flopledger.dashboards.palette import DEFINITIONS, ENTRY_COLOURS, GREY
+from flopledger.dashboards.palette import DEFINITIONS, ENTRY_COLOURS, GREY, entry_colours
 from flopledger.dashboards.wording import UNKNOWN, amount, percent
 
 _BAR_PX = 27
@@ -105,7 +105,7 @@ def timeline(periods: Sequence[Row], attempts: int) -> Chart:
             x2={"field": "end"},
             y=y,
             y2={"field": "bottom"},
-            color=colours("entry", {e: c for e, c in ENTRY_COLOURS.items() if e in used}),
+            color=colours("entry", entry_colours(used)),
             tooltip=tips(entry="Entry", lane="In", since="From"),
         ),
         height=min(34 * attempts, 260) + 2 * _AXIS_PX,

@@ -14,7 +14,7 @@ from flopledger.dashboards.charts.base import (
     tips,
 )
 from flopledger.dashboards.markup import when
-from flopledger.dashboards.palette import BLUE, ENTRY_COLOURS, GREY, ORANGE, RED
+from flopledger.dashboards.palette import BLUE, ENTRY_COLOURS, GREY, ORANGE, RED, entry_colours
 
 MARK_COLOURS = {"restart": GREY, "fault": RED, "finding": ORANGE}
 _FEW_POINTS = 40
@@ -86,9 +86,7 @@ def daily_losses(rows: Sequence[Row], title: str, height: int = 190) -> Chart:
             x=day_axis("day", (rows[-1]["day"] - rows[0]["day"]).days)
             | {"timeUnit": "utcyearmonthdate"},
             y=amount_axis("amount", title, "~s"),
-            color=colours(
-                "entry", {e: c for e, c in ENTRY_COLOURS.items() if e in used}, has_legend=False
-            ),
+            color=colours("entry", entry_colours(used), has_legend=False),
             order={"field": "order"},
             tooltip=[
                 *tips(at="Day", entry="Entry"),

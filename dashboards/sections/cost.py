@@ -16,7 +16,7 @@ from flopledger.dashboards.markup import (
     text_column,
     time_column,
 )
-from flopledger.dashboards.palette import ENTRY_COLOURS
+from flopledger.dashboards.palette import entry_colours
 from flopledger.dashboards.sections.common import (
     MAX_EXPORTED_ROWS,
     MAX_SHOWN_ROWS,
@@ -92,7 +92,7 @@ def spend(views: Views, by: str, window: Window) -> Iterator[Block]:
         f"By {by}",
         f"UTC days, each hour at the price of its time.{gap or ''} {rest_is_in_csv(rows) or ''}",
     )
-    yield legend({e: c for e, c in ENTRY_COLOURS.items() if any(row[e] for row in rows)})
+    yield legend(entry_colours({entry for entry in Entry if any(row[entry] for row in rows)}))
     yield table(columns, rows[:MAX_SHOWN_ROWS], "No job held GPUs in this range.")
     exported = [
         {k: r[k] for k in keys} | {new: r[old] for old, new in _EXPORTED.items()} for r in rows

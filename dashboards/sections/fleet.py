@@ -19,7 +19,13 @@ from flopledger.dashboards.markup import (
     tile,
     tiles,
 )
-from flopledger.dashboards.palette import BLUE, DEFINITIONS, ENTRY_COLOURS, GREEN, GREY
+from flopledger.dashboards.palette import (
+    BLUE,
+    DEFINITIONS,
+    GREEN,
+    GREY,
+    entry_colours,
+)
 from flopledger.dashboards.sections.common import NO_EVIDENCE, NO_PRICE
 from flopledger.dashboards.sections.findings import PRICED, findings_table
 from flopledger.dashboards.views import Views
@@ -205,4 +211,4 @@ def _losses(days: Sequence[Row]) -> Iterator[Block]:
         return
     used = {row["entry"] for row in rows}
     yield daily_losses(rows, "GPU-hours", height=200)
-    yield legend({entry: colour for entry, colour in ENTRY_COLOURS.items() if entry in used})
+    yield legend(entry_colours(used))

@@ -20,7 +20,7 @@ from flopledger.dashboards.markup import (
     text_column,
     time_column,
 )
-from flopledger.dashboards.palette import ENTRY_COLOURS
+from flopledger.dashboards.palette import entry_colours
 from flopledger.dashboards.sections.common import NO_EVIDENCE, NO_PRICE, NO_SIZE
 from flopledger.dashboards.views import Views
 from flopledger.dashboards.window import Window
@@ -81,7 +81,7 @@ def job_list(
         *[figure_column("Cost", "cost", views.money, NO_PRICE)] * any(row["cost"] for row in rows),
     ]
     used = {entry for row in rows for entry in row["ledger"]}
-    yield legend({entry: colour for entry, colour in ENTRY_COLOURS.items() if entry in used})
+    yield legend(entry_colours(used))
     yield table(list(map(sortable, columns)), rows, "No job matches.")
     if rows:
         first, total = (chosen.page - 1) * _PAGE_ROWS, rows[0]["total"]
