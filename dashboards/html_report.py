@@ -60,9 +60,8 @@ def _overview(views: Views, window: Window, left_out: int) -> Iterator[Block]:
     yield from fleet.fleet(views, window)
     yield heading("Jobs")
     yield from job_list.job_list(views, job_list.Selection(), window, has_pages=False)
-    yield note(f"{left_out:,} jobs have no part of their own below; --all adds them.") * (
-        left_out > 0
-    )
+    if left_out:
+        yield note(f"{left_out:,} jobs have no part of their own below; --all adds them.")
     yield heading("Nodes")
     yield from nodes.all_nodes(views)
 

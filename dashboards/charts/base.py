@@ -12,8 +12,7 @@ _DAYS_TICKED_SINGLY = 15
 _TICKS = {
     **dict.fromkeys(("milliseconds", "seconds"), "%H:%M:%S"),
     **dict.fromkeys(("minutes", "hours"), "%H:%M"),
-    **dict.fromkeys(("date", "week"), "%b %d"),
-    **dict.fromkeys(("month", "quarter"), "%b %d"),
+    **dict.fromkeys(("date", "week", "month", "quarter"), "%b %d"),
     "year": "%Y",
 }
 _CONFIG = {

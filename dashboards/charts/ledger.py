@@ -47,7 +47,11 @@ def _bar(name: str, low: float, high: float | None, total: float, colour: str, m
     if high is None:
         return _bar(name, low, low, total, colour, meaning) | {"label": _NO_EVIDENCE}
     label = f"{amount(high - low)} · {percent((high - low) / total if total else 0)}"
-    return {"name": name, "low": low, "high": high, "colour": colour} | {
+    return {
+        "name": name,
+        "low": low,
+        "high": high,
+        "colour": colour,
         "label": label,
         "meaning": meaning,
     }

@@ -48,7 +48,10 @@ def line(
     y = amount_axis(field, title, form, **_range(points, field, "%" in form))
     runs = {"field": "run", "type": "nominal"}
     tip = [{"field": field, "title": title, "format": ".1%" if "%" in form else ",.4~r"}]
-    tip += tips(at="Time") * is_dated + tips(step="Step") * ("step" in rows[0])
+    if is_dated:
+        tip += tips(at="Time")
+    if "step" in rows[0]:
+        tip += tips(step="Step")
     layers: list[Spec] = []
     if "low" in rows[0]:
         band = {"type": "area", "color": colour, "opacity": 0.2, "clip": True}

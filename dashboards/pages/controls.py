@@ -21,14 +21,17 @@ def set_parameters(**values: str | list[str] | None) -> None:
             st.query_params.pop(name, None)
 
 
-def bound(name: str, value: Any, store: Callable[[Any], None] | None = None) -> dict[str, Any]:
+def bound(name: str, value: Any, save: Callable[[Any], None] | None = None) -> dict[str, Any]:
     """A widget's arguments. The URL is the truth: a link must win over what was last chosen."""
     key = f"control {name}"
     st.session_state[key] = value
 
     def on_change() -> None:
         chosen = st.session_state[key]
-        store(chosen) if store else set_parameters(**{name: chosen})
+        if save:
+            save(chosen)
+        else:
+            set_parameters(**{name: chosen})
         set_parameters(page=None)
 
     return {"key": key, "on_change": on_change}
@@ -74,7 +77,7 @@ def day_range() -> Window:
     presets[_ALL] = Window()
     name = next((name for name, preset in presets.items() if preset == window), None)
 
-    def store_dates(days: tuple[date, ...]) -> None:
+    def save_dates(days: tuple[date, ...]) -> None:
         last = midnight(days[1] + timedelta(1)) if len(days) > 1 else None
         _link_to(Window(midnight(days[0]), last) if days else Window())
 
@@ -89,7 +92,7 @@ def day_range() -> Window:
         max_value=date(2100, 1, 1),
         format="YYYY-MM-DD",
         width=230,
-        **bound("days", days, store_dates),
+        **bound("days", days, save_dates),
     )
     return window
 
@@ -101,16 +104,14 @@ def time_range(start: datetime | None, end: datetime | None) -> Window:
         return window
     step = timedelta(seconds=max((end - start).total_seconds() // _SLIDER_STEPS, 1))
     first = start.replace(microsecond=0)
-    last = first + step * -((first - end) // step)
+    last = first + step * -((first - end) // step)  # rounded up to a whole step
 
-    def store(chosen: tuple[datetime, datetime]) -> None:
+    def save(chosen: tuple[datetime, datetime]) -> None:
         low, high = (moment.replace(tzinfo=UTC) for moment in chosen)
-        is_whole = low >= high
-        _link_to(
-            Window()
-            if is_whole
-            else Window(low if low > first else None, high if high < last else None)
-        )
+        if low >= high:
+            _link_to(Window())
+        else:
+            _link_to(Window(low if low > first else None, high if high < last else None))
 
     value = tuple(min(max(m, first), last) for m in (window.start or first, window.end or last))
     st.slider(
@@ -120,6 +121,6 @@ def time_range(start: datetime | None, end: datetime | None) -> Window:
         (first, last),
         step=step,
         format="MMM D, HH:mm" if end - start > timedelta(hours=1) else "HH:mm:ss",
-        **bound("time", value, store),
+        **bound("time", value, save),
     )
     return window

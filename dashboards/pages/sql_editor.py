@@ -72,14 +72,9 @@ def _columns_of_a_view(views: Views) -> None:
     names = list(dict.fromkeys(column["table"] for column in columns))
     view = st.query_params.get("view") if st.query_params.get("view") in names else "jobs"
     st.selectbox("Columns of", names, **controls.bound("view", view))
+    meanings = ((one["name"], one["comment"]) for one in columns if one["table"] == view)
     with st.container(height=620):
-        draw(
-            [
-                facts(
-                    ((c["name"], c["comment"]) for c in columns if c["table"] == view), "fl-stacked"
-                )
-            ]
-        )
+        draw([facts(meanings, "fl-stacked")])
 
 
 def _answer(site: Site, query: str, parameters: dict[str, str]) -> None:

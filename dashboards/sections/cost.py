@@ -79,13 +79,10 @@ def spend(views: Views, by: str, window: Window) -> Iterator[Block]:
         figure_column("Cost", "money", views.money, NO_PRICE),
         figure_column("Money lost", "lost_money", views.money, no_price),
         figure_column("Useful GPU-hour", "useful_price", views.money, no_price),
-        *[
-            figure_column(
-                "Energy", "kwh", lambda kwh: f"{amount(kwh)} kWh", "Power was not sampled."
-            )
-        ]
-        * any(row["kwh"] for row in rows),
     ]
+    if any(row["kwh"] for row in rows):
+        no_power = "Power was not sampled."
+        columns.append(figure_column("Energy", "kwh", lambda kwh: f"{amount(kwh)} kWh", no_power))
     unpriced = sum(row["hours"] - row["priced"] for row in rows)
     gap = unpriced > 0.001 and f" {amount(unpriced)} GPU-hours have no price, and are in no cost."
     yield mixed_currencies(views) + heading(
@@ -98,6 +95,10 @@ def spend(views: Views, by: str, window: Window) -> Iterator[Block]:
         {k: r[k] for k in keys} | {new: r[old] for old, new in _EXPORTED.items()} for r in rows
     ]
     yield Download("Download CSV", "cost.csv", csv_of(exported))
+    yield _losses(views, window)
+
+
+def _losses(views: Views, window: Window) -> Block:
     ledger = f"ledger_days WHERE {window.has_day()}" if window else "ledger WHERE 1"
     lost = f"FROM {ledger} AND entry NOT IN ('productive', 'unknown')"
     sums = "sum(gpu_seconds) / 3600 AS hours, sum(cost) AS money"
@@ -115,7 +116,7 @@ def spend(views: Views, by: str, window: Window) -> Iterator[Block]:
         text_column("Charged to", "charged_to"),
         figure_column("GPU-hours", "hours", amount),
     ]
-    yield Columns(
+    return Columns(
         [[whose_loss(views, parties)], [heading("Largest losses") + table(largest, events)]]
     )
 

@@ -9,6 +9,7 @@ from markupsafe import Markup
 
 from flopledger.dashboards.blocks import Block, Command, Row
 from flopledger.dashboards.markup import (
+    NOTHING,
     Column,
     bullets,
     card,
@@ -129,4 +130,6 @@ def commands_in(action: str) -> Iterator[Command]:
 
 
 def more_findings(shown: int, total: int) -> Markup:
-    return note(f"The costliest {shown} of {counted(total, 'finding')}.") * (total > shown)
+    if total <= shown:
+        return NOTHING
+    return note(f"The costliest {shown} of {counted(total, 'finding')}.")

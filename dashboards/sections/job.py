@@ -187,8 +187,8 @@ def _ledger(views: Views, job: Row, window: Window) -> Iterator[Block]:
     seen = sum(entries.values()) - entries.get(Entry.UNKNOWN, 0)
     goodput = percent(entries.get(Entry.PRODUCTIVE, 0) / seen if seen else None)
     lost = [row for row in rows if row["entry"] not in (Entry.PRODUCTIVE, Entry.UNKNOWN)]
-    title = heading("Where the hours went", window and f"In this range, goodput is {goodput}.")
-    yield Columns([[title, waterfall(entries)], [whose_loss(views, lost)]], (3, 2))
+    above = heading("Where the hours went", window and f"In this range, goodput is {goodput}.")
+    yield Columns([[above, waterfall(entries)], [whose_loss(views, lost)]], (3, 2))
 
 
 def whose_loss(views: Views, lost: list[Row]) -> Markup:

@@ -87,7 +87,8 @@ def all_nodes(views: Views) -> Iterator[Block]:
     lemons = views.rows(
         f"SELECT * FROM ({PRICED}) WHERE kind = 'lemon_node' ORDER BY cost_gpu_hours DESC LIMIT 5"
     )
-    yield note("None.") * (not lemons)
+    if not lemons:
+        yield note("None.")
     yield from finding_cards(views, lemons)
     columns = [
         Column("Node", lambda row: node_links([row["host"]])),
@@ -114,8 +115,10 @@ def _key(nodes: Sequence[Row]) -> Markup:
         )
         for name, (tone, sign) in _HEALTH.items()
     )
-    cut = note(f"The worst {len(nodes):,} of {nodes[0]['total']:,} nodes.")
-    return tag("div", *keys, css="fl-legend") + cut * bool(nodes[0]["total"] > len(nodes))
+    key = tag("div", *keys, css="fl-legend")
+    if nodes[0]["total"] > len(nodes):
+        key += note(f"The worst {len(nodes):,} of {nodes[0]['total']:,} nodes.")
+    return key
 
 
 def _racks(nodes: Sequence[Row]) -> Markup:

@@ -31,9 +31,8 @@ def _with_interval(row: Row, key: str, unit: str = "") -> object:
     value, low, high = (row[key + end] for end in ("", "_low", "_high"))
     if value is None:
         return f"over {amount(low)}{unit}" if low else unknown("There is nothing to measure it on.")
-    return f"{amount(value)}{unit}" + f" ({amount(low)} to {amount(high)})" * (
-        None not in (low, high)
-    )
+    interval = "" if low is None or high is None else f" ({amount(low)} to {amount(high)})"
+    return f"{amount(value)}{unit}{interval}"
 
 
 def reliability(views: Views, window: Window) -> Iterator[Block]:
@@ -55,17 +54,18 @@ def reliability(views: Views, window: Window) -> Iterator[Block]:
     )
     yield table(columns, rows, "No input names a node.")
     yield bullets(dict.fromkeys(note for row in rows for note in row["notes"]))
-    if bounds := [
-        {"name": " · ".join(filter(None, (row["provider"], row["cluster"]))) or "unnamed"}
-        | {
+    bounds = [
+        {
+            "name": " · ".join(filter(None, (row["provider"], row["cluster"]))) or "unnamed",
             "value": row[per_hours],
             "low": row[f"{per_hours}_low"],
             "high": row[f"{per_hours}_high"],
+            "text": _with_interval(row, per_hours),
         }
-        | {"text": _with_interval(row, per_hours)}
         for row in rows
         if row[f"{per_hours}_low"]
-    ]:
+    ]
+    if bounds:
         yield intervals(bounds, "GPU-hours for each interruption by hardware (log scale)")
     yield from _downtime(views, window)
 

@@ -118,12 +118,12 @@ def other_suspects(views: Views, job_id: str) -> Iterator[Block]:
 def _restart_or_wait(views: Views, finding: Row) -> Markup:
     rate, after_s = finding["lost_gpu_hours_per_hour"], finding["restart_pays_after_s"]
     slowdown, lost = finding["slowdown"], finding["cost_gpu_hours"]
-    even = after_s and f"a restart pays for itself after {duration(after_s)}"
+    break_even = after_s and f"a restart pays for itself after {duration(after_s)}"
     advice: str | None
     if not finding["is_open"]:
-        advice, even = "Over", even or "it is no longer seen"
+        advice, break_even = "Over", break_even or "it is no longer seen"
     elif finding["kind"] == "hang":
-        advice, even = "Restart", "a hung job does not recover"
+        advice, break_even = "Restart", "a hung job does not recover"
     else:
         advice = {True: "Restart", False: "Wait", None: None}[finding["restart_pays"]]
     no_advice = "What a restart costs is not known." if finding["hosts"] else "No host is to blame."
@@ -145,7 +145,7 @@ def _restart_or_wait(views: Views, finding: Row) -> Markup:
             money("money"),
             reason="No input shows how long it lasted.",
         ),
-        tile("Restart or wait", advice, even, reason=even or no_advice),
+        tile("Restart or wait", advice, break_even, reason=break_even or no_advice),
     )
 
 
@@ -194,9 +194,8 @@ def rank_map(
         return
     _name_rows(cells, by)
     yield heat_map(cells, field, title)
-    yield note(f"A row of several {by}s shows the highest among them.") * any(
-        cell["best"] < cell["worst"] for cell in cells
-    )
+    if any(cell["best"] < cell["worst"] for cell in cells):
+        yield note(f"A row of several {by}s shows the highest among them.")
     yield heading("Culprit beside victims", "A culprit works longer and waits less than the rest.")
     yield _culprits(views, job_id, launch, own)
 
