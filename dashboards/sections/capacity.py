@@ -33,20 +33,24 @@ def capacity(views: Views, window: Window) -> Iterator[Block]:
     days = views.capacity
     parts = ("paid", "on_demand", *_PAID_COLOURS)
     sums = ", ".join(f"sumIf({part}_gpu_hours, n = 1) AS {part}" for part in parts)
+    # The 95th percentile counts the hours between, in which nothing was held, too.
     pools = views.rows(
-        "WITH toDateTime(day, 'UTC') + (n - 1) * 3600 AS hour, allocated_by_hour[n] AS held, "
-        f"held > 0 AND {window.holds('hour')} AS is_held "
-        f"SELECT * FROM (SELECT pool, {sums}, sumIf(paid_cost, n = 1) AS money, "
-        "sumIf(free_cost, n = 1) AS free_money, "
-        # The hours between, in which nothing was held, count too.
-        "if(max(is_held), arrayReduce('quantileExact(0.95)', arrayResize(groupArrayIf(held, "
-        "is_held), dateDiff('hour', minIf(hour, is_held), maxIf(hour, is_held)) + 1)), NULL) "
-        f"AS p95 FROM {days.source} AS days ARRAY JOIN range(1, 25) AS n "
-        f"WHERE {window.has_day()} GROUP BY pool) AS c LEFT JOIN ("
-        f"SELECT pool, sumIf(gpus, ifNull(toFloat64(start), 0) < (least({window.seconds[1]}, "
-        "toFloat64(now())) AS at) "
-        "AND ifNull(toFloat64(end), inf) >= at) AS owned FROM contracts "
-        "GROUP BY pool) AS o USING pool ORDER BY paid DESC"
+        f"""WITH toDateTime(day, 'UTC') + (n - 1) * 3600 AS hour, allocated_by_hour[n] AS held,
+            held > 0 AND {window.holds("hour")} AS is_held
+        SELECT * FROM (
+            SELECT pool, {sums}, sumIf(paid_cost, n = 1) AS money,
+                if(max(is_held), arrayReduce('quantileExact(0.95)', arrayResize(
+                    groupArrayIf(held, is_held),
+                    dateDiff('hour', minIf(hour, is_held), maxIf(hour, is_held)) + 1
+                )), NULL) AS p95
+            FROM {days.source} AS days ARRAY JOIN range(1, 25) AS n
+            WHERE {window.has_day()} GROUP BY pool
+        ) AS c LEFT JOIN (
+            SELECT pool, sumIf(gpus,
+                ifNull(toFloat64(start), 0) < (least({window.seconds[1]}, toFloat64(now())) AS at)
+                AND ifNull(toFloat64(end), inf) >= at) AS owned
+            FROM contracts GROUP BY pool
+        ) AS o USING pool ORDER BY paid DESC"""
     )
     columns = [
         text_column("Pool", "pool"),
@@ -64,6 +68,10 @@ def capacity(views: Views, window: Window) -> Iterator[Block]:
         pools,
         "No contract covers this range. `flopledger import contracts.csv` adds them.",
     )
+    yield _queue_waits(views, window)
+
+
+def _queue_waits(views: Views, window: Window) -> Block:
     waits = views.rows(
         "SELECT toInt64(exp2(ceil(log2(assumeNotNull(gpus))))) AS size, count() AS started, "
         "medianExact(queue_s) AS median_s, quantileExact(0.95)(queue_s) AS p95_s, "
@@ -78,6 +86,6 @@ def capacity(views: Views, window: Window) -> Iterator[Block]:
         figure_column("p95 wait", "p95_s", duration),
         figure_column("GPU-hours asked for while waiting", "hours", amount),
     ]
-    yield heading("Queue wait by job size") + table(
+    return heading("Queue wait by job size") + table(
         columns, waits, "No input has times of submission."
     )

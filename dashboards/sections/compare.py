@@ -22,6 +22,14 @@ from flopledger.dashboards.views import Views
 
 _TONES = {"slower": "warn", "faster": "good"}
 _MAX_CURVES = 7
+_SIZES_OF_EACH_WORK = """
+SELECT concat(toString(round(flops_per_token / 1e9, 1)), ' GFLOPs a token, ',
+        ifNull(gpu_type, 'unknown GPU'), ifNull(concat(' ', precision), '')) AS work,
+    gpus, count() AS runs, medianExact(tflops_per_gpu) AS tflops,
+    count() OVER (PARTITION BY work) AS sizes
+FROM jobs WHERE tflops_per_gpu > 0 AND gpus > 0 AND flops_per_token > 0
+GROUP BY work, gpus QUALIFY sizes > 1 ORDER BY sizes DESC, work, gpus
+"""
 
 
 def side_by_side(comparison: Row) -> Iterator[Block]:
@@ -49,15 +57,7 @@ def side_by_side(comparison: Row) -> Iterator[Block]:
 
 
 def scaling_curves(views: Views) -> Iterator[Block]:
-    rows = views.rows(
-        "SELECT concat(toString(round(flops_per_token / 1e9, 1)), ' GFLOPs a token, ', "
-        "ifNull(gpu_type, 'unknown GPU'), ifNull(concat(' ', precision), '')) AS work, gpus, "
-        "count() AS runs, "
-        "medianExact(tflops_per_gpu) AS tflops, count() OVER (PARTITION BY work) AS sizes "
-        "FROM jobs WHERE tflops_per_gpu > 0 AND gpus > 0 AND flops_per_token > 0 GROUP BY work, "
-        "gpus "
-        "QUALIFY sizes > 1 ORDER BY sizes DESC, work, gpus"
-    )
+    rows = views.rows(_SIZES_OF_EACH_WORK)
     works = list(dict.fromkeys(row["work"] for row in rows))[:_MAX_CURVES]
     yield heading("Scaling", "The median of all runs of one work at each size. Flat is perfect.")
     if works:

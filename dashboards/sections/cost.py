@@ -123,17 +123,17 @@ def _losses(views: Views, window: Window) -> Block:
 
 def like_for_like(views: Views, window: Window) -> Iterator[Block]:
     rows = views.rows(
-        "SELECT model, precision, gpus, provider, gpu_type AS gpu_model, count() AS runs, "
-        "max(start) AS latest, "
-        "sum(gpu_hours) / sum(kept) * 1e9 AS hours, if(count(cost) = runs, sum(cost), "
-        "NULL) / sum(kept) * 1e9 AS money, "
-        "count() OVER (PARTITION BY model, flops_per_token, precision, gpus) AS alike "
-        "FROM jobs JOIN (SELECT job_id, sum(tokens * kept_steps / steps) AS kept FROM steps "
-        "GROUP BY job_id) AS s USING job_id "
-        "WHERE kept > 0 AND gpu_hours > 0 AND model IS NOT NULL "
-        f"AND {window.touches('start', 'end')} "
-        "GROUP BY model, flops_per_token, precision, gpus, provider, gpu_model "
-        "ORDER BY alike > 1 DESC, model, flops_per_token, gpus DESC, money LIMIT 100"
+        f"""SELECT model, precision, gpus, provider, gpu_type AS gpu_model, count() AS runs,
+            max(start) AS latest, sum(gpu_hours) / sum(kept) * 1e9 AS hours,
+            if(count(cost) = runs, sum(cost), NULL) / sum(kept) * 1e9 AS money,
+            count() OVER (PARTITION BY model, flops_per_token, precision, gpus) AS alike
+        FROM jobs JOIN (
+            SELECT job_id, sum(tokens * kept_steps / steps) AS kept FROM steps GROUP BY job_id
+        ) AS s USING job_id
+        WHERE kept > 0 AND gpu_hours > 0 AND model IS NOT NULL
+            AND {window.touches("start", "end")}
+        GROUP BY model, flops_per_token, precision, gpus, provider, gpu_model
+        ORDER BY alike > 1 DESC, model, flops_per_token, gpus DESC, money LIMIT 100"""
     )
     columns = [
         text_column("Model", "model", "prose"),

@@ -37,8 +37,8 @@ RANK_KINDS = (
 PRICED = """
 SELECT f.*, f.cost_gpu_hours * j.price AS money,
     f.lost_gpu_hours_per_hour * j.price AS money_per_hour,
-    ifNull(j.state = 'RUNNING' AND coalesce(f.end, j.end) >= j.end - INTERVAL 15 MINUTE,
-        0) AS is_open
+    ifNull(j.state = 'RUNNING' AND coalesce(f.end, j.end) >= j.end - INTERVAL 15 MINUTE, 0)
+        AS is_open
 FROM findings AS f LEFT JOIN (
     SELECT toNullable(job_id) AS job_id, state, end, cost / nullIf(gpu_hours, 0) AS price FROM jobs
 ) AS j ON f.job_id = j.job_id

@@ -112,10 +112,10 @@ def _periods(views: Views, job: Row, window: Window) -> list[Row]:
     rows = views.rows(
         f"WITH (toFloat64(assumeNotNull(start)) - {first_s}) / {slice_s} AS a, "
         f"(toFloat64(assumeNotNull(end)) - {first_s}) / {slice_s} AS b "
-        "SELECT attempt, n, entry, sum(gpu_seconds * (least(b, n + 1.0) - greatest(a, "
-        "n * 1.0)) / (b - a)) AS s "
-        "FROM ledger_periods ARRAY JOIN range(toInt64(greatest(floor(a), 0)), "
-        f"toInt64(least(ceil(b), {_SLICES}))) AS n "
+        "SELECT attempt, n, entry, "
+        "sum(gpu_seconds * (least(b, n + 1.0) - greatest(a, n * 1.0)) / (b - a)) AS s "
+        "FROM ledger_periods ARRAY JOIN "
+        f"range(toInt64(greatest(floor(a), 0)), toInt64(least(ceil(b), {_SLICES}))) AS n "
         "WHERE job_id = %(job)s AND end > start GROUP BY attempt, n, entry HAVING s > 0",
         job=job["job_id"],
     )
@@ -169,28 +169,30 @@ def progress(views: Views, job: Row, findings: Sequence[Row], window: Window) ->
 
 def _steps(views: Views, job: Row, window: Window) -> list[Row]:
     # The job's own MFU is scaled, since not every GPU that it holds need train.
-    per_rate = (
+    mfu_per_rate = (
         job["mfu"] / job["tokens_per_s"]
         if job["mfu_source"] == "steps" and job["tokens_per_s"]
         else None
     )
     return views.rows(
-        "SELECT attempt AS run, if(min(is_dated), max(s.time), NULL) AS time, max(s.step) AS step, "
-        "medianExact(s.step_s) AS step_s, "
-        "medianExact(tokens / steps / nullIf(s.step_s, "
-        "0) * %(per_rate)s * usual_gpus / gpus) AS median_mfu, "
-        "if(isFinite(median_mfu), median_mfu, NULL) AS mfu, "
-        "avg(if(isFinite(s.loss), s.loss, NULL)) AS loss FROM ("
-        "SELECT *, min(time IS NOT NULL) OVER () AS is_dated, ifNull(a.held, 1) AS gpus, "
-        "sum(gpus * steps * step_s) OVER () / sum(steps * step_s) OVER () AS usual_gpus, "
-        f"intDiv((row_number() OVER (ORDER BY attempt, time, step) - 1) * {_POINTS}, "
-        "count() OVER ()) AS part "
-        "FROM steps LEFT JOIN (SELECT attempt, gpus AS held FROM attempts "
-        "WHERE job_id = %(job)s) AS a USING attempt "
-        f"WHERE job_id = %(job)s AND ifNull(pace, '') != 'warm_up'"
-        f") AS s WHERE {window.holds('s.time')} GROUP BY attempt, part ORDER BY attempt, part",
+        f"""SELECT attempt AS run, if(min(is_dated), max(s.time), NULL) AS time,
+            max(s.step) AS step, medianExact(s.step_s) AS step_s,
+            medianExact(tokens / steps / nullIf(s.step_s, 0) * %(mfu_per_rate)s * usual_gpus / gpus)
+                AS median_mfu,
+            if(isFinite(median_mfu), median_mfu, NULL) AS mfu,
+            avg(if(isFinite(s.loss), s.loss, NULL)) AS loss
+        FROM (
+            SELECT *, min(time IS NOT NULL) OVER () AS is_dated, ifNull(a.held, 1) AS gpus,
+                sum(gpus * steps * step_s) OVER () / sum(steps * step_s) OVER () AS usual_gpus,
+                intDiv((row_number() OVER (ORDER BY attempt, time, step) - 1) * {_POINTS},
+                    count() OVER ()) AS part
+            FROM steps LEFT JOIN (
+                SELECT attempt, gpus AS held FROM attempts WHERE job_id = %(job)s
+            ) AS a USING attempt
+            WHERE job_id = %(job)s AND ifNull(pace, '') != 'warm_up'
+        ) AS s WHERE {window.holds("s.time")} GROUP BY attempt, part ORDER BY attempt, part""",
         job=job["job_id"],
-        per_rate=per_rate if per_rate else float("nan"),
+        mfu_per_rate=mfu_per_rate or float("nan"),
     )
 
 

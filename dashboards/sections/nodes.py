@@ -56,10 +56,9 @@ SELECT n.*, p.rack AS rack, p.switch AS switch, p.nvlink_domain AS nvlink_domain
             AND repaired IS NULL AND host IS NOT NULL), 2,
         findings + faults + failed_checks > 0, 3, 4) AS grade
 FROM nodes AS n LEFT JOIN (
-    SELECT host, argMax(rack, ifNull(toFloat64(start), 0) AS since) AS rack, argMax(switch,
-        since) AS switch,
-        argMax(nvlink_domain, since) AS nvlink_domain, argMaxIf(gpus, since,
-            kind != 'pod') AS stated_gpus,
+    SELECT host, argMax(rack, ifNull(toFloat64(start), 0) AS since) AS rack,
+        argMax(switch, since) AS switch, argMax(nvlink_domain, since) AS nvlink_domain,
+        argMaxIf(gpus, since, kind != 'pod') AS stated_gpus,
         groupUniqArrayIf(name, kind IN ('slurm_node', 'kubernetes_node') AND name != host) AS names
     FROM places WHERE kind != 'process' GROUP BY host
 ) AS p ON n.host = p.host
@@ -73,8 +72,7 @@ _TILE_PX = 18
 def all_nodes(views: Views) -> Iterator[Block]:
     nodes = views.rows(
         "SELECT host, rack, clusters, grade, down_reasons, outages, faults, failed_checks, "
-        "findings, "
-        f"blamed_gpu_hours, count() OVER () AS total FROM ({_NODES}) "
+        f"findings, blamed_gpu_hours, count() OVER () AS total FROM ({_NODES}) "
         f"ORDER BY grade, blamed_gpu_hours DESC NULLS LAST, host LIMIT {_MAX_TILES}"
     )
     if not nodes:
