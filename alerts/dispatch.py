@@ -30,7 +30,7 @@ def now_us() -> int:
 
 
 class Dispatch:
-    """`store` is for its own use."""
+    """Its threads write outcomes to `store`, so nothing else may use that connection."""
 
     def __init__(
         self,

@@ -8,7 +8,6 @@ import orjson
 
 from flopledger.alerts import records
 from flopledger.alerts.incidents import FRESH_US, Incident, Tracker
-from flopledger.alerts.rules.base import us
 from flopledger.alerts.rules.own import Watcher
 from flopledger.alerts.scene import Scene
 from flopledger.alerts.settings import AlertSettings
@@ -40,7 +39,7 @@ class Evaluator:
         self._unwritten: list[Incident] = []
         self._written_state = b""
         self._was_cut_off = False
-        self._reach_us = FRESH_US + us(max((r.reach_s() for r in settings.rules), default=0))
+        self._reach_us = FRESH_US + settings.reach_us
         self.failures: dict[str, str] = {}
         """By rule, why its last evaluation failed."""
         self.analysed_us: int | None = None
@@ -67,8 +66,9 @@ class Evaluator:
         """The revisions that are now stored. If the store refuses them, the next call has them."""
         store = self._store
         # While the store was away, nothing could arrive.
-        self._listening_us = now_us if self._was_cut_off else self._listening_us
-        self._was_cut_off = True
+        if self._was_cut_off:
+            self._listening_us = now_us
+        self._was_cut_off = True  # until the store has taken this evaluation's revisions
         scene = Scene(store, now_us - self._reach_us, now_us, listening_since_us=self._listening_us)
         running = [
             a for run in scene.runs.values() for a in run.attempts if a["state"] == "RUNNING"

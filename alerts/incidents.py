@@ -16,6 +16,7 @@ from flopledger.core.frames import US_PER_S
 FRESH_US = 3600 * US_PER_S
 """A symptom whose latest evidence is older than this is history."""
 _RECURRENCE_US = 3600 * US_PER_S
+# The factor by which each recurrence lengthens the time that a symptom must stay away.
 _DAMPING = 3
 _LONGEST_HOLD_US = 1800 * US_PER_S
 _BETWEEN_UPDATES_US = 60 * US_PER_S
@@ -161,7 +162,7 @@ class Tracker:
         now_us: int,
     ) -> None:
         """A page is resolved once nothing as grave as it stands."""
-        gravest = standing[0].gravity[0] if standing else len(SEVERITIES)
+        gravest = SEVERITIES.index(standing[0].severity) if standing else len(SEVERITIES)
         over = [severity for severity in SEVERITIES[:gravest] if severity in incident.pages]
         is_over = not standing or (
             bool(over) and len(over) == len(incident.pages) and not is_active

@@ -11,6 +11,7 @@ from flopledger.alerts.symptoms import Severity, Subject, Suspects
 from flopledger.alerts.wording import clipped, clock, rfc3339
 
 _MOST_SUSPECTS = 16
+_MOST_SUSPECTS_BYTES = 2500
 _NAME_BYTES = 255
 
 
@@ -132,7 +133,7 @@ class Notice(Struct, frozen=True, kw_only=True):
             "commands": suspects.commands,
         }
         kept = {name: list(items[:_MOST_SUSPECTS]) for name, items in whole.items()}
-        while len(orjson.dumps(kept)) > 2500:
+        while len(orjson.dumps(kept)) > _MOST_SUSPECTS_BYTES:
             max(kept.values(), key=lambda items: len(orjson.dumps(items))).pop()
         is_complete = all(len(kept[name]) == len(items) for name, items in whole.items())
         return orjson.dumps({**kept, "is_complete": is_complete}).decode()

@@ -64,6 +64,7 @@ class Outcome(NamedTuple):
     tries: int
     error: str | None
     updated: int
+    """In epoch microseconds. The fields are named as the table's columns."""
 
 
 def write_revisions(store: Store, revisions: Sequence[Incident]) -> None:

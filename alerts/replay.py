@@ -21,6 +21,7 @@ from flopledger.sql.store import Store
 
 _MOST_QUERIES = 200
 _LEAST_QUERY_STEP_US = 300 * US_PER_S
+_LONGEST_WAIT_US = 2**50
 
 
 @dataclass
@@ -39,8 +40,7 @@ def replay(
     interval_s: float,
     public_url: str = "",
 ) -> Replay:
-    reach_us = us(max((rule.reach_s() for rule in settings.rules), default=0))
-    scene, result = Scene(store, since_us - reach_us, until_us, is_replay=True), Replay()
+    scene, result = Scene(store, since_us - settings.reach_us, until_us, is_replay=True), Replay()
     symptoms = [symptom for rule in settings.rules for symptom in rule.find(scene)]
     starts_us = (attempt["start_us"] for run in scene.runs.values() for attempt in run.attempts)
     ends_us = (attempt["end_us"] for run in scene.runs.values() for attempt in run.attempts)
@@ -74,26 +74,29 @@ def _follow(
 ) -> Iterator[tuple[Notice, list[str]]]:
     """The service's own steps for one subject, leaving out those at which nothing can change."""
 
-    def tick(time_us: int) -> int:
+    def next_pass_us(time_us: int) -> int:
         return -(-time_us // interval_us) * interval_us
 
-    edges_us = [tick(symptom.due_us) for symptom in symptoms]
+    edges_us = [next_pass_us(symptom.due_us) for symptom in symptoms]
     for symptom in symptoms:
         if symptom.until_us is not None:
-            edges_us += [tick(symptom.until_us) - interval_us, tick(symptom.until_us)]
+            edges_us += [
+                next_pass_us(symptom.until_us) - interval_us,
+                next_pass_us(symptom.until_us),
+            ]
     heapq.heapify(edges_us)
     now_us, wait_us = -1, interval_us
     while edges_us or tracker.open:
         # Holds and expiries run out between the edges, and matter less the longer they are.
         if tracker.open and (not edges_us or now_us + wait_us < edges_us[0]):
-            now_us, wait_us = tick(now_us + wait_us), wait_us + wait_us // 8
+            now_us, wait_us = next_pass_us(now_us + wait_us), wait_us + wait_us // 8
         elif (edge_us := heapq.heappop(edges_us)) > now_us:
             now_us, wait_us = edge_us, interval_us * 7 // 8
         else:
             continue
         if now_us > scene.now_us:
             return
-        wait_us = min(wait_us, 2**50)
+        wait_us = min(wait_us, _LONGEST_WAIT_US)
         for revision in tracker.advance(now_us, symptoms, scene.condition_of):
             if revision.notice:
                 yield revision.notice, revision.notify

@@ -46,7 +46,7 @@ class Run:
 
     @cached_property
     def worked_us(self) -> list[tuple[int, int]]:
-        """From the first progress to the last of each stretch. GPU counters do, failing steps."""
+        """From the first progress to the last of each stretch; with none, the productive time."""
         productive = (row for row in self.periods if row["entry"] == Entry.PRODUCTIVE)
         rows = self.progress or productive
         return sorted((row["start_us"], row["end_us"]) for row in rows if row["start_us"])
@@ -66,15 +66,15 @@ class Run:
             return Condition(progress_us)
         if (end_us := ended_us(attempt)) is None or now_us < end_us:
             return Condition(progress_us, is_running=True)
-        how = "completed" if attempt["cause"] == Cause.COMPLETED else "was cancelled"
-        is_orderly = attempt["cause"] == Cause.COMPLETED or was_cancelled(attempt)
-        return Condition(
-            progress_us, False, f"It {how} at {clock(end_us)}." if is_orderly else None
-        )
+        if attempt["cause"] == Cause.COMPLETED:
+            return Condition(progress_us, orderly_end=f"It completed at {clock(end_us)}.")
+        if was_cancelled(attempt):
+            return Condition(progress_us, orderly_end=f"It was cancelled at {clock(end_us)}.")
+        return Condition(progress_us)
 
 
 def subject_of(job: Row) -> Subject:
-    return Subject(job["job_id"], None, job["cluster"], job["user"], job["team"])
+    return Subject(job_id=job["job_id"], cluster=job["cluster"], user=job["user"], team=job["team"])
 
 
 def ended_us(attempt: Row) -> int | None:

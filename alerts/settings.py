@@ -11,7 +11,7 @@ import msgspec
 from flopledger.alerts.receivers import RECEIVERS
 from flopledger.alerts.receivers.base import Receiver, check_url
 from flopledger.alerts.rules import RULES
-from flopledger.alerts.rules.base import Rule
+from flopledger.alerts.rules.base import Rule, us
 from flopledger.alerts.rules.own import OwnRule
 from flopledger.alerts.rules.stopped import JobStalled
 from flopledger.alerts.symptoms import Severity, Subject
@@ -32,6 +32,11 @@ class AlertSettings:
     receivers: tuple[Receiver, ...]
     patience: Patience
     heartbeat_url: str | None = field(repr=False)
+
+    @property
+    def reach_us(self) -> int:
+        """How far before a symptom is due any built-in rule's evidence can lie."""
+        return us(max((rule.reach_s() for rule in self.rules), default=0))
 
     def route(self, severity: Severity, subject: Subject) -> list[str]:
         return [one.name for one in self.receivers if one.takes(severity, subject)]

@@ -18,6 +18,7 @@ _LAPSE_US = 300 * US_PER_S
 _BUCKET_US = 300 * US_PER_S
 _CHRONIC = (Entry.CHECKPOINT, Entry.EVAL, Entry.DATA_WAIT, Entry.STRAGGLER)
 _OF_RESTARTS = (Entry.STARTUP, Entry.RESTORE, Entry.LOST_WORK)
+# With more starts than this in three windows, what restarts cost is a loss that goes on.
 _RESTARTS_ARE_A_HABIT = 3
 _ADVICE = {
     Entry.CHECKPOINT: "Save less often, or in the background.",
@@ -144,18 +145,18 @@ class LowGoodput(JobRule, frozen=True, kw_only=True):
     def of_job(self, run: Run, scene: Scene) -> Iterator[Symptom]:
         if not run.worked_us or not run.attempts:
             return
-        begun: tuple[int, Counter[str]] | None = None
+        low_since_us: int | None = None
         latest: Counter[str] = Counter()
         time_us = 0
         for time_us, window in self._windows(run, scene):
             is_low = window[Entry.PRODUCTIVE] < self.below * window.total()
             if is_low:
-                begun, latest = begun or (time_us, window), window
-            elif begun:
-                yield self._symptom(run, begun[0], time_us, time_us, latest)
-                begun = None
-        if begun:
-            yield self._symptom(run, begun[0], ended_us(run.attempts[-1]), time_us, latest)
+                low_since_us, latest = low_since_us or time_us, window
+            elif low_since_us:
+                yield self._symptom(run, low_since_us, time_us, time_us, latest)
+                low_since_us = None
+        if low_since_us:
+            yield self._symptom(run, low_since_us, ended_us(run.attempts[-1]), time_us, latest)
 
     def _windows(self, run: Run, scene: Scene) -> Iterator[tuple[int, Counter[str]]]:
         """At each five minutes, the GPU-seconds of the window that ends then, where it is known."""
@@ -171,13 +172,10 @@ class LowGoodput(JobRule, frozen=True, kw_only=True):
                 continue
             recent_us = time_us - 3 * us(self.window_s)
             starts = sum(recent_us <= attempt["start_us"] < time_us for attempt in run.attempts)
-            entries = (
-                Entry.PRODUCTIVE,
-                *_CHRONIC,
-                *_OF_RESTARTS * (starts > _RESTARTS_ARE_A_HABIT),
-            )
+            is_habit = starts > _RESTARTS_ARE_A_HABIT
+            entries = (Entry.PRODUCTIVE, *_CHRONIC, *(_OF_RESTARTS if is_habit else ()))
             window: Counter[str] = Counter({e: sum(one[e] for one in known) for e in entries})
-            if starts <= _RESTARTS_ARE_A_HABIT:
+            if not is_habit:
                 window[Entry.PRODUCTIVE] += sum(one[Entry.LOST_WORK] for one in known)
             yield time_us, window
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from msgspec import structs
 
-from flopledger.alerts.rules.base import Expiry, Rule, Seconds
+from flopledger.alerts.rules.base import Expiry, Rule, Seconds, us
 from flopledger.alerts.scene import Row, Scene
 from flopledger.alerts.symptoms import Symptom
 from flopledger.core.frames import US_PER_S
@@ -36,7 +36,7 @@ class _NodeRule(Rule, frozen=True, kw_only=True):
         )
 
     def oldest_us(self, scene: Scene) -> int:
-        return scene.since_us - round(self.expire_after_s * US_PER_S) * 2
+        return scene.since_us - 2 * us(self.expire_after_s)
 
 
 class GpuFault(_NodeRule, frozen=True, kw_only=True):
@@ -62,7 +62,9 @@ class LemonNode(_NodeRule, frozen=True, kw_only=True):
         sql = "SELECT * FROM findings WHERE kind = 'lemon_node' AND end IS NOT NULL"
         for finding in scene.rows(sql):
             last_us = finding["end_us"]
-            for host in finding["hosts"] if last_us >= self.oldest_us(scene) else ():
+            if last_us < self.oldest_us(scene):
+                continue
+            for host in finding["hosts"]:
                 name = short_host(host)
                 is_live = any(
                     run.job["is_live"] and abs(attempt["end_us"] - last_us) < _SAME_FAILURE_US

@@ -18,7 +18,8 @@ from flopledger.sql.limits import Limits
 from flopledger.sql.read_only import Reader
 
 LIMITS = Limits(seconds=10, rows=1000, result_mb=8, threads=2)
-_KNOWN = ("job_id", "host", "cluster", "summary", "action", "lost_gpu_hours_per_hour")
+_OF_THE_SUBJECT = ("job_id", "host", "cluster")
+_KNOWN = (*_OF_THE_SUBJECT, "summary", "action", "lost_gpu_hours_per_hour")
 
 
 class OwnRule(Rule, frozen=True, kw_only=True):
@@ -66,16 +67,16 @@ class Watcher:
         found = list(self._read(self.rule.rows(reader, now_us), scene, now_us))
         keys = {symptom.subject.key for symptom in found}
         self._since_us = {key: self._since_us.get(key, now_us) for key in keys}
-        return [
-            structs.replace(one, since_us=since_us, due_us=since_us + us(self.rule.for_s))
-            for one in found
-            for since_us in [self._since_us[one.subject.key]]
-        ]
+        return [self._dated(symptom) for symptom in found]
+
+    def _dated(self, symptom: Symptom) -> Symptom:
+        since_us = self._since_us[symptom.subject.key]
+        return structs.replace(symptom, since_us=since_us, due_us=since_us + us(self.rule.for_s))
 
     def _read(self, rows: list[Row], scene: Scene, now_us: int) -> Iterator[Symptom]:
         jobs = scene.jobs_named({name for row in rows if (name := _text(row, "job_id"))})
         for row in rows:
-            job_id, host, cluster = (_text(row, name) for name in _KNOWN[:3])
+            job_id, host, cluster = (_text(row, name) for name in _OF_THE_SUBJECT)
             job = jobs.get(job_id or "")
             if job:
                 subject = subject_of(job)

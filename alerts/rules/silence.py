@@ -82,7 +82,9 @@ class TelemetrySilent(Rule, frozen=True, kw_only=True):
                 if job_id is None:
                     yield self._of_gaps(scene.node(gap.host), [gap])
                 else:
-                    held[job_id, gap.until_us and together[0].since_us].append(gap)
+                    # A job's open gaps are one episode; those that ended, one for each start.
+                    episode_us = None if gap.until_us is None else together[0].since_us
+                    held[job_id, episode_us].append(gap)
         for (job_id, _), own in held.items():
             run = scene.runs[job_id]
             symptom = self._of_gaps(run.subject, own)

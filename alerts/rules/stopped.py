@@ -209,7 +209,6 @@ def _after_a_death(run: Run, attempt: Row) -> str:
     if attempt is not run.attempts[-1]:
         return "It has been restarted. Check that it reaches a step."
     job_id = run.job["job_id"]
-    how = f" Under Slurm, `sacct -D -j {job_id}` has its record." * bool(
-        _SLURM_ID.fullmatch(job_id)
-    )
+    is_of_slurm = _SLURM_ID.fullmatch(job_id)
+    how = f" Under Slurm, `sacct -D -j {job_id}` has its record." if is_of_slurm else ""
     return f"Check that it is queued again, and resubmit it if not.{how}"
