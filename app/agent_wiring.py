@@ -57,7 +57,7 @@ class Settings:
 
 
 def run(settings: Settings) -> None:
-    TimeReader(settings.tz)
+    TimeReader(settings.tz)  # a bad zone is refused now, and not at the first log
     logging.basicConfig(format="%(asctime)s %(message)s")
     _log.setLevel(logging.INFO)
     with open_state(settings.state_dir) as state:

@@ -106,9 +106,9 @@ def _split(name: str, jobs: pl.DataFrame, steps: pl.DataFrame) -> list[Side]:
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for job_id, benchmark, inputs in jobs.select("job_id", "benchmark", "inputs").iter_rows():
         folders = [Path(path).parent for path in inputs if not path.endswith(".json")]
-        groups[(str(folders[0]), benchmark) if benchmark and folders else (job_id, "")].append(
-            job_id
-        )
+        key = (str(folders[0]), benchmark) if benchmark and folders else (job_id, "")
+        groups[key].append(job_id)
+    # Numbers sort by their value, so that run-9 comes before run-10.
     keys = sorted(groups, key=lambda key: re.sub(r"\d+", lambda n: n[0].zfill(20), key[0]))
     labels = _labels([key[0] for key in keys] if len(keys) > 1 else [name])
     return [

@@ -35,7 +35,7 @@ class _Source:
     """Most clusters do without it, so it is listed only once it has been seen."""
 
 
-_SDK, _LOGS = "trainer SDK", "trainer logs"
+_SDK, _LOGS, _GPU_METRICS = "trainer SDK", "trainer logs", "GPU metrics"
 SOURCES = (
     _Source(
         "job events",
@@ -67,7 +67,7 @@ SOURCES = (
         is_extra=True,
     ),
     _Source(
-        "GPU metrics",
+        _GPU_METRICS,
         (
             "gpu_metrics",
             "dcgm_exporter",
@@ -197,7 +197,7 @@ def _check(source: _Source, streams: pl.DataFrame, is_running: bool) -> dict[str
     found |= {"status": "arriving", "hosts": len(hosts.filter(pl.col("host") != ""))}
     if len(stale) == len(hosts):
         found["status"] = "stale" if source.is_steady and is_running else "quiet"
-    elif source.name == "GPU metrics" and is_running:
+    elif source.name == _GPU_METRICS and is_running:
         # Only these come from every host all the time; logs and traces stop with their jobs.
         found["stale_hosts"] = stale[:_MAX_NAMED_HOSTS]
     return found

@@ -31,7 +31,7 @@ from flopledger.sql.store import Store, open_store
 from flopledger.sql.temporary import temporary_store
 
 _INPUT_KEYS = ("path", "format", "records", "skipped", "warnings")
-# Beyond this, storing the results costs less than the analysis in bulk saves.
+# Of sacct. Beyond this, storing the results costs less than the analysis in bulk saves.
 _MANY_RECORDS = 5000
 
 

@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import Any
 
 import click
@@ -19,7 +18,7 @@ from flopledger.simulator import truth
 from flopledger.simulator.cluster import HARDWARE
 from flopledger.simulator.faults import FATAL, Fault
 from flopledger.simulator.files import FolderWriter
-from flopledger.simulator.fleet import SPARSE, fleet
+from flopledger.simulator.fleet import DAY_S, SPARSE, fleet
 from flopledger.simulator.history import History, Records
 from flopledger.simulator.job import Job
 from flopledger.simulator.layout import Layout
@@ -70,7 +69,8 @@ def run(flags: Flags) -> None:
             truth_file.write_bytes(orjson.dumps(document, option=orjson.OPT_INDENT_2))
         _describe(history)
         if folder:
-            _write(history, recording, folder, flags["real_time"])
+            writer = FolderWriter(Records(history, recording), folder)
+            _play(history, writer.write, flags["real_time"])
         else:
             _send(history, recording, flags["endpoint"], flags["real_time"])
     except OSError as error:
@@ -93,13 +93,14 @@ def _history(flags: Flags) -> History:
         history = showcase(now_s, flags["seed"])
         return history if is_live else replace(history, end_s=now_s)
     if flags["scenario"] == "fleet":
-        end_s = now_s + flags["days"] * 86_400 * is_live
-        return fleet(flags["seed"], flags["gpus"] or 4096, flags["days"], end_s)
+        ahead_s = flags["days"] * DAY_S if is_live else 0.0
+        return fleet(flags["seed"], flags["gpus"] or 4096, flags["days"], now_s + ahead_s)
     job = replace(_job(flags), submit_s=now_s)
     if is_live:
         job = replace(job, queue_s=0, startup_s=10)
     elif flags["endpoint"]:
-        job = replace(job, submit_s=2 * now_s - History.of(simulate(job)).end_s)
+        length_s = History.of(simulate(job)).end_s - now_s
+        job = replace(job, submit_s=now_s - length_s)
     return History.of(simulate(job))
 
 
@@ -112,15 +113,15 @@ def _job(flags: Flags) -> Job:
             raise ValueError(f"--traced is {flags['traced']!r}, not steps such as 1:{steps}")
         traced = (range(int(first), int(last) + 1),)
     return Job(
-        sized(_layout(flags["layout"]), flags["gpus"] or 64),
-        steps,
-        tuple(_fault(text, steps) for text in flags["faults"]),
-        flags["seed"],
-        HARDWARE[flags["hardware"]],
-        flags["step_s"],
-        flags["noise"],
-        traced,
-        flags["checkpoint_every"],
+        layout=sized(_layout(flags["layout"]), flags["gpus"] or 64),
+        steps=steps,
+        faults=tuple(_fault(text, steps) for text in flags["faults"]),
+        seed=flags["seed"],
+        hardware=HARDWARE[flags["hardware"]],
+        step_s=flags["step_s"],
+        noise=flags["noise"],
+        traced=traced,
+        checkpoint_every=flags["checkpoint_every"],
         job_id=1000 + flags["seed"],
     )
 
@@ -173,10 +174,6 @@ def _describe(history: History) -> None:
         click.echo(", ".join(parts))
     if more := len(incidents[_INCIDENTS_SHOWN:]):
         click.echo(f"and {more:,} more, which --truth lists")
-
-
-def _write(history: History, recording: Recording, folder: Path, real_time: bool) -> None:
-    _play(history, FolderWriter(Records(history, recording), folder).write, real_time)
 
 
 def _send(history: History, recording: Recording, endpoint: str, real_time: bool) -> None:

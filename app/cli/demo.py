@@ -8,7 +8,7 @@ import click
 
 from flopledger.app.cli.serve import ROLES, serve, service_settings
 
-_TAKEN = (
+_FLAGS_OF_SERVE = (
     *("listen", "otlp_http_port", "otlp_grpc_port", "sql_port", "dashboard_port", "public_url"),
     *("analysis_interval_s", "write_token", "read_token", "webhook", "webhook_secret"),
 )
@@ -27,7 +27,7 @@ def _own(parameter: click.Parameter) -> click.Parameter:
 
 @click.command(
     short_help="Serve a simulated cluster, to look around.",
-    params=[_own(one) for one in serve.params if one.name in _TAKEN],
+    params=[_own(one) for one in serve.params if one.name in _FLAGS_OF_SERVE],
 )
 @click.option("--store", metavar="DIR|URL", help="An empty store. [default: a temporary one]")
 def demo(store: str | None, **flags: Any) -> None:

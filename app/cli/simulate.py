@@ -12,8 +12,8 @@ from flopledger.simulator.kinds import KINDS
 _COUNT = click.IntRange(1)
 _SHARE = click.FloatRange(0, 1, max_open=True)
 _KINDS = "\n".join(f"{name:19}{kind.size:<6g}{kind.meaning}" for name, kind in KINDS.items())
-_ONE_JOB = "layout steps step_s hardware faults checkpoint_every traced noise"
-_UNUSED = {"job": "days", "fleet": _ONE_JOB, "showcase": f"{_ONE_JOB} days gpus"}
+_OF_ONE_JOB = "layout steps step_s hardware faults checkpoint_every traced noise"
+_FLAGS_NOT_TAKEN = {"job": "days", "fleet": _OF_ONE_JOB, "showcase": f"{_OF_ONE_JOB} days gpus"}
 
 
 @click.command(
@@ -24,7 +24,7 @@ _UNUSED = {"job": "days", "fleet": _ONE_JOB, "showcase": f"{_ONE_JOB} days gpus"
 @click.option("--endpoint", metavar="URL", help="Send OTLP/HTTP there, in place of FOLDER.")
 @click.option(
     "--scenario",
-    type=click.Choice(list(_UNUSED)),
+    type=click.Choice(list(_FLAGS_NOT_TAKEN)),
     default="job",
     show_default=True,
     help="One job; days of a fleet; or running jobs, each with a different fault.",
@@ -110,7 +110,7 @@ def simulate(context: click.Context, /, **flags: Any) -> None:
         raise click.UsageError("pass a FOLDER or --endpoint, and not both")
     for parameter in context.command.params:
         typed = context.get_parameter_source(parameter.name or "") is ParameterSource.COMMANDLINE
-        if typed and parameter.name in _UNUSED[flags["scenario"]].split():
+        if typed and parameter.name in _FLAGS_NOT_TAKEN[flags["scenario"]].split():
             raise click.UsageError(f"--scenario {flags['scenario']} takes no {parameter.opts[0]}")
     from flopledger.app import simulating
 

@@ -57,9 +57,13 @@ class Alerting(Collector):
         self._threads = [threading.Thread(target=self._run, name="alerts")]
         if settings.own_rules:
             client = another_client(location)
-            own = Store(client), Reader(client, LIMITS)
-            self._evaluator.check_own_rules(own[1])
-            self._threads.append(threading.Thread(target=self._run_own, args=own, name="own rules"))
+            reader = Reader(client, LIMITS)
+            self._evaluator.check_own_rules(reader)
+            self._threads.append(
+                threading.Thread(
+                    target=self._run_own, args=(Store(client), reader), name="own rules"
+                )
+            )
         write_state(store, PATIENCE_STATE, settings.patience.to_json())
         self._dispatch = Dispatch(
             Store(another_client(location)), settings.receivers, settings.heartbeat_url, registry

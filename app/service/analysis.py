@@ -111,9 +111,8 @@ class Analysis:
 
     def _run(self) -> int:
         """The process ends when its line closes, and so cannot outlive a service that is killed."""
-        (line, *to_stores), theirs = zip(
-            *(Pipe() for _ in range(1 + len(self._stores))), strict=True
-        )
+        ours, theirs = zip(*(Pipe() for _ in range(1 + len(self._stores))), strict=True)
+        line, *to_stores = ours
         descriptors = [end.fileno() for end in theirs]
         command = [*_COMMAND, str(descriptors[0])]
         self._child = child = subprocess.Popen(
@@ -131,8 +130,10 @@ class Analysis:
             self._line = line
             level = log.getEffectiveLevel()
             self._order(Orders(self._worker, self._interval_s, descriptors[1:], level))
-            for order in (*self._waiting, *[messages.STOP] * self._stopping.is_set()):
-                self._order(order)
+            for ticket in self._waiting:
+                self._order(ticket)
+            if self._stopping.is_set():
+                self._order(messages.STOP)
         with suppress(EOFError, OSError):
             while True:
                 self._take(line.recv())
