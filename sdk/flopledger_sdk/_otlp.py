@@ -11,6 +11,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
+from flopledger_sdk._place import first_set
+
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_LOGS_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
 _PROTOCOLS = ("OTEL_EXPORTER_OTLP_LOGS_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
 _ATTRIBUTES = {"flopledger.format": "sdk"}
@@ -21,7 +23,8 @@ _writing = threading.local()
 def wants_otlp(environment: Mapping[str, str]) -> bool:
     is_off = environment.get("OTEL_LOGS_EXPORTER", "").strip().lower() == "none"
     return bool(
-        environment.get("FLOPLEDGER_ENDPOINT") or (not is_off and _any(environment, _ENDPOINTS))
+        environment.get("FLOPLEDGER_ENDPOINT")
+        or (not is_off and first_set(environment, *_ENDPOINTS))
     )
 
 
@@ -31,12 +34,12 @@ class Otlp:
         self._exporter, endpoint = _exporter(environment)
         # An address can hold a password.
         self.name = (urlsplit(endpoint).netloc or endpoint).rpartition("@")[2]
-        self._logs = _logs = _module("opentelemetry.sdk.logs", "opentelemetry.sdk._logs")
+        self._logs = _module("opentelemetry.sdk.logs", "opentelemetry.sdk._logs")
         resources = importlib.import_module("opentelemetry.sdk.resources")
         self._context = importlib.import_module("opentelemetry.context")
         self._resource = resources.Resource.create()
-        self._made = _Collector()
-        provider = _logs.LoggerProvider(resource=self._resource, shutdown_on_exit=False)
+        self._made = _Keeper()
+        provider = self._logs.LoggerProvider(resource=self._resource, shutdown_on_exit=False)
         provider.add_log_record_processor(self._made)
         self._logger = provider.get_logger("flopledger_sdk")
         self._takes_fields = "body" in inspect.signature(self._logger.emit).parameters
@@ -79,7 +82,7 @@ class Otlp:
         self._logger.emit(record)
 
 
-class _Collector:
+class _Keeper:
     """A log record processor that only keeps what it is given, in that version's own type."""
 
     def __init__(self) -> None:
@@ -101,14 +104,14 @@ def _exporter(environment: Mapping[str, str]) -> tuple[Any, str]:
     if endpoint:
         endpoint = endpoint if "://" in endpoint else f"http://{endpoint}"
         arguments["endpoint"] = f"{endpoint.rstrip('/')}/v1/logs"
-    elif _any(environment, _PROTOCOLS).strip() == "grpc":
+    elif first_set(environment, *_PROTOCOLS).strip() == "grpc":
         transport = "grpc"
     # The standard endpoint may be another vendor's, so our token goes only to our own.
     if endpoint and (token := environment.get("FLOPLEDGER_WRITE_TOKEN")):
         arguments["headers"] = {"authorization": f"Bearer {token}"}
     package = f"opentelemetry.exporter.otlp.proto.{transport}"
     module = _module(f"{package}.log_exporter", f"{package}._log_exporter")
-    return module.OTLPLogExporter(**arguments), endpoint or _any(environment, _ENDPOINTS)
+    return module.OTLPLogExporter(**arguments), endpoint or first_set(environment, *_ENDPOINTS)
 
 
 def _module(name: str, before_1_46: str) -> Any:
@@ -116,10 +119,6 @@ def _module(name: str, before_1_46: str) -> Any:
         return importlib.import_module(name)
     except ModuleNotFoundError:
         return importlib.import_module(before_1_46)
-
-
-def _any(environment: Mapping[str, str], names: Sequence[str]) -> str:
-    return next((environment[name] for name in names if environment.get(name)), "")
 
 
 def _is_not_ours(record: logging.LogRecord) -> bool:

@@ -50,7 +50,7 @@ def find_place(environment: Environment) -> Place:
     host = (
         attributes.get("k8s.node.name")
         or attributes.get("host.name")
-        or _first(environment, "K8S_NODE_NAME", "NODE_NAME", "SLURMD_NODENAME")
+        or first_set(environment, "K8S_NODE_NAME", "NODE_NAME", "SLURMD_NODENAME")
     )
     place = Place(
         rank=rank,
@@ -123,7 +123,7 @@ def _job(environment: Environment, attributes: Mapping[str, str]) -> str:
         return job
     if (array := environment.get("SLURM_ARRAY_JOB_ID")) and "SLURM_ARRAY_TASK_ID" in environment:
         return f"{array}_{environment['SLURM_ARRAY_TASK_ID']}"
-    if job := _first(environment, "SLURM_JOB_ID", "SLURM_JOBID"):
+    if job := first_set(environment, "SLURM_JOB_ID", "SLURM_JOBID"):
         return job
     namespace, name, uid = (
         attributes.get(f"k8s.{key}") for key in ("namespace.name", "job.name", "job.uid")
@@ -131,7 +131,8 @@ def _job(environment: Environment, attributes: Mapping[str, str]) -> str:
     return f"{namespace}/{name}-{uid[:8]}" if namespace and name and uid else ""
 
 
-def _first(environment: Environment, *names: str) -> str:
+def first_set(environment: Environment, *names: str) -> str:
+    """The value of the first of these variables that has one."""
     return next((environment[name] for name in names if environment.get(name)), "")
 
 

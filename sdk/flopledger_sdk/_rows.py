@@ -39,7 +39,8 @@ class Blocks:
         done = []
         for row in rows:
             if row.kind != STEP:
-                done += [] if row.kind == LOSS else [row]
+                if row.kind != LOSS:
+                    done.append(row)
                 continue
             if self._open and self._open.index + 1 != row.index:
                 done += self.rest()

@@ -64,8 +64,10 @@ class Run:
         given = {"seq_len": seq_len, "precision": precision, "flops_per_token": flops_per_token}
         settings.update({key: str(value) for key, value in given.items() if value is not None})
         with harmless("start reporting"):
-            age_ns, _is_first_run = process_age_ns() if _is_first_run else 0, False
+            # Only a process's first run is charged with its imports and set-up.
+            age_ns = process_age_ns() if _is_first_run else 0
             started_ns = monotonic_ns() - age_ns
+            _is_first_run = False
             outboxes = open_outboxes(name.strip(), self._recorder.place, os.environ)
             self._reporter = Reporter(name.strip(), settings, started_ns, self._recorder, outboxes)
             _open_runs.append(self)

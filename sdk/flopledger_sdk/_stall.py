@@ -40,8 +40,10 @@ class StallWatch:
             self._enqueued, self._looked_at_ns = enqueued, progress_ns
         since_ns = max(progress_ns, self._called_ns)
         if self.report:
-            self.report = self.report if since_ns == self.since_ns else None
-            return self.report is None
+            has_ended = since_ns != self.since_ns
+            if has_ended:
+                self.report = None
+            return has_ended
         if now_ns - since_ns < patience_ns:
             return False
         self.since_ns, self.report = since_ns, self._describe()
