@@ -12,6 +12,7 @@ from flopledger.simulator.faults import Fault
 from flopledger.simulator.job import Job
 
 NEVER_S = 1e7
+"""So long a pause that it stands for a rank that has stopped."""
 _SHARE_OF_STEPS = 0.3
 # Not measured: the traces have no experts. Routers that balance their load stay within a few %.
 _ROUTING_SD = 0.03
@@ -91,7 +92,7 @@ class Conditions:
                 self.load_s[:, ranks] += size * stalled * job.compute_step_s * waits[:, replicas]
             case "placement":
                 self.seats = self.seats.interleaved()
-            case _:
+            case _:  # a failure that stops these ranks
                 self.pause_s[:, ranks] = NEVER_S
                 self.pause_in[:, ranks] = chance.integers(forward_blocks, size=own)
 

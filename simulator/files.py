@@ -5,7 +5,7 @@ from pathlib import Path
 
 import polars as pl
 
-from flopledger.simulator.formats import flight_recorder, sacct
+from flopledger.simulator.formats import flight_recorder, inventory, sacct
 from flopledger.simulator.history import History, Records
 from flopledger.simulator.recording import Recording
 from flopledger.simulator.run import Run
@@ -28,7 +28,7 @@ class FolderWriter:
         self._folder.mkdir(parents=True, exist_ok=True)
         if "inventory" in formats and not (self._folder / "inventory.csv").exists():
             clusters = (scheduler.cluster for scheduler in history.schedulers)
-            self._add_rows("inventory.csv", sacct.inventory(clusters))
+            self._add_rows("inventory.csv", inventory.rows(clusters))
         if "sacct" in formats:
             self._replace("sacct.txt", sacct.text(history.runs, to_s).encode())
         self._add_rows("events.csv", records.events(from_s, to_s).drop("sender"))
@@ -37,9 +37,13 @@ class FolderWriter:
             self._add_lines(lines)
         for samples in records.samples(from_s, to_s):
             self._add_rows("dcgm.csv", samples)
-        for _, attempt in history.attempts(from_s, to_s) if "flight_recorder" in formats else ():
+        if "flight_recorder" in formats:
+            self._add_dumps(from_s, to_s)
+
+    def _add_dumps(self, from_s: float, to_s: float) -> None:
+        for _, attempt in self._records.history.attempts(from_s, to_s):
             if attempt.has_traced_hang and attempt.end_s < to_s:
-                for path, content in flight_recorder.dumps(attempt, records.recording):
+                for path, content in flight_recorder.dumps(attempt, self._records.recording):
                     self._replace(path, content)
 
     def _add_lines(self, lines: pl.DataFrame) -> None:

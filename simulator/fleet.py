@@ -157,7 +157,9 @@ class _Workload:
             last = step + (job.steps - step) * 2 // 3
             fault = replace(fault, last_step=last)
             traced += map(_window, (step - _WINDOW_STEPS, last - _WINDOW_STEPS // 2))
-        return replace(job, faults=(fault,), traced=tuple(traced) * (kind in _SEEN_IN_TRACES))
+        return replace(
+            job, faults=(fault,), traced=tuple(traced) if kind in _SEEN_IN_TRACES else ()
+        )
 
     def _with_failures(self, job: Job, hosts: list[int]) -> Job:
         chance, faults = self._chance, list(job.faults)

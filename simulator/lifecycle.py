@@ -19,6 +19,7 @@ _CRASH_S = 15
 _STEPS_BEFORE_CRASHING_AGAIN = 2
 _IN_HARDWARE = ("slow_rank", "slow_link", "drift", "lemon_node")
 _LEMON_XIDS = (48, 119, 74, 95)
+# The attempt's state, and whether the other ranks wait for the watchdog.
 _ENDINGS = {
     "hang": ("FAILED", True),
     "gpu_fault": ("NODE_FAIL", True),
@@ -84,7 +85,8 @@ class _Faults:
         if not strikes:
             return slowing, None, self._job.steps
         step, one = min(strikes, key=lambda strike: strike[0])
-        xids = {"gpu_fault": 79, "lemon_node": _LEMON_XIDS[self._strikes[one.number] % 4]}
+        lemon_xid = _LEMON_XIDS[self._strikes[one.number] % len(_LEMON_XIDS)]
+        xids = {"gpu_fault": 79, "lemon_node": lemon_xid}
         self._strikes[one.number] += 1
         return slowing, Failure(one, *_ENDINGS[one.fault.kind], xids.get(one.fault.kind)), step - 1
 
@@ -134,7 +136,8 @@ def _timeline(
         add("checkpoint", end_s, job.checkpoint_s, step)
     now_s += float(lengths_s.sum())
     if failure:
-        entry, length_s = "stall", job.timeout_s + job.compute_step_s if failure.hangs else _CRASH_S
+        entry = "stall"
+        length_s = job.timeout_s + job.compute_step_s if failure.hangs else _CRASH_S
     else:
         entry, length_s = "teardown", job.teardown_s + idle_s
     # Schedulers keep whole seconds.

@@ -169,5 +169,7 @@ class Stage:
             end_s = np.maximum(start_s, start_s[:, to]) + self.jitter(transfer_s)
             ours = (self.ranks, start_s)
             self.log(Operation(role, "Send", *ours, end_s, sizes, to + first, batched=turn > 0))
-            self.log(Operation(role, "Recv", *ours, end_s[:, of], sizes[:, of], of + first, True))
+            self.log(
+                Operation(role, "Recv", *ours, end_s[:, of], sizes[:, of], of + first, batched=True)
+            )
             self.now_s = np.maximum(self.now_s, np.maximum(end_s, end_s[:, of]))

@@ -1,10 +1,7 @@
-"""`sacct -D -X -P`, and the inventory of hosts."""
+"""`sacct -D -X -P`."""
 
 from collections.abc import Iterable
 
-import polars as pl
-
-from flopledger.simulator.cluster import Cluster
 from flopledger.simulator.formats.events import labels
 from flopledger.simulator.megatron_log import stamp
 from flopledger.simulator.run import Run
@@ -34,19 +31,3 @@ def text(runs: Iterable[Run], now_s: float) -> str:
             )
             rows.append("|".join(map(str, cells)))
     return "\n".join(rows) + "\n"
-
-
-def inventory(clusters: Iterable[Cluster]) -> pl.DataFrame:
-    return pl.DataFrame(
-        {
-            "host": name,
-            "rack": cluster.rack(host),
-            "switch": cluster.switch(host),
-            "nvlink_domain": cluster.domain(host),
-            "gpus": cluster.hardware.gpus_per_host,
-            "gpu_model": cluster.hardware.name,
-            "cluster": cluster.name,
-        }
-        for cluster in clusters
-        for host, name in enumerate(cluster.host_names)
-    )
