@@ -19,11 +19,11 @@ from flopledger.simulator.cluster import HARDWARE
 from flopledger.simulator.faults import FATAL, Fault
 from flopledger.simulator.files import FolderWriter
 from flopledger.simulator.fleet import DAY_S, SPARSE, fleet
+from flopledger.simulator.formats.megatron_log import stamp
 from flopledger.simulator.history import History, Records
 from flopledger.simulator.job import Job
 from flopledger.simulator.layout import Layout
 from flopledger.simulator.lifecycle import simulate
-from flopledger.simulator.megatron_log import stamp
 from flopledger.simulator.otlp import Collectors
 from flopledger.simulator.recording import Recording
 from flopledger.simulator.scenarios import LAYOUTS, sized

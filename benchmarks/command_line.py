@@ -7,7 +7,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from flopledger.simulator.megatron_log import MegatronLog
+from flopledger.simulator.formats.megatron_log import MegatronLog
 
 from harness import FLOPLEDGER, Cost, Runs, alternate, check, parser, row, run, run_python
 

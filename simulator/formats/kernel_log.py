@@ -4,7 +4,7 @@ import polars as pl
 
 from flopledger.simulator.formats.inspector import pids
 from flopledger.simulator.formats.lines import frame_of
-from flopledger.simulator.megatron_log import stamp
+from flopledger.simulator.formats.megatron_log import stamp
 from flopledger.simulator.run import Run
 
 _MESSAGES = {

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from flopledger.simulator.formats.events import labels
-from flopledger.simulator.megatron_log import stamp
+from flopledger.simulator.formats.megatron_log import stamp
 from flopledger.simulator.run import Run
 
 _HEADER = (

@@ -6,8 +6,8 @@ import polars as pl
 
 from flopledger.simulator.formats import flight_recorder
 from flopledger.simulator.formats.lines import frame_of
+from flopledger.simulator.formats.megatron_log import MegatronLog, stamp
 from flopledger.simulator.formats.progress import logged_steps
-from flopledger.simulator.megatron_log import MegatronLog, stamp
 from flopledger.simulator.recording import Recording
 from flopledger.simulator.run import Attempt, Run
 

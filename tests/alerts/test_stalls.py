@@ -22,7 +22,7 @@ from flopledger.ingest.agent.logs import Logs
 from flopledger.ingest.agent.state import open_state
 from flopledger.ingest.formats import FORMATS
 from flopledger.ingest.otlp.logs import read_logs
-from flopledger.simulator.megatron_log import MegatronLog
+from flopledger.simulator.formats.megatron_log import MegatronLog
 from flopledger.sql.spans_and_changes import changes_of, spans_of
 
 from alert_support import us

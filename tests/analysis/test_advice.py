@@ -13,7 +13,7 @@ from flopledger.analytics.findings import Finding
 from flopledger.analytics.job import STAGES, analyse_job
 from flopledger.analytics.job_telemetry import JobTelemetry
 from flopledger.core.options import Options
-from flopledger.simulator.megatron_log import MegatronLog
+from flopledger.simulator.formats.megatron_log import MegatronLog
 
 from support import T0, event, only_job, per_gpu, steps
 

@@ -9,7 +9,7 @@ from flopledger.analytics.ledger.activity import collective_activity
 from flopledger.analytics.ledger.bookkeeper import Activity, Terms, attempt_ledger
 from flopledger.core.failures import read_error
 from flopledger.core.results import Party
-from flopledger.simulator.megatron_log import MegatronLog, stamp
+from flopledger.simulator.formats.megatron_log import MegatronLog, stamp
 
 from support import T0, event, per_gpu, steps, worked_example
 

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from flopledger.simulator.formats.flight_recorder import recorder_entry, write_dump
-from flopledger.simulator.megatron_log import stamp
+from flopledger.simulator.formats.megatron_log import stamp
 
 from samples import inspector_line, megatron
 from support import T0, blamed, has_note, only_job, per_gpu, report, run, write

@@ -22,7 +22,7 @@ from flopledger.core.models import (
 )
 from flopledger.core.models.hugging_face import ARCHITECTURES
 from flopledger.core.options import Options
-from flopledger.simulator.megatron_log import LLAMA_8B
+from flopledger.simulator.formats.megatron_log import LLAMA_8B
 
 from samples import CONFIG
 

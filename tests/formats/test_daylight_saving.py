@@ -9,7 +9,7 @@ from reading_support import assert_same_facts, read
 
 from flopledger.core.facts import ALLOCATIONS
 from flopledger.ingest.parsing.times import TimeReader
-from flopledger.simulator.megatron_log import MegatronLog
+from flopledger.simulator.formats.megatron_log import MegatronLog
 
 ZONE = "America/New_York"
 CHANGES_S = {"autumn": 1_793_512_800, "spring": 1_772_953_200}

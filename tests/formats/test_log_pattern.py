@@ -4,7 +4,7 @@ import pytest
 
 from flopledger.core.errors import FlopledgerError
 from flopledger.ingest.formats import line_formats
-from flopledger.simulator.megatron_log import stamp
+from flopledger.simulator.formats.megatron_log import stamp
 
 from support import ROOT, T0, event, has_note, only_job, per_gpu, run, write, write_events
 from trainer_samples import text

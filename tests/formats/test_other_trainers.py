@@ -14,7 +14,7 @@ from flopledger.ingest.formats import detect, line_formats
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.reading import Reading
 from flopledger.ingest.source import Source
-from flopledger.simulator.megatron_log import stamp
+from flopledger.simulator.formats.megatron_log import stamp
 
 import trainer_samples as made
 from samples import TEXT_SAMPLES, megatron

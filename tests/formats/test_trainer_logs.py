@@ -1,6 +1,6 @@
 import pytest
 
-from flopledger.simulator.megatron_log import MegatronLog, stamp
+from flopledger.simulator.formats.megatron_log import MegatronLog, stamp
 
 from samples import TEXT_SAMPLES, megatron, mllog, mllog_line
 from support import T0, has_note, only_job, per_gpu, report, run, write

@@ -7,7 +7,7 @@ import scheduler_samples
 import yaml
 
 from flopledger.simulator.formats.flight_recorder import recorder_entry
-from flopledger.simulator.megatron_log import MegatronLog
+from flopledger.simulator.formats.megatron_log import MegatronLog
 
 import health_samples
 import pipeline_samples

@@ -3,7 +3,7 @@
 import json
 import struct
 
-from flopledger.simulator.megatron_log import LLAMA_8B, stamp
+from flopledger.simulator.formats.megatron_log import LLAMA_8B, stamp
 
 from support import T0
 

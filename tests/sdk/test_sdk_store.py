@@ -12,7 +12,7 @@ from flopledger.ingest.otlp.logs import read_logs
 from flopledger.ingest.parsing.times import TimeReader
 from flopledger.ingest.reading import Reading
 from flopledger.ingest.source import Source
-from flopledger.simulator.megatron_log import MegatronLog
+from flopledger.simulator.formats.megatron_log import MegatronLog
 from flopledger.sql.expiry import expire, set_retention
 from flopledger.sql.store import open_store
 

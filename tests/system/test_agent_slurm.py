@@ -19,7 +19,7 @@ pytestmark = pytest.mark.system
 
 TRAINER = """
 import time
-from flopledger.simulator.megatron_log import MegatronLog
+from flopledger.simulator.formats.megatron_log import MegatronLog
 
 log = MegatronLog(batch=64, last_step=8)
 log.launch(time.time(), 4)
