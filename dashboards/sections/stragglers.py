@@ -56,10 +56,6 @@ _WHY_NONE = {
     "rack": "No input says which rack a host is in: import an inventory or Slurm's topology.",
     "stage": "The job shows no pipeline stages.",
 }
-_RACKS = """LEFT JOIN (
-    SELECT host AS short, argMax(rack, ifNull(toFloat64(start), 0)) AS rack FROM places
-        WHERE places.rack IS NOT NULL GROUP BY short
-) AS p ON w.short = p.short"""
 _SINGLE_ROWS = 20
 _BANDS = 12
 _MAX_FINDINGS = 8
@@ -169,8 +165,7 @@ def rank_map(
         f"""WITH cells AS (
             SELECT {GROUPINGS[by]} AS name, bucket, min(start) AS first, max(end) AS last,
                 avg(work_ratio) - 1 AS beyond, avg(wait_share) AS waited, max(is_blamed) AS blamed
-            FROM (SELECT *, {_SHORT_HOST} AS short FROM rank_work
-                WHERE {own}) AS w {_RACKS * (by == "rack")}
+            FROM (SELECT * FROM rank_work WHERE {own})
             WHERE name IS NOT NULL GROUP BY name, bucket
         ), ordered AS (
             SELECT name, row_number() OVER (ORDER BY max(blamed) DESC, avg(beyond) DESC,
