@@ -6,6 +6,7 @@ A TTL would trust the clock, and one jump ahead would empty the tables. Here a j
 import json
 
 from flopledger.core.facts import COLLECTIVES, GPU_SAMPLES, RECORDER_ENTRIES, RECORDER_GROUPS
+from flopledger.core.frames import S_PER_DAY
 from flopledger.core.sdk import SDK_COLLECTIVES, SDK_STEPS
 from flopledger.core.traces import NCCL_LINES, PORT_SAMPLES, TRACE_EVENTS
 from flopledger.sql.publishing import read_state, write_state
@@ -18,7 +19,6 @@ EXPIRING_TABLES = (
 )
 _DAYS_STATE = "days_served"
 _EXPIRED_STATE = "expired_before_day"
-_S_PER_DAY = 86_400
 
 
 def set_retention(store: Store, days: int) -> None:
@@ -30,7 +30,7 @@ def set_retention(store: Store, days: int) -> None:
 def expire(store: Store, today: int | None = None) -> None:
     """By time received, so that old files stay. Days are counted from the epoch, in UTC."""
     if today is None:
-        today = store.frame(f"SELECT intDiv(toUnixTimestamp(now()), {_S_PER_DAY})").item()
+        today = store.frame(f"SELECT intDiv(toUnixTimestamp(now()), {S_PER_DAY})").item()
     state = read_state(store)
     kept_days = int(state.get(RETENTION_STATE, 0))
     known: list[int] = json.loads(state.get(_DAYS_STATE, "[]"))
@@ -45,7 +45,7 @@ def expire(store: Store, today: int | None = None) -> None:
         return
     first_day = trusted[-(kept_days + 1)]
     if str(first_day) != state.get(_EXPIRED_STATE):
-        _delete_before(store, first_day * _S_PER_DAY)
+        _delete_before(store, first_day * S_PER_DAY)
         write_state(store, _EXPIRED_STATE, first_day)
 
 

@@ -6,14 +6,14 @@ import time
 import polars as pl
 
 from flopledger.core.facts import HEARD
-from flopledger.core.frames import ID, S_PER_HOUR, US_PER_S
+from flopledger.core.frames import ID, US_PER_HOUR, US_PER_S
 from flopledger.sql.clauses import time_sql
 from flopledger.sql.publishing import read_changes
 from flopledger.sql.store import Store
 
 # A write is stamped before it is visible, so each look at the changes goes back this far.
 LATE_COMMIT_US = 60 * US_PER_S
-_SET_BACK_WITHIN_US = S_PER_HOUR * US_PER_S
+_SET_BACK_WITHIN_US = US_PER_HOUR
 
 log = logging.getLogger(__name__)
 

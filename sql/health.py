@@ -3,6 +3,7 @@
 import polars as pl
 
 from flopledger.core.facts import FACT_TABLES, GPU_DEVICES, SPANS
+from flopledger.core.frames import S_PER_DAY
 from flopledger.sql.following import LATE_COMMIT_US
 from flopledger.sql.store import Store
 from flopledger.sql.upkeep import row_sizes
@@ -10,7 +11,6 @@ from flopledger.sql.views import short_host_sql
 
 _RATE_WINDOW_S = 3600
 _MIN_RATE_WINDOW_S = 20
-_S_PER_DAY = 86_400
 _UNNOTED = (
     "SELECT stream, received FROM changes WHERE received >= "
     "(SELECT max(received) FROM arrivals WHERE received <= now64(6)) "
@@ -72,5 +72,5 @@ def daily_growth_bytes(store: Store) -> dict[str, float]:
     for table in (table for table in FACT_TABLES if table not in _ONE_ROW_FOR_EACH_GPU):
         rows = store.frame(f"SELECT count() FROM {table.name} WHERE {live}").item()
         if rows and table.name in sizes:
-            growth[table.name] = rows / watched_s * _S_PER_DAY * sizes[table.name]
+            growth[table.name] = rows / watched_s * S_PER_DAY * sizes[table.name]
     return growth

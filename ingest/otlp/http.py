@@ -17,7 +17,7 @@ from starlette.routing import Route
 from flopledger.ingest.otlp.batch import Tally
 from flopledger.ingest.otlp.http_bodies import from_json, read_body, unpacked
 from flopledger.ingest.otlp.limits import TooLargeError
-from flopledger.ingest.otlp.receiver import Receiver, RefusalError, Signal, out_of_memory
+from flopledger.ingest.otlp.receiver import Receiver, RefusalError, Signal, out_of_memory, too_large
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 RETRY_AFTER_S = 5
@@ -78,7 +78,7 @@ def _guarded(
         except RefusalError as error:
             return refuse(error, request)
         except TooLargeError as error:
-            return refuse(RefusalError(413, "too_large", str(error)), request)
+            return refuse(too_large(error), request)
         # Left to the server these two would be a 500, which no sender retries.
         except MemoryError:
             return refuse(out_of_memory(), request)

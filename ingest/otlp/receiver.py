@@ -185,7 +185,7 @@ def _refusal(signal: Signal, error: BaseException) -> RefusalError:
         case MemoryError():
             return out_of_memory()
         case TooLargeError():
-            return RefusalError(413, "too_large", str(error))
+            return too_large(error)
         case DecodeError():
             name = signal.request.__name__
             reason = f"the body is not an {name}, or is nested more than {MAX_NESTING} deep"
@@ -193,6 +193,10 @@ def _refusal(signal: Signal, error: BaseException) -> RefusalError:
     # The same bytes would fail again, and a sender that retries without end would jam.
     log.error("a request to %s could not be read", signal.path, exc_info=error)
     return RefusalError(400, "unreadable", f"the request could not be read: {error!r}")
+
+
+def too_large(error: TooLargeError) -> RefusalError:
+    return RefusalError(413, "too_large", str(error))
 
 
 def out_of_memory() -> RefusalError:
