@@ -85,6 +85,10 @@ def _present(now_us: int, hearing: Hearing, state: dict[str, str]) -> Present:
     return Present(now_us, hearing, Patience.from_json(state.get(PATIENCE_STATE, "{}")))
 
 
+def _is_running(job: Job) -> bool:
+    return any(attempt.state == "RUNNING" for attempt in job.attempts)
+
+
 class Analyst:
     """Worker `index` of `workers` owns the jobs whose ids hash to it."""
 
@@ -195,7 +199,7 @@ class Analyst:
         self._priced = prices.digest
         if state.get(self._prices_name, _NO_PRICES) != prices.digest and not self._grouper.waiting:
             publishing.write_state(store, self._prices_name, prices.digest)
-        is_running = any(a.state == "RUNNING" for one in own for a in one.job.attempts)
+        is_running = any(_is_running(one.job) for one in own)
         self._any_running = bool((present and is_running) or outcome.behind)
         return outcome
 
@@ -209,7 +213,8 @@ class Analyst:
                 continue
             run = earlier.run if earlier and earlier.fingerprint else 0
             # Redoing it without the telemetry that has expired would only make it worse.
-            if 0 < run < expired_before and grouped.telemetry.has_any(job):
+            is_old = 0 < run < expired_before and not _is_running(job)
+            if is_old and grouped.telemetry.has_any(job):
                 continue
             expired_us = expired_before // 1000 if run and not is_touched else 0
             yield Due(job, options, fingerprint, run, expired_us, job.job_id in unread)
