@@ -5,12 +5,12 @@ Usage: python benchmarks/simulate.py. It needs 3 GB in the temporary folder.
 """
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+import harness
 
 FLOPLEDGER = str(Path(sys.executable).with_name("flopledger"))
 RUNS = {
@@ -33,14 +33,11 @@ def main() -> None:
     print("| Run | Inspector records | CPU s | Peak MB | CPU ÷ baseline |\n|---|---|---|---|---|")
     for name, flags in RUNS.items():
         with tempfile.TemporaryDirectory() as folder:
-            command = [FLOPLEDGER, "simulate", folder, *flags.split()]
-            _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-            if status:
-                sys.exit(f"{command} failed")
+            cost, _ = harness.run(FLOPLEDGER, "simulate", folder, *flags.split())
             files = list(Path(folder).glob("nccl-inspector-*/*"))
             records = sum(file.read_bytes().count(b"\n") for file in files)
             each_s = baseline_s(files[0].read_bytes().splitlines()[0], Path(folder, "baseline"))
-        cpu_s, peak_mb = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+        cpu_s, peak_mb = cost.cpu_s, cost.peak_mb
         ratio = cpu_s / (records * each_s)
         print(f"| {name} | {records:,} | {cpu_s:.1f} | {peak_mb:,.0f} | {ratio:.2f} |", flush=True)
 

@@ -1,9 +1,7 @@
 """Past a port's limit comes a refusal that names it, within bounds, and the service goes on."""
 
 import gzip
-import re
 import resource
-from pathlib import Path
 
 import grpc
 import pytest
@@ -15,6 +13,7 @@ from flopledger.sql.http_requests import MAX_REQUEST_BYTES
 from flopledger.sql.limits import Limits
 
 from live import Service, events_request, metrics_request, point
+from memory import peak_kib
 from support import T0, worked_example
 
 pytestmark = [pytest.mark.embedded, pytest.mark.system]
@@ -70,10 +69,6 @@ def past_each_limit():
     yield "metrics", metrics_request(days).SerializeToString(), {}, 413, "400 different days"
 
 
-def peak_memory_kib(pid):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
-
-
 def test_every_port_refuses_what_is_past_a_limit(store):
     with Service(store, "--roles", "receiver,analysis,sql") as service:
         pid = service.process.pid
@@ -97,7 +92,7 @@ def test_every_port_refuses_what_is_past_a_limit(store):
                     export(body, timeout=60, compression=packing)
                 assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
 
-        assert peak_memory_kib(pid) < MAX_MEMORY_KIB
+        assert peak_kib(pid) < MAX_MEMORY_KIB
 
         for query, headers, cause in (
             (b" " * (MAX_REQUEST_BYTES + 1), {}, "over 1,048,576 bytes"),
@@ -111,5 +106,5 @@ def test_every_port_refuses_what_is_past_a_limit(store):
 
         service.send(events_request(worked_example()))
         assert service.rows("SELECT job_id FROM jobs") == [{"job_id": "j"}]
-        assert peak_memory_kib(pid) < MAX_MEMORY_KIB + Limits().memory_mb * 2**10
+        assert peak_kib(pid) < MAX_MEMORY_KIB + Limits().memory_mb * 2**10
     assert "Traceback" not in service.log()

@@ -1,21 +1,19 @@
 """Bad files are refused by name, within bounds, and never with a traceback."""
 
 import json
-import os
 import pickle
 import random
-import resource
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from properties import bounded, facts_in
+from properties import MAX_GROWTH_KIB, BrokenPropertyError, bounded, facts_in
 from reading_support import read
 
 from flopledger.core.errors import InputError
 from flopledger.ingest.source import FREE_EXPANSION_BYTES, MAX_LINE_CHARS, zstd
 
+from memory import run_capped
 from samples import CONFIG, TEXT_SAMPLES
 from support import run, write
 from trace_samples import ras_text
@@ -63,14 +61,21 @@ def test_past_a_limit_comes_a_refusal_in_bounded_time_and_memory(tmp_path):
     for name, data, reasons[name] in past_each_limit():
         (tmp_path / name).write_bytes(data)
     command = [Path(sys.executable).with_name("flopledger"), "report", tmp_path]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        resource.prlimit(process.pid, resource.RLIMIT_CPU, (MAX_CPU_S, MAX_CPU_S))
-        lines = process.stderr.read().splitlines()
-        _, status, usage = os.wait4(process.pid, 0)
-    assert os.waitstatus_to_exitcode(status) == 1
-    assert usage.ru_maxrss < MAX_MEMORY_KIB
+    status, peak_kib, stderr = run_capped(command, MAX_CPU_S)
+    lines = stderr.splitlines()
+    assert status == 1
+    assert peak_kib < MAX_MEMORY_KIB
     for name, reason in reasons.items():
         assert any(f"{name}: " in line and reason in line for line in lines), (name, lines)
+
+
+def test_memory_is_measured_apart_from_what_this_process_once_used():
+    size_bytes = (MAX_GROWTH_KIB + 2**16) * 1024
+    for _ in range(2):
+        with pytest.raises(BrokenPropertyError, match="of memory"), bounded(MAX_CPU_S):
+            bytes([1]) * size_bytes
+    _, peak_kib, _ = run_capped([sys.executable, "-c", "b'x' * 2**27"], MAX_CPU_S)
+    assert 2**17 < peak_kib < 2**18
 
 
 def shared_lists():

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import resource
 import signal
 import time
 from contextlib import contextmanager
@@ -24,6 +23,7 @@ from flopledger.ingest.parsed import parse
 from flopledger.ingest.parsing.times import LATEST_US
 from flopledger.ingest.source import Source
 
+from memory import forget_peak, peak_kib
 from support import run
 
 ZONE = "Europe/Zurich"
@@ -47,9 +47,7 @@ def bounded(cpu_s=MAX_CPU_S):
     def expire(*_):
         raise BrokenPropertyError(f"over {cpu_s} s of CPU")
 
-    def peak_kib():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
+    forget_peak()
     before_kib, handler = peak_kib(), signal.signal(signal.SIGVTALRM, expire)
     signal.setitimer(signal.ITIMER_VIRTUAL, cpu_s)
     try:
