@@ -18,6 +18,7 @@ from flopledger.dashboards.markup import (
     figure_column,
     job_link,
     joined,
+    known,
     link,
     node_links,
     note,
@@ -64,11 +65,17 @@ def findings_table(views: Views, findings: Sequence[Row], empty: str, *, jobs: b
         Column(
             "Suspect", lambda row: node_links(row["hosts"][:2]) + " …" * (len(row["hosts"]) > 2)
         ),
-        figure_column("GPU-hours lost", "cost_gpu_hours", amount, "No input shows what it cost."),
+        Column("GPU-hours lost", _hours_lost, "number"),
     ]
     if any(row["money"] is not None for row in findings):
         columns.append(figure_column("Cost", "money", views.money))
     return table(columns, findings, empty)
+
+
+def _hours_lost(finding: Row) -> object:
+    if finding["kind"] == "hang" and finding["attempt"] is not None:
+        return defined("in its fault", "They are in the price of the GPU fault that set it off.")
+    return known(finding["cost_gpu_hours"], amount, "No input shows what it cost.")
 
 
 def _name(finding: Row) -> Markup:

@@ -2,9 +2,12 @@
 
 import pytest
 
+from flopledger.dashboards.sections.findings import findings_of, findings_table
+from flopledger.dashboards.views import Views
 from flopledger.sql.store import open_store
 
 from health_samples import xid
+from page_text import text_of
 from support import event, run, steps, write, write_events
 from trace_samples import init_line
 
@@ -31,6 +34,9 @@ def test_a_fault_and_its_hang_are_priced_once(store, tmp_path):
     with open_store(str(store)) as opened:
         found = opened.frame("SELECT kind, hosts, cost_gpu_hours FROM findings ORDER BY 1").rows()
         blamed = opened.frame("SELECT sum(blamed_gpu_hours) FROM nodes").item()
+        views = Views(opened)
+        table = text_of([findings_table(views, findings_of(views, "4711"), "", jobs=False)])
+    assert "in its fault" in table
     stall = pytest.approx(4 * 600 / 3600)
     assert found == [("gpu_fault", ["n1"], stall), ("hang", ["n1"], None)]
     assert blamed == stall
