@@ -46,9 +46,16 @@ FROM (
                 start, assumeNotNull(max(gpus)) AS held, assumeNotNull(max(elapsed_s)) AS ran_s,
                 ifNull(nullIf(max(time_limit_s), 0), ran_s) AS limit_s,
                 if(min(ifNull(state, '') = 'RUNNING') AND ran_s > limit_s + 86400, limit_s, ran_s) AS billed_s
-            FROM allocations FINAL
-            WHERE gpus > 0 AND elapsed_s > 0
-            GROUP BY if(match(job, '^[0-9]+$'), ifNull(raw_id, job), job), start, if(start IS NULL, submit, NULL)
+            FROM (
+                SELECT
+                    start, gpus, elapsed_s, time_limit_s, state, toString(cluster) AS named,
+                    if(match(job, '^[0-9]+$'), ifNull(raw_id, job), job) AS id,
+                    if(start IS NULL, submit, NULL) AS submitted,
+                    max(named) OVER (PARTITION BY id, start, submitted) AS any_named
+                FROM allocations FINAL WHERE gpus > 0 AND elapsed_s > 0
+            )
+-- Two clusters can use one id, and some dumps name no cluster.
+            GROUP BY id, start, submitted, if(named = '', any_named, named)
         )
     )
     WHERE to_s > from_s

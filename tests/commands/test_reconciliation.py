@@ -26,6 +26,9 @@ def views(tmp_path_factory):
     write(folder / "sacct.txt", HEADER + rows)
     narrow = "JobID|Start|Elapsed|State|AllocTRES\n1|2026-03-31T22:00:00|03:00:00|COMPLETED|"
     write(folder / "again.txt", f"{narrow}gres/gpu=8\n")
+    twice = "9|2026-06-02T10:00:00|01:00:00|FAILED|gres/gpu="
+    both = f"JobID|Start|Elapsed|State|AllocTRES|Cluster\n{twice}8|east\n{twice}2|west\n"
+    write(folder / "clusters.txt", both)
     later = "".join(f"{2030 + year}-01-01,$3\n" for year in range(50))
     write(folder / "prices.csv", f"start,price\n2026-04-01,$2\n{later}")
     # Slurm lists this run's first attempt, and only the events have its second.
@@ -66,6 +69,10 @@ def test_a_long_list_of_prices_says_that_it_is_cut(views):
 
 def test_a_job_that_slurm_does_not_list_is_kept_apart(views):
     assert "2026-05 unknown 0.00 unknown 2.00" in text_of(reconciliation(views, Window()))
+
+
+def test_an_id_that_two_clusters_use_at_once_counts_on_both(views):
+    assert "2026-06 10.00 10.00 matches" in text_of(reconciliation(views, Window()))
 
 
 def test_the_days_of_the_range_can_be_downloaded(views):
