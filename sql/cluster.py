@@ -14,6 +14,8 @@ from flopledger.core.errors import StoreError
 _REPLICA = "'/clickhouse/tables/{shard}/{database}/{table}', '{replica}'"
 # Otherwise rows that were deleted and imported again would be dropped as a repeated block.
 _KEEP_REPEATS = "replicated_deduplication_window = 0"
+# A key that starts with one of these is hashed whole, or most shards would stay empty.
+_OF_FEW_VALUES = ("kind", "source")
 _QUOTED = re.compile(r"'(?:[^'\\]|\\.)*'|`(?:[^`\\]|\\.)*`")
 _UNCHANGED = re.compile(r"\s*(INSERT|SELECT|WITH|EXISTS|DESCRIBE|SHOW)\b", re.IGNORECASE)
 _HEAD = re.compile(
@@ -107,6 +109,8 @@ def _sharding_key(definition: str) -> str:
     columns = [one.strip() for one in _split(key[1:-1])] if key.startswith("(") else [key]
     # A stretch of time would send every write of the moment to one shard.
     first = next((one for one in columns if not one.startswith("toStartOf")), columns[0])
+    if first in _OF_FEW_VALUES:
+        first = key
     return "rand()" if first == "tuple()" else f"cityHash64(ifNull(toString({first}), ''))"
 
 

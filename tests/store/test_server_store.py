@@ -145,8 +145,11 @@ def test_the_migrations_for_a_cluster_parse_and_cover_every_table(printed, fille
         )
         assert f"ENGINE = Replicated{engine}('/clickhouse/tables/" in local
         # Rows merge only within a shard, so the shard must follow from the sort key.
-        sharded_by = re.search(rf"'{name}_local', cityHash64\(ifNull\(toString\((\w+)\)", whole)[1]
-        assert sharded_by in sort_key.split(", ")
+        sharded_by = re.search(rf"'{name}_local', cityHash64\(ifNull\(toString\((.*)\), ''", whole)[
+            1
+        ]
+        assert sharded_by in (*sort_key.split(", "), f"({sort_key})")
+        assert sharded_by not in ("kind", "source")
         jobs = {"job", "job_id"} & set(sort_key.split(", "))
         # That one is an index from a key to its jobs.
         assert not jobs or sharded_by in jobs or name == "shelf_keys"
