@@ -10,12 +10,12 @@ import polars as pl
 
 from flopledger.alerts.symptoms import Condition, Subject, Suspects
 from flopledger.alerts.wording import clock
-from flopledger.core.frames import TIME, with_epoch_us
+from flopledger.core.frames import TIME, US_PER_DAY, with_epoch_us
 from flopledger.core.hosts import short_host
-from flopledger.core.places import Places
+from flopledger.core.places import Place, Places
 from flopledger.core.remedies import drain_commands
 from flopledger.core.results import Cause, Entry
-from flopledger.sql.inventory import read_places
+from flopledger.sql.place_reads import read_places
 from flopledger.sql.store import Store
 
 Row = dict[str, Any]
@@ -111,6 +111,8 @@ class Scene:
         is_recent = f"end >= {time_literal(since_us)}"
         is_open = f"job_id IN ({_WITH_AN_OPEN_INCIDENT})"
         self._wanted = is_recent if is_replay else f"is_live AND {is_recent} OR {is_open}"
+        self._places: Places | None = None
+        self._placed_since_us = since_us
 
     def rows(self, sql: str, **parameters: object) -> list[Row]:
         frame = self._store.frame(sql, parameters)
@@ -173,22 +175,26 @@ class Scene:
     def feeds(self) -> dict[str, Row]:
         return {row["host"]: row for row in self.rows("SELECT * FROM gpu_feeds")}
 
-    @cached_property
-    def _places(self) -> Places:
-        return read_places(self._store)
+    def _locate(self, host: str, time_us: int | None = None) -> Place:
+        since_us = min(time_us or self.since_us, self.since_us)
+        if self._places is None or since_us < self._placed_since_us:
+            # By whole days, so that each older finding does not read them again.
+            self._placed_since_us = since_us - since_us % US_PER_DAY
+            self._places = read_places(self._store, self._placed_since_us)
+        return self._places.locate(host, time_us)
 
     def node(self, host: str) -> Subject:
         name = short_host(host)
         held = (run.job["cluster"] for run, _ in self.holders.get(name, ()))
-        return Subject(host=name, cluster=self._places.locate(host).cluster or next(held, None))
+        return Subject(host=name, cluster=self._locate(host).cluster or next(held, None))
 
     def gpus_of(self, host: str) -> int | None:
-        return self._places.locate(host).gpus or self.feeds.get(short_host(host), {}).get("gpus")
+        return self._locate(host).gpus or self.feeds.get(short_host(host), {}).get("gpus")
 
     def suspects(self, finding: Row, hosts: Sequence[str] | None = None) -> Suspects:
         """From a row of `findings` or `faults`."""
         hosts = finding["hosts"] if hosts is None else hosts
-        places = [self._places.locate(host, finding["start_us"]) for host in hosts]
+        places = [self._locate(host, finding["start_us"]) for host in hosts]
         commands = drain_commands(places, finding["kind"])
         # Only where the finding itself advises it: a slow GPU is drained, a hung rank may not be.
         advised = [one for one in commands if " ".join(one.split()[:2]) in finding["action"]]

@@ -20,6 +20,7 @@ import numpy as np
 import polars as pl
 from fleet_year import NODES, YEAR_S, Truth, write_year
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+from pod_history import add_pods
 
 from flopledger.app.analysis.analyst import Analyst
 from flopledger.app.doctor import check_sources
@@ -306,6 +307,8 @@ def main() -> None:
         truth = build(large, round(JOBS * flags.scale))
         few, many = passes(small, FEW_JOBS), passes(large, truth.jobs)
         histories = {f"{truth.jobs:,} from sacct": many}
+        pods = add_pods(large, round(365 * min(flags.scale, 1)))
+        histories[f"those and {pods:,} pods"] = with_pods = passes(large, truth.jobs + PASSES)
         add_jobs_with_steps(small, trained := round(JOBS_WITH_STEPS * min(flags.scale, 1)))
         histories[f"{trained:,} with steps"] = passes(small, jobs := FEW_JOBS + PASSES + trained)
         add_traced_jobs(small, traced := round(TRACED_JOBS * flags.scale))
@@ -323,13 +326,14 @@ def main() -> None:
                 target="about the same (1.5 times)",
                 is_met=ratio < 1.5,
             )
-        row(
-            f"`serve` starts on {truth.jobs:,} jobs",
-            f"ready in {many.start_s:.1f} s, first pass over in {many.first_s:.1f} s, "
-            f"history reviewed beside the passes in {many.reviewed_s:.0f} s",
-            peak_mb=many.peak_mb,
-            baseline=f"{few.start_s:.1f} s, {few.first_s:.1f} s, {few.peak_mb:,.0f} MB",
-        )
+        for held, started in (("", many), (f" and {pods:,} pods", with_pods)):
+            row(
+                f"`serve` starts on {truth.jobs:,} jobs{held}",
+                f"ready in {started.start_s:.1f} s, first pass over in {started.first_s:.1f} s, "
+                f"history reviewed beside the passes in {started.reviewed_s:.0f} s",
+                peak_mb=started.peak_mb,
+                baseline=f"{few.start_s:.1f} s, {few.first_s:.1f} s, {few.peak_mb:,.0f} MB",
+            )
         time_pages(large, truth, flags.repeats)
 
 

@@ -2,24 +2,24 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from itertools import groupby
+from typing import Any, Literal
 
 import polars as pl
 
 from flopledger.core.facts import GPU_DEVICES, SPANS, STREAMS
-from flopledger.core.frames import US_PER_S, Frames, with_epoch_us
+from flopledger.core.frames import Frames
 from flopledger.core.host_columns import short_hosts
 from flopledger.core.hosts import short_host
+from flopledger.core.past_pods import PastPods
 from flopledger.core.place_facts import PLACE_FACTS, Named
+from flopledger.core.place_rows import FOREVER_US, SLACK_US, Row, in_order_of_import, row_columns
 
 Level = Literal["rack", "switch", "nvlink_domain"]
 LEVELS: tuple[Level, ...] = ("nvlink_domain", "rack", "switch")
 
-# A pod that telemetry showed is taken to be there for a few scrapes on either side.
-_SLACK_US = 300 * US_PER_S
-_FOREVER_US = 2**62
 _OF_A_MACHINE = (*LEVELS, "gpus", "gpu_model", "cluster")
 _NODES = (Named.SLURM_NODE, Named.KUBERNETES_NODE, Named.NODE, Named.MACHINE)
 
@@ -48,38 +48,20 @@ class Place:
     """Why the machine under a pod is unknown."""
 
 
-class _Row(NamedTuple):
-    kind: str
-    name: str
-    host: str
-    start_us: int
-    end_us: int
-    cluster: str | None
-    pod: str | None
-    rack: str | None
-    switch: str | None
-    nvlink_domain: str | None
-    gpus: int | None
-    gpu_model: str | None
-    gpu: str | None
-    gpu_index: int | None
-    pid: int | None
-
-    def distance_us(self, time_us: int) -> int:
-        return max(self.start_us - time_us, time_us - self.end_us, 0)
-
-
 class Places:
     """A time of None asks for the latest that is known."""
 
-    def __init__(self, facts: pl.DataFrame | None = None) -> None:
+    def __init__(self, facts: pl.DataFrame | None = None, past: PastPods | None = None) -> None:
         """`facts` are rows of PLACE_FACTS. Of two that start together, the later row wins."""
-        self._named: dict[str, list[_Row]] = defaultdict(list)
+        self._past = PastPods() if past is None else past
+        self._named: dict[str, list[Row]] = defaultdict(list)
+        self._with_past: dict[str, Sequence[Row]] = {}
         self._guests: dict[str, set[str]] = defaultdict(set)
         self._slurm_nodes: set[str] = set()
         self._signatures: dict[str, int] = {}
-        self._gpus_on: dict[str, list[_Row]] = defaultdict(list)
-        self._processes: dict[tuple[str, int | None], list[_Row]] = defaultdict(list)
+        self._moves: dict[str, list[tuple[int, str]]] = {}
+        self._gpus_on: dict[str, list[Row]] = defaultdict(list)
+        self._processes: dict[tuple[str, int | None], list[Row]] = defaultdict(list)
         self._aliases: set[str] = set()
         for row in _rows(facts) if facts is not None and len(facts) else ():
             key, host = short_host(row.name), short_host(row.host)
@@ -94,9 +76,14 @@ class Places:
                     self._guests[host].add(key)
                 if row.kind == Named.SLURM_NODE:
                     self._slurm_nodes.add(key)
+        # Of a machine's guests, only Slurm's nodes and the pods under them are ever asked for.
+        under = {short_host(row.host) for key in self._slurm_nodes for row in self._named[key]}
+        for key in (key for key in self._slurm_nodes | under if key in self._past):
+            for host in {row.host for row in self._links(key)}:
+                self._guests[short_host(host)].add(key)
 
     @classmethod
-    def from_facts(cls, facts: Frames) -> "Places":
+    def from_facts(cls, facts: Frames, past: PastPods | None = None) -> "Places":
         """From PLACE_FACTS, and from what STREAMS, SPANS and GPU_DEVICES show of telemetry."""
         stated, streams, spans, devices = (
             facts.get(table, table.empty()) for table in (PLACE_FACTS, STREAMS, SPANS, GPU_DEVICES)
@@ -112,33 +99,61 @@ class Places:
             .filter(short_hosts(pl.col("name")) != short_hosts(pl.col("host")))
         )
         shown = [PLACE_FACTS.conform(rows.filter(pl.col("host") != "")) for rows in (gpus, traced)]
-        rows = pl.concat([stated, *shown]).join(
-            streams.select("stream", "imported"), on="stream", how="left"
-        )
-        return cls(rows.sort("imported", *PLACE_FACTS.columns))
+        return cls(in_order_of_import(pl.concat([stated, *shown]), streams), past)
 
     @property
     def has_aliases(self) -> bool:
-        """Whether `host_of` can give anything but the name that it was asked for."""
-        return bool(self._aliases)
+        return bool(self._aliases or self._past)
 
-    @property
-    def aliases(self) -> Set[str]:
-        """The short names for which it can."""
-        return self._aliases
+    def is_alias(self, name: str) -> bool:
+        """Whether `host_of` can give anything but the name that it was asked for."""
+        key = short_host(name)
+        return key in self._aliases or (key in self._past and bool(self._links(key)))
+
+    def alias_since_us(self, name: str) -> int:
+        """Before then, that alias leads nowhere."""
+        rows = self._rows_of(short_host(name))
+        is_pod = any(row.kind == Named.POD for row in rows)
+        return max(min(row.start_us for row in self._links(name)) - SLACK_US, 0) if is_pod else 0
+
+    def moves(self, name: str) -> list[tuple[int, str]]:
+        """From each time on, the short name of the machine under it. The first time is 0.
+
+        What only a trace says is left out, since it goes when the trace's job is shelved.
+        """
+        if name not in self._moves:
+            self._moves[name] = self._find_moves(name)
+        return self._moves[name]
+
+    def _find_moves(self, name: str) -> list[tuple[int, str]]:
+        keys, starts_us = [short_host(name)], set[int]()
+        for key in keys:
+            links = (row for row in self._links(key) if row.kind != Named.HOSTNAME)
+            for host, own in groupby(links, lambda row: short_host(row.host)):
+                starts_us.add(max(next(own).start_us, 0))
+                keys += [host] * (host not in keys)
+        found = [(at_us, short_host(self.host_of(name, at_us))) for at_us in sorted(starts_us)]
+        return [(0, found[0][1] if found else keys[0]), *found[1:]]
+
+    def _links(self, name: str) -> list[Row]:
+        key = short_host(name)
+        return [row for row in self._rows_of(key) if short_host(row.host) != key]
+
+    def _rows_of(self, key: str) -> Sequence[Row]:
+        if key not in self._with_past:
+            self._with_past[key] = self._past.before(key, self._named.get(key, ()))
+        return self._with_past[key]
 
     def host_of(self, name: str, time_us: int | None = None) -> str:
         """The machine under a pod or a Slurm node, or else the name itself."""
-        if short_host(name) not in self._aliases:
-            return name
-        return self._descend(name, time_us)[0][-1]
+        return self._descend(name, time_us)[0][-1] if self.is_alias(name) else name
 
     def locate(self, name: str, time_us: int | None = None) -> Place:
         """`name` is a host, a Slurm node, a Kubernetes node or a pod."""
         names, pod, gap = self._descend(name, time_us)
-        keys, at_us = list(map(short_host, names)), _FOREVER_US if time_us is None else time_us
+        keys, at_us = list(map(short_host, names)), FOREVER_US if time_us is None else time_us
         above = [] if gap else self._slurm_nodes_on(names[-1], time_us)
-        rows = (row for key in dict.fromkeys(above + keys) for row in self._named.get(key, ()))
+        rows = (row for key in dict.fromkeys(above + keys) for row in self._rows_of(key))
         own = sorted(
             (row for row in rows if row.kind in _NODES),
             key=lambda row: (-row.distance_us(at_us), row.kind == Named.MACHINE, row.start_us),
@@ -176,12 +191,12 @@ class Places:
     def _descend(self, name: str, time_us: int | None) -> tuple[list[str], str | None, str | None]:
         """The names from this one down to its machine's, the pod among them, and any gap."""
         names, pod = [name], None
-        while rows := self._named.get(key := short_host(names[-1])):
-            links = [row for row in rows if short_host(row.host) != key]
+        while rows := self._rows_of(key := short_host(names[-1])):
+            links = self._links(key)
             pods = [row for row in rows if row.kind == Named.POD]
-            current = _nearest([row for row in links if row.kind == Named.POD], time_us, _SLACK_US)
+            current = _nearest([row for row in links if row.kind == Named.POD], time_us, SLACK_US)
             others = [row for row in links if row.kind != Named.POD]
-            if not (current := current or _nearest(others, time_us, _SLACK_US if pods else None)):
+            if not (current := current or _nearest(others, time_us, SLACK_US if pods else None)):
                 # A pod can have its host's name, and so does its Kubernetes node.
                 if pods and not any(row.kind == Named.KUBERNETES_NODE for row in rows):
                     return names, pods[-1].pod or names[-1], "no input says which node ran it then"
@@ -202,19 +217,19 @@ class Places:
     def signature(self, name: str) -> int:
         """It changes when what is known of the name does, but not when a stay merely lengthens."""
         if (key := short_host(name)) not in self._signatures:
-            keys = {key, *(short_host(row.host) for row in self._named.get(key, ()))}
+            keys = {key, *(short_host(row.host) for row in self._rows_of(key))}
             keys |= {
                 guest for one in keys for guest in self._guests.get(one, ())
             } & self._slurm_nodes
-            rows = (row for one in keys for row in self._named.get(one, ()))
+            rows = (row for one in keys for row in self._rows_of(one))
             known = sorted({repr(row._replace(start_us=0, end_us=0)) for row in rows})
             self._signatures[key] = zlib.crc32("".join(known).encode())
         return self._signatures[key]
 
     def gpus_of(self, name: str, time_us: int | None = None) -> list[str]:
         """The GPUs that telemetry shows a pod to hold, or else all those of the machine."""
-        pods = [row for row in self._named.get(short_host(name), ()) if row.gpu and row.pod]
-        if held := _nearest(pods, time_us, _SLACK_US):
+        pods = [row for row in self._rows_of(short_host(name)) if row.gpu and row.pod]
+        if held := _nearest(pods, time_us, SLACK_US):
             return sorted({row.gpu for row in held if row.gpu})
         return sorted(self._slots(name, time_us).values())
 
@@ -236,10 +251,10 @@ class Places:
         held = self.gpus_of(name, time_us)
         if self._descend(name, time_us)[1]:
             # A pod numbers its own GPUs from zero, so an index says nothing of a part of a machine.
-            rows = self._named.get(short_host(name), ())
+            rows = self._rows_of(short_host(name))
             if len(held) == 1 and any(row.gpu == held[0] for row in rows):
                 return held[0]
-            counts = [row.gpus for row in _nearest([r for r in rows if r.gpus], time_us, _SLACK_US)]
+            counts = [row.gpus for row in _nearest([r for r in rows if r.gpus], time_us, SLACK_US)]
             has_all = counts[-1:] == [len(held)] or (
                 any(row.gpu for row in rows) and len(held) == len(self._slots(name, time_us))
             )
@@ -249,7 +264,7 @@ class Places:
 
     def _slots(self, name: str, time_us: int | None) -> dict[int | str, str]:
         """A GPU that was replaced gives way to its successor at the same index."""
-        slots: dict[int | str, list[_Row]] = defaultdict(list)
+        slots: dict[int | str, list[Row]] = defaultdict(list)
         for one in {short_host(name), short_host(self.host_of(name, time_us))}:
             for row in self._gpus_on.get(one, ()):
                 slots[row.name if row.gpu_index is None else row.gpu_index].append(row)
@@ -268,28 +283,22 @@ class Places:
 NO_PLACES = Places()
 
 
-def _rows(facts: pl.DataFrame) -> Iterable[_Row]:
-    frame = with_epoch_us(PLACE_FACTS.conform(facts)).with_columns(
-        pl.col("cluster", "pod", "gpu", *LEVELS).replace("", None),
-        pl.col("start_us").fill_null(-_FOREVER_US),
-        pl.col("end_us").fill_null(_FOREVER_US),
-        host=pl.coalesce(pl.col("host").replace("", None), "name"),
-    )
-    rows = frame.select(_Row._fields).unique(keep="last", maintain_order=True)
-    return map(_Row._make, rows.sort("start_us", maintain_order=True).iter_rows())
+def _rows(facts: pl.DataFrame) -> Iterable[Row]:
+    rows = row_columns(facts).unique(keep="last", maintain_order=True)
+    return map(Row._make, rows.sort("start_us", maintain_order=True).iter_rows())
 
 
-def _nearest(rows: Sequence[_Row], time_us: int | None, within_us: int | None = None) -> list[_Row]:
+def _nearest(rows: Sequence[Row], time_us: int | None, within_us: int | None = None) -> list[Row]:
     """Those that hold at that time, or else come closest to it, with the latest last."""
     if time_us is None:
-        time_us = max((min(row.end_us, _FOREVER_US - 1) for row in rows), default=0)
+        time_us = max((min(row.end_us, FOREVER_US - 1) for row in rows), default=0)
     least_us = min((row.distance_us(time_us) for row in rows), default=0)
     if within_us is not None and least_us > within_us:
         return []
     return [row for row in rows if row.distance_us(time_us) == least_us]
 
 
-def _are_rivals(rows: Sequence[_Row]) -> bool:
+def _are_rivals(rows: Sequence[Row]) -> bool:
     """Namespaces can each have a pod of one name. In one namespace, the later pod replaces."""
     latest = {(row.pod, row.gpu): short_host(row.host) for row in rows if row.pod}
     return len(set(latest.values())) > 1

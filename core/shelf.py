@@ -19,6 +19,8 @@ class Kind(StrEnum):
     """In the path of a log or a trace. Only a name asks for it: all jobs' paths share words."""
     FOLDER = "folder"
     FAULT = "fault"
+    MACHINE = "machine"
+    """A scheduler's name for a node, with the machine that was under it. The range is the time."""
     LOG = "log"
     TWIN = "twin"
     """What a log's name shares with that of its error stream."""

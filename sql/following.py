@@ -54,6 +54,10 @@ def resumed_us(stored_us: int, now_us: int) -> int:
     return stored_us if stored_us <= now_us else now_us - _SET_BACK_WITHIN_US
 
 
+def read_clock_us(store: Store) -> int:
+    return int(store.frame("SELECT toUnixTimestamp64Micro(now64(6))").item())
+
+
 def settle_clock(store: Store) -> int:
     """The store's time. Changes from its future are dated anew, or they would be news for good."""
     now_us, latest_us = store.frame(

@@ -1,13 +1,11 @@
 """Read streams and their spans, without those of the shelved jobs."""
 
-from collections.abc import Collection, Set
+from collections.abc import Collection
 
 import polars as pl
 
 from flopledger.core.facts import GPU_DEVICES, GPU_SAMPLES, SPANS, STREAMS
 from flopledger.core.frames import Frames, Table
-from flopledger.core.place_facts import PLACE_FACTS, Named
-from flopledger.core.places import Places
 from flopledger.core.shelf import Kind
 from flopledger.sql.clauses import in_chunks
 from flopledger.sql.store import COMMITTED, Store
@@ -19,21 +17,15 @@ _KEYS_IN_A_QUERY = 20_000
 
 
 def read_all(store: Store, *, with_shelved: bool) -> Frames:
-    streams = store.select(STREAMS, "FINAL" if with_shelved else f"FINAL PREWHERE {_UNSHELVED}")
     return {
-        STREAMS: streams,
+        STREAMS: store.select(STREAMS, "FINAL" if with_shelved else f"FINAL PREWHERE {_UNSHELVED}"),
         SPANS: read_table(store, SPANS, with_shelved=with_shelved),
         GPU_DEVICES: store.read_table(GPU_DEVICES),
-        PLACE_FACTS: read_place_facts(store, set(streams["stream"])),
     }
 
 
 def has_live_streams(store: Store) -> bool:
     return bool(len(store.frame("SELECT 1 FROM streams WHERE is_live LIMIT 1")))
-
-
-def read_places(store: Store) -> Places:
-    return Places.from_facts(read_all(store, with_shelved=False))
 
 
 def read_table(store: Store, table: Table, *, with_shelved: bool) -> pl.DataFrame:
@@ -42,28 +34,19 @@ def read_table(store: Store, table: Table, *, with_shelved: bool) -> pl.DataFram
     return store.select(table, f"FINAL {narrowed} WHERE {COMMITTED}")
 
 
-def read_place_facts(store: Store, streams: Set[int]) -> pl.DataFrame:
-    """Processes are many, and matter only to those streams' jobs. The rest holds for all."""
-    is_process = f"kind = '{Named.PROCESS}'"
-    telling = store.frame(f"SELECT DISTINCT stream FROM {PLACE_FACTS.name} WHERE {is_process}")
-    wanted = [stream for (stream,) in telling.iter_rows() if stream in streams]
-    rows = store.select(PLACE_FACTS, f"FINAL WHERE {COMMITTED} AND NOT {is_process}")
-    return pl.concat([rows, _of_streams(store, PLACE_FACTS, is_process, wanted)])
-
-
 def read_gpu_spans(store: Store) -> pl.DataFrame:
     return store.select(SPANS, f"FINAL WHERE {_IS_OF_GPUS}")
 
 
 def read_streams(store: Store, streams: Collection[int]) -> pl.DataFrame:
-    return _of_streams(store, STREAMS, "1", streams)
+    return of_streams(store, STREAMS, "1", streams)
 
 
 def read_other_spans(store: Store, streams: Collection[int]) -> pl.DataFrame:
-    return _of_streams(store, SPANS, f"NOT {_IS_OF_GPUS}", streams)
+    return of_streams(store, SPANS, f"NOT {_IS_OF_GPUS}", streams)
 
 
-def _of_streams(store: Store, table: Table, which: str, streams: Collection[int]) -> pl.DataFrame:
+def of_streams(store: Store, table: Table, which: str, streams: Collection[int]) -> pl.DataFrame:
     """The ids are hashes, and so in every granule. PREWHERE spares merging the other rows."""
     parts = [table.empty()]
     for keys in in_chunks([str(int(stream)) for stream in streams], _KEYS_IN_A_QUERY):

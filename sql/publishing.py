@@ -98,12 +98,12 @@ def _mark(store: Store, by_job: Mapping[str, Pointer], *, is_shelved: bool) -> N
 def drop_replaced_results(store: Store) -> None:
     is_old = f"run < {max(time.time_ns(), latest_run(store)) - _KEEP_UNPOINTED_NS}"
     condition = f"{is_old} AND NOT ({current_among()})"
-    for table in RESULT_TABLES:
+    for name in ("shelf_keys", *(f"result_{table.name}" for table in RESULT_TABLES)):
         # The first look spares reading every pointer for a table that is empty or new.
-        look = f"SELECT 1 FROM result_{table.name} WHERE {{}} LIMIT 1"
+        look = f"SELECT 1 FROM {name} WHERE {{}} LIMIT 1"
         if all(len(store.frame(look.format(which))) for which in (is_old, condition)):
             store.command(
-                f"DELETE FROM result_{table.name} WHERE {condition} "
+                f"DELETE FROM {name} WHERE {condition} "
                 "SETTINGS allow_nondeterministic_mutations = 1"
             )
 

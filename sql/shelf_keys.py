@@ -36,8 +36,10 @@ def has_any(store: Store) -> bool:
     return bool(len(store.frame("SELECT 1 FROM shelf_keys LIMIT 1")))
 
 
-def read_faults(store: Store) -> set[Key]:
-    return {Key(Kind.FAULT, name) for (name,) in store.frame(shelved(Kind.FAULT)).iter_rows()}
+def read_names(store: Store, kind: Kind) -> set[str]:
+    return {
+        name for (name,) in store.frame(f"SELECT DISTINCT * FROM ({shelved(kind)})").iter_rows()
+    }
 
 
 def jobs_offering(store: Store, keys: Collection[Key]) -> set[str]:
@@ -46,9 +48,10 @@ def jobs_offering(store: Store, keys: Collection[Key]) -> set[str]:
     for (kind,), own in asked.partition_by("kind", as_dict=True).items():
         column = "low" if kind == Kind.STREAM else "name"
         clauses = f"WHERE kind = %(kind)s AND {column} IN %(keys)s"
+        if kind in (Kind.FOLDER, Kind.MACHINE):
+            clauses += f" AND {current_among('is_shelved')}"
         if kind == Kind.FOLDER:
-            clauses += f" AND {current_among('is_shelved')} ORDER BY job_id"
-            clauses += f" LIMIT {JOBS_OF_A_FOLDER} BY name"
+            clauses += f" ORDER BY job_id LIMIT {JOBS_OF_A_FOLDER} BY name"
         for some in own.iter_slices(_KEYS_IN_A_QUERY):
             rows = store.select(_KEYS, clauses, kind=kind, keys=some[column].unique().to_list())
             met = rows.join(some, on=column, suffix="_asked")

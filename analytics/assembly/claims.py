@@ -24,12 +24,13 @@ from flopledger.core.frames import FLAG, INT, TEXT, US_PER_HOUR
 from flopledger.core.host_columns import short_hosts
 from flopledger.core.hosts import short_host
 from flopledger.core.options import ANNOTATION
+from flopledger.core.place_rows import FOREVER_US
+from flopledger.core.places import Places
 
 ANYWHERE, NO_HOST = "/anywhere", "/no host"
 """Places that are no hosts: every attempt is in the first, and one that names none in both."""
 STRETCH = {"place": TEXT, "start_us": INT, "end_us": INT}
 _CLAIM = {"key": TEXT, **STRETCH, "is_lasting": FLAG}
-_FOREVER_US = 2**62
 
 Claim = tuple[str, str, int, int, bool]
 
@@ -94,7 +95,6 @@ def claimed_stretches(
     claims = [
         *_of_trainers(evidence, jobs, folders),
         *_of_pieces(evidence, jobs, pieces, folders),
-        *(("alias", name, 0, _FOREVER_US, True) for name in places.aliases),
     ]
     for fault in faults:
         if fault.start_us and not fault.is_standing:
@@ -106,7 +106,15 @@ def claimed_stretches(
         pl.DataFrame(claims, _CLAIM, orient="row")
         .group_by("key", "place", "is_lasting")
         .agg(pl.col("start_us").min(), pl.col("end_us").max())
+        .select(*_CLAIM)
     )
+
+
+def of_aliases(names: Iterable[str], places: Places) -> pl.DataFrame:
+    """Results that still have such a name for a host would now have its machine's."""
+    aliases = filter(places.is_alias, names)
+    claims = [("alias", name, places.alias_since_us(name), FOREVER_US, True) for name in aliases]
+    return pl.DataFrame(claims, _CLAIM, orient="row")
 
 
 def _of_trainers(
@@ -219,7 +227,7 @@ def extents(stretches: pl.DataFrame) -> pl.DataFrame:
 
 
 def reached(attempts: pl.DataFrame, stretches: pl.DataFrame) -> set[str]:
-    """The jobs with an attempt in one of the stretches. One with no date is only in all time."""
+    """The jobs with an attempt in one of the stretches. One with no date is in any endless one."""
     reach = stretches.sort("start_us").select(
         "place", from_us="start_us", until_us=pl.col("end_us").cum_max().over("place")
     )
@@ -230,5 +238,6 @@ def reached(attempts: pl.DataFrame, stretches: pl.DataFrame) -> set[str]:
         .join_asof(reach, left_on="end_us", right_on="from_us", by="place", check_sortedness=False)
         .filter(pl.col("until_us") >= pl.col("start_us"))
     )
-    always = stretches.filter(pl.col("end_us") == _FOREVER_US)
-    return {*dated["job_id"], *held.join(always, on="place", how="semi")["job_id"]}
+    undated = held.filter(pl.any_horizontal(pl.col("start_us", "end_us").is_null()))
+    always = stretches.filter(pl.col("end_us") == FOREVER_US)
+    return {*dated["job_id"], *undated.join(always, on="place", how="semi")["job_id"]}

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -60,6 +60,11 @@ class Evidence:
         rest.allocated = less(self.allocated, names)
         rest.from_events = less(self.from_events, names)
         return rest
+
+    def records_of(self, names: Iterable[str]) -> list[Job]:
+        """The jobs of those names, as their scheduler's records and events alone have them."""
+        known = self.allocated, self.from_events
+        return [job for name in names for by_name in known for job in by_name.get(name, ())]
 
     def forget(self, streams: Set[int], names: Set[str]) -> None:
         self.streams = {key: one for key, one in self.streams.items() if key not in streams}

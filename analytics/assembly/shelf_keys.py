@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from flopledger.analytics.assembly import logs
+from flopledger.analytics.assembly import logs, machine_keys
 from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.matching import words_in
 from flopledger.analytics.assembly.model import Attempt, Job, Stream
@@ -57,9 +57,16 @@ def belongings(
     return found
 
 
-def offered(job: Job, own: Belongings, evidence: Evidence) -> set[Key]:
-    """None for a job that is one name's records, since those can be looked up themselves."""
-    if not (own.streams or job.faults or own.names != {job.job_id} or "run" in job.settings):
+def offered(job: Job, own: Belongings, evidence: Evidence) -> set[Key] | None:
+    """None for a job that could not be found again. One that is only one name's records needs no
+    keys, since those can be looked up themselves."""
+    if not own.is_whole:
+        return None
+    machines = machine_keys.offered(job, evidence.records_of(own.names), evidence.places)
+    if machines is None:
+        return None
+    is_named_otherwise = own.names != {job.job_id} or "run" in job.settings
+    if not (own.streams or job.faults or machines or is_named_otherwise):
         return set()
     streams = [evidence.streams[key] for key in own.streams]
     logged = [stream for stream in streams if _is_a_log(stream, evidence)]
@@ -74,6 +81,7 @@ def offered(job: Job, own: Belongings, evidence: Evidence) -> set[Key]:
         *(Key(Kind.WORD, word) for word in words - ids),
         *(Key(Kind.FOLDER, folder) for folder in folders),
         *map(of_fault, job.faults),
+        *machines,
         *(key for stream in logged for key in _offered_by_log(stream, evidence)),
     }
 

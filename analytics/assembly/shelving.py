@@ -66,9 +66,7 @@ def attempts_of(
     rows = [
         (job.job_id, a.hosts, *((a.start_us, a.end_us) if a.is_dated else (None, None)))
         for job in jobs
-        for by_name in (evidence.allocated, evidence.from_events, {job.job_id: [job]})
-        for name in {job.job_id, *owned[job.job_id].names}
-        for record in by_name.get(name, ())
+        for record in (job, *evidence.records_of({job.job_id, *owned[job.job_id].names}))
         for a in record.attempts
     ]
     return pl.DataFrame(rows, _ATTEMPT, orient="row")

@@ -5,11 +5,12 @@ from collections.abc import Collection
 import polars as pl
 
 from flopledger.analytics.assembly.evidence import Evidence
+from flopledger.app.analysis.pod_reader import PodReader
 from flopledger.core.facts import GPU_DEVICES, GPU_SAMPLES, SPANS, STREAMS
 from flopledger.core.frames import ID, Table
 from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.core.places import Places
-from flopledger.sql import inventory
+from flopledger.sql import inventory, place_reads
 from flopledger.sql.store import Store
 
 
@@ -20,8 +21,10 @@ class Inventory:
         """It keeps the streams and the places of `evidence`."""
         self._store, self._evidence = store, evidence
         self.facts = dict(inventory.read_all(store, with_shelved=with_shelved))
-        """STREAMS, SPANS, GPU_DEVICES and PLACE_FACTS."""
+        """STREAMS, SPANS, GPU_DEVICES, and PLACE_FACTS less the pods of the past."""
         evidence.set_streams(self.facts[STREAMS])
+        self._pods = PodReader(store)
+        self._read_place_facts()
         self._place()
 
     def follow(self, changes: pl.DataFrame) -> None:
@@ -30,6 +33,8 @@ class Inventory:
         keys = written | (set(touched["stream"]) - self._evidence.streams.keys())
         traced = touched.filter(pl.col("source") != GPU_SAMPLES.name)["stream"]
         self._read(keys, {*keys, *traced})
+        live = self.facts[STREAMS].filter("is_live", _is_among(written))["stream"]
+        self._pods.note_files(written.difference(live))
         sources = set(touched["source"])
         if keys or GPU_DEVICES.name in sources:
             self.facts[GPU_DEVICES] = self._store.read_table(GPU_DEVICES)
@@ -59,14 +64,14 @@ class Inventory:
             self._evidence.update_streams(rows, streams)
 
     def _read_place_facts(self) -> None:
-        streams = self._evidence.streams.keys()
-        self.facts[PLACE_FACTS] = inventory.read_place_facts(self._store, streams)
+        others = place_reads.read_others(self._store, self._evidence.streams.keys())
+        self.facts[PLACE_FACTS] = pl.concat([others, self._pods.read(self.facts[STREAMS])])
 
     def _replace(self, table: Table, is_old: pl.Expr, new: pl.DataFrame) -> None:
         self.facts[table] = pl.concat([self.facts[table].filter(~is_old), new], rechunk=True)
 
     def _place(self) -> None:
-        self._evidence.places = Places.from_facts(self.facts)
+        self._evidence.places = Places.from_facts(self.facts, self._pods.past)
 
 
 def _is_among(streams: Collection[int]) -> pl.Expr:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from flopledger.analytics.assembly import claims, shelf_keys, shelving
+from flopledger.analytics.assembly import claims, machine_keys, shelf_keys, shelving
 from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.model import Job
 from flopledger.analytics.assembly.shelf_keys import Belongings
@@ -226,17 +226,20 @@ class Shelf:
         ids = self.map.claimed_ids(news) | news.aliases()
         folders = None if self._index.is_filled else self.map.folders
         stretches = claims.claimed_stretches(*news, self._index.new_faults(faults), folders)
+        aliased = self.map.alias_claims(places := grouping.evidence.places)
+        stretches = pl.concat([stretches, aliased])
         names = self.map.held_in(self._grown(stretches, changes)) - in_hand
         if self._is_bulk_unchecked:
             # Settled or not, none of the others has met them.
             ids |= self.map.claimed_ids(grouping) | grouping.aliases()
-            every = claims.claimed_stretches(*grouping, faults, self.map.folders)
+            every = claims.claimed_stretches(*grouping, faults, self.map.folders).vstack(aliased)
             names |= self.map.held_in(every.select(*claims.STRETCH), shelf.of_run(self._bulk_run))
         asked = ids if self._is_bulk_unchecked else ids - self._ids
         names |= shelf.names_with_ids(self._store, asked)
         keys, by_logs = set[Key](), set[tuple[int, Key]]()
         if self._index.is_filled:
             keys = {Key(Kind.ID, name) for name in ids} | news.name_keys() | news.folder_keys()
+            keys |= machine_keys.asked(self._index.machines, places)
             written = set(changes.filter(source=STREAMS.name)["stream"])
             by_logs = set(shelf_keys.asked_by_logs(news.evidence, self.map.latest_us, written))
         names |= self._index.newly_offering(keys, by_logs, faults)
@@ -309,9 +312,10 @@ class Shelf:
         evidence = grouping.evidence
         self.map.note_folders(evidence)
         owned, tried = shelf_keys.belongings(*grouping), {job.job_id for job in over}
-        whole = {job.job_id: owned[job.job_id] for job in over if owned[job.job_id].is_whole}
+        keys = {job.job_id: shelf_keys.offered(job, owned[job.job_id], evidence) for job in over}
+        offered = {name: own for name, own in keys.items() if own is not None}
+        whole = {name: owned[name] for name in offered}
         over = [job for job in over if job.job_id in whole]
-        offered = {job.job_id: shelf_keys.offered(job, whole[job.job_id], evidence) for job in over}
         rest = grouping.without(whole)
         ids = self.map.claimed_ids(rest)
         folders = None if self._index.is_filled or any(offered.values()) else self.map.folders
@@ -326,7 +330,8 @@ class Shelf:
         self._unshelvable = tried - alone
         self._has_jobs |= bool(alone)
         # A shelved job's own ids are news again when something else comes to use them.
-        self._ids, self._stretches = self._ids & ids, stretches
+        self._ids &= ids
+        self._stretches = pl.concat([stretches, self.map.alias_claims(evidence.places)])
         self._pointed = self._pointed and self._pointed - alone
         self._known_streams.difference_update(*(whole[name].streams for name in alone))
         return [whole[name] for name in alone]

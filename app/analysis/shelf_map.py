@@ -5,6 +5,7 @@ import polars as pl
 from flopledger.analytics.assembly import claims
 from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.shelving import Grouping
+from flopledger.core.places import Places
 from flopledger.sql import shelf
 from flopledger.sql.store import Store
 
@@ -23,6 +24,9 @@ class ShelfMap:
     @property
     def latest_us(self) -> int:
         return self._extents.select(pl.max("end_us")).item() or 0
+
+    def alias_claims(self, places: Places) -> pl.DataFrame:
+        return claims.of_aliases(self._extents["place"] if places.has_aliases else (), places)
 
     def note_attempts(self, attempts: pl.DataFrame) -> None:
         held = claims.by_place(attempts).select(*claims.STRETCH)

@@ -58,9 +58,9 @@ SELECT n.*, p.rack AS rack, p.switch AS switch, p.nvlink_domain AS nvlink_domain
 FROM nodes AS n LEFT JOIN (
     SELECT host, argMax(rack, ifNull(toFloat64(start), 0) AS since) AS rack,
         argMax(switch, since) AS switch, argMax(nvlink_domain, since) AS nvlink_domain,
-        argMaxIf(gpus, since, kind != 'pod') AS stated_gpus,
+        argMax(gpus, since) AS stated_gpus,
         groupUniqArrayIf(name, kind IN ('slurm_node', 'kubernetes_node') AND name != host) AS names
-    FROM places WHERE kind != 'process' GROUP BY host
+    FROM places WHERE kind NOT IN ('pod', 'process') GROUP BY host
 ) AS p ON n.host = p.host
 """
 _MAX_TILES = 4096

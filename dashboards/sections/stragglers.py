@@ -76,7 +76,7 @@ def overview(views: Views) -> Iterator[Block]:
         "FROM findings ARRAY JOIN hosts AS host WHERE kind IN %(kinds)s) AS f JOIN ("
         "SELECT DISTINCT host AS short, part.1 AS what, assumeNotNull(part.2) AS name FROM places "
         "ARRAY JOIN [('host', toNullable(host)), ('rack', rack), ('switch', switch)] AS part "
-        "WHERE part.2 IS NOT NULL) AS p ON f.short = p.short GROUP BY what, name "
+        "WHERE kind != 'pod' AND part.2 IS NOT NULL) AS p ON f.short = p.short GROUP BY what, name "
         "HAVING if(what = 'host', jobs, length(hosts)) > 1 ORDER BY gpu_hours DESC, name LIMIT 15",
         kinds=RANK_KINDS,
     )

@@ -25,7 +25,7 @@ def ticket(views: Views, finding_id: str) -> str:
     hosts = [short_host(host) for host in finding["hosts"]] or [""]
     places = views.rows(
         f"SELECT host, {', '.join(f'max({part}) AS its_{part}' for part in _PLACE_PARTS)} "
-        "FROM places WHERE host IN %(hosts)s GROUP BY host",
+        "FROM places WHERE kind != 'pod' AND host IN %(hosts)s GROUP BY host",
         hosts=tuple(hosts),
     )
     faults = views.rows(
@@ -50,8 +50,8 @@ def _private_names(views: Views) -> set[str]:
         "SELECT DISTINCT arrayJoin([user, team, "
         # A job named with one plain word, such as "log", must not take that word from every line.
         "if(match(job_id, '^[A-Za-z]+$'), concat('job ', job_id), job_id)]) AS name FROM jobs "
-        "UNION DISTINCT SELECT arrayJoin([name, splitByChar('/', name)[-1]]) FROM places "
-        "WHERE kind = 'pod'"
+        "UNION DISTINCT SELECT arrayJoin([name, pod]) FROM "
+        "(SELECT DISTINCT name, pod FROM place_facts WHERE kind = 'pod')"
     )
     return {row["name"].lower() for row in rows if _LETTER.search(row["name"] or "")}
 

@@ -176,7 +176,7 @@ CREATE TABLE IF NOT EXISTS place_facts (
     pid Int64,
     received SimpleAggregateFunction(max, DateTime('UTC')) DEFAULT now()
 ) ENGINE = AggregatingMergeTree
-ORDER BY (name, kind, host, stream, stay, cluster, pod, gpu, pid)
+ORDER BY (kind, stay, name, host, stream, cluster, pod, gpu, pid)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
 
 CREATE TABLE IF NOT EXISTS gpu_devices (

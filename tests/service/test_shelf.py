@@ -25,6 +25,7 @@ from flopledger.ingest.otlp.logs import read_logs
 from flopledger.ingest.otlp.metrics import read_metrics
 from flopledger.sql import inventory, publishing
 from flopledger.sql.store import open_store
+from flopledger.sql.views import current_among
 
 from live import attributes, events_request, line_records, logs_request, metrics_request, point
 from samples import inspector_line, megatron
@@ -79,6 +80,10 @@ class Site:
         times_s = range(T0 + from_s, T0 + from_s + 200, 10)
         points = [point("DCGM_FI_DEV_GPU_UTIL", at_s, 90.0, gpu="0") for at_s in times_s]
         self.send(metrics_request(points, host))
+
+    def place(self, pod, host, from_s):
+        told = {"kind": "pod", "name": pod, "host": host, "pod": f"ml/{pod}"}
+        self.send(events_request([event("place", from_s, "") | told]))
 
     def run_pass(self):
         outcome = self.analyst.run_pass(time.time_ns() // 1000)
@@ -234,6 +239,11 @@ def deliveries(site):
         "with no checkpoint": tailed("/l/8009/a.out", "p9", early, 39),
         "began again": held("8010", "p10", 40),
         "from nothing": logged("/l/8010/a.out", "p10", 40, num_layers=9),
+        "on a pod": held("8011", "w1", 41),
+        "on it later": held("8012", "w1", 43),
+        "the pod": partial(site.place, "w1", "metal-1", slot_s(41) - 900),
+        "the pod again": partial(site.place, "w1", "metal-2", slot_s(42)),
+        "its machine's samples": partial(site.scrape, "metal-2", slot_s(43)),
         "the SDK": partial(site.send, logs_request(of_sdk[:4])),
         "its other ranks": partial(site.send, logs_request(of_sdk[4:])),
     }
@@ -251,6 +261,7 @@ def test_jobs_with_logs_and_traces_come_out_the_same_in_any_order(site, seed):
     site.check()
     assert (site.job("8001")["attempts"], site.job("8009")["attempts"]) == (2, 2)
     assert site.job("8004")["collectives"] == 5
+    assert site.job("8012")["goodput_source"] == "counters"
 
     site.restart()
     site.send(events_request([event("submit", slot_s(99), "3000")]))
@@ -285,6 +296,49 @@ def test_what_reaches_every_job_takes_them_down_a_few_at_a_time(site, monkeypatc
     site.analyst = Analyst(site.store) if restarts else site.analyst
     assert not site.check().behind
     assert site.job("8004")["cost"] == pytest.approx(8 * 200 * 2 / 3600)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_jobs_on_nodes_that_are_pods_are_shelved_until_their_machine_changes(site, restarts):
+    def jobs_in_a_pass():
+        site.send(events_request([event("submit", slot_s(99), "3000")]))
+        return site.run_pass().jobs
+
+    def machines():
+        attempts = site.store.read_view(ATTEMPTS).filter(pl.col("job_id").str.starts_with("6"))
+        return attempts.sort("job_id")["hosts"].list.first().to_list()
+
+    site.add("c/d/e/later", HEADER + "".join(record(6000 + n, "w1", slot_s(n)) for n in range(4)))
+    site.place("w1", "metal-1", slot_s(1) - 900)
+    site.check()
+    site.store.command("TRUNCATE TABLE changes")
+    assert (machines(), jobs_in_a_pass()) == (["w1", *["metal-1"] * 3], 1)
+    for host, slot, taken_down, expected in (
+        ("metal-9", 50, 0, ["w1", *["metal-1"] * 3]),
+        ("metal-2", 3, 1, ["w1", "metal-1", "metal-1", "metal-2"]),
+        ("metal-0", 0, 1, ["metal-0", "metal-1", "metal-1", "metal-2"]),
+    ):
+        site.place("w1", host, slot_s(slot) - 900)
+        if restarts:
+            # As the upkeep does in time. Until then, a start takes down their jobs in vain.
+            site.store.command(f"DELETE FROM result_attempts WHERE NOT {current_among()}")
+            site.restart()
+        assert (jobs_in_a_pass(), machines()) == (1 + taken_down, expected)
+    assert jobs_in_a_pass() == 1
+    site.check()
+
+
+def test_the_keys_of_replaced_results_are_deleted(site, monkeypatch):
+    def machines():
+        return site.store.frame("SELECT name FROM shelf_keys WHERE kind = 'machine'")["name"]
+
+    for host, from_s in (("metal-1", -900), ("metal-2", -600)):
+        site.place("n0", host, from_s)
+        site.run_pass()
+    assert len(machines()) == 2
+    monkeypatch.setattr(publishing, "_KEEP_UNPOINTED_NS", 0)
+    publishing.drop_replaced_results(site.store)
+    assert machines().to_list() == ['["n0", "metal-2"]']
 
 
 def log_of(slot):
