@@ -1,7 +1,7 @@
 """What a user supplies because the files lack it."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 PRECISIONS = ("tf32", "bf16", "fp16", "fp8", "fp4")
@@ -67,7 +67,7 @@ class Options:
         return replace(other, **given)
 
     def to_json(self) -> str:
-        return json.dumps({k: v for k, v in asdict(self).items() if v is not None}, sort_keys=True)
+        return json.dumps({k: v for k, v in vars(self).items() if v is not None}, sort_keys=True)
 
     @classmethod
     def from_json(cls, text: str) -> Self:

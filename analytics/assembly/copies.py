@@ -1,10 +1,11 @@
 """One run is often recorded twice: a copied log, a log for each rank, or TensorBoard beside it."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
 import polars as pl
 
 from flopledger.analytics.assembly.model import Attempt, Stream
@@ -16,6 +17,10 @@ _A_LOG_FOR_EACH_RANK = ("torchtitan", "maxtext", "nemo", "log_pattern")
 _TOGETHER_US = 2 * US_PER_S
 _ZONE_US = 15 * 60 * US_PER_S
 _ENOUGH_STEPS = 3
+_MARGIN = 6e-4
+
+
+Figures = npt.NDArray[np.float64]
 
 
 class Logged(NamedTuple):
@@ -23,6 +28,22 @@ class Logged(NamedTuple):
     stream: Stream
     streams: set[int]
     """Also its copies, and its error stream."""
+
+
+class _Curve:
+    def __init__(self, attempt: Attempt) -> None:
+        logged = attempt.steps.drop_nulls("loss").sort("step")
+        self.steps, self.counts = logged["step"].to_numpy(), logged["count"].to_numpy()
+        self.losses, self.rows = logged["loss"].to_numpy(), len(attempt.steps)
+
+    def agrees_with(self, other: "_Curve") -> bool | None:
+        if not (len(self.steps) and len(other.steps)):
+            return None
+        at = other.steps[:-1].searchsorted(self.steps)
+        # A sparse log's loss can be a mean of steps that TensorBoard has one by one.
+        is_alike = (other.steps[at] == self.steps) & (other.counts[at] == self.counts)
+        enough = min(_ENOUGH_STEPS, self.rows, other.rows)
+        return _agree(self.losses[is_alike], other.losses[at[is_alike]], enough, _MARGIN)
 
 
 def without_copies(attempts: list[Logged]) -> list[Logged]:
@@ -34,16 +55,22 @@ def without_copies(attempts: list[Logged]) -> list[Logged]:
         own = (attempt.last_step or 0, attempt.duration_us is not None)
         reach[stream.stream] = max(reach[stream.stream], own)
     others.sort(key=lambda one: (-_poverty(one), reach[one.stream.stream]), reverse=True)
+    # Each is tried against all the rest, so the losses, which rule most out, are kept at hand.
+    curves = [_Curve(one.attempt) for one in kept] if others else []
     for other in others:
+        curve = _Curve(other.attempt)
         twins = [
             at
             for at, one in enumerate(kept)
-            if one.stream is not other.stream and _is_same_run(one, other)
+            if one.stream is not other.stream and curve.agrees_with(curves[at]) is not False
+            if _is_same_run(one, other)
         ]
         if not twins:
             kept.append(other)
+            curves.append(curve)
         for at in twins:
             kept[at] = _merged(kept[at], other, may_replace=len(twins) == 1)
+            curves[at] = _Curve(kept[at].attempt)
     return kept
 
 
@@ -120,12 +147,12 @@ def _is_same_run(one: Logged, other: Logged) -> bool:
     if shared.is_empty():
         return False
     enough = min(_ENOUGH_STEPS, len(a.steps), len(b.steps))
-    # A sparse log's loss can be a mean of steps that TensorBoard has one by one.
-    alike = shared.filter(pl.col("count") == pl.col("count_b"))
-    losses = _agree(alike, "loss", enough, margin=6e-4)
+    losses = _Curve(a).agrees_with(_Curve(b))
+    timed = shared.select("reported_s", "reported_s_b").drop_nulls()
+    timers_s, other_timers_s = (column.to_numpy() for column in timed.get_columns())
     states = [logged.stream.format == "trainer_state" for logged in (one, other)]
     if all(states):
-        return bool(losses) and _agree(shared, "reported_s", 1, margin=0) is not False
+        return bool(losses) and _agree(timers_s, other_timers_s, 1, margin=0) is not False
     if any(states):
         return bool(losses)
     if not _poverty(other):
@@ -134,7 +161,7 @@ def _is_same_run(one: Logged, other: Logged) -> bool:
         return True
     if one.stream.format == "tensorboard":
         return False  # both have true clocks
-    if (timers := _agree(shared, "reported_s", enough, margin=6e-4)) is not None:
+    if (timers := _agree(timers_s, other_timers_s, enough, _MARGIN)) is not None:
         return timers and losses is not False
     return bool(losses) and not (a.is_dated and a.steps["reported_s"].count() == 0)
 
@@ -147,13 +174,11 @@ def _keep_time(shared: pl.DataFrame) -> bool:
     return abs(zone_us) <= 14 * 4 * _ZONE_US and int(is_near.sum()) >= 0.9 * len(shared)
 
 
-def _agree(shared: pl.DataFrame, column: str, enough: int, margin: float) -> bool | None:
+def _agree(these: Figures, those: Figures, enough: int, margin: float) -> bool | None:
     """Whether both give the same figures, as far as they print them. None if too few to tell."""
-    pairs: list[tuple[Any, ...]] = shared.select(column, f"{column}_b").drop_nulls().rows()
-    if len(pairs) < enough:
+    if len(these) < enough:
         return None
-    same = sum(
-        math.isclose(x, y, rel_tol=margin, abs_tol=margin) or (math.isnan(x) and math.isnan(y))
-        for x, y in pairs
-    )
-    return same >= 0.9 * len(pairs)
+    with np.errstate(invalid="ignore"):
+        apart = abs(these - those) / np.maximum(np.maximum(abs(these), abs(those)), 1)
+    is_same = (apart <= margin) | (these == those) | (np.isnan(these) & np.isnan(those))
+    return bool(np.count_nonzero(is_same) >= 0.9 * len(these))

@@ -4,23 +4,20 @@ Such a job offers keys, and what is new asks for them. As with `claims`, a key m
 vain, which costs only time. A new way for two inputs to meet needs its key here.
 """
 
-import hashlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from flopledger.analytics.assembly import logs, machine_keys
+from flopledger.analytics.assembly import chains, logs, machine_keys
 from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.matching import words_in
 from flopledger.analytics.assembly.model import Attempt, Job, Stream
 from flopledger.analytics.assembly.telemetry import Piece
 from flopledger.analytics.health.fault import Fault
-from flopledger.core.frames import US_PER_S
 from flopledger.core.options import ANNOTATION
-from flopledger.core.shelf import Key, Kind
+from flopledger.core.shelf import Key, Kind, digest_of
 
-_CLOCK_SLACK_US = 60 * US_PER_S
 _ALL_STEPS = 0, 2**62
 
 
@@ -87,15 +84,15 @@ def offered(job: Job, own: Belongings, evidence: Evidence) -> set[Key] | None:
 
 
 def _offered_by_log(stream: Stream, evidence: Evidence) -> Iterator[Key]:
-    """The ways in which `logs` lets a later attempt follow its own."""
+    """The ways in which `chains` lets a later attempt follow its own."""
     yield Key(Kind.LOG)
     yield _twins(stream)
     for attempt in evidence.logged.get(stream.stream, ()):
         if attempt.first_step is None or attempt.last_step is None:
             continue
-        is_finished = logs.is_finished(attempt)
+        is_finished = chains.is_finished(attempt)
         first = attempt.last_step if is_finished else attempt.first_step
-        yield Key(Kind.MODEL, _model(stream, attempt), max(first, 0), max(logs.reach(attempt), 0))
+        yield Key(Kind.MODEL, _model(stream, attempt), max(first, 0), max(chains.reach(attempt), 0))
         # Its error stream may yet say that it failed.
         may_have_failed = attempt.has_failed or not (is_finished or attempt.state)
         if attempt.first_step <= 1 and not attempt.saved_steps and may_have_failed:
@@ -117,7 +114,7 @@ def asked_by_logs(
             if (step := attempt.first_step) is None:
                 continue
             model = _model(stream, attempt)
-            if not attempt.is_dated or (attempt.end_us or 0) < latest_us + _CLOCK_SLACK_US:
+            if not attempt.is_dated or (attempt.end_us or 0) < latest_us + chains.CLOCK_SLACK_US:
                 yield stream.stream, Key(Kind.MODEL, model, *_ALL_STEPS)
             yield stream.stream, Key(Kind.MODEL, model, step, step) if step > 1 else _setup(attempt)
 
@@ -138,7 +135,7 @@ def of_stream(stream: int) -> Key:
 
 
 def of_fault(fault: Fault) -> Key:
-    return Key(Kind.FAULT, _digest(fault.signature))
+    return Key(Kind.FAULT, fault.digest)
 
 
 def _is_a_log(stream: Stream, evidence: Evidence) -> bool:
@@ -146,17 +143,12 @@ def _is_a_log(stream: Stream, evidence: Evidence) -> bool:
 
 
 def _twins(stream: Stream) -> Key:
-    return Key(Kind.TWIN, _digest((stream.folder, logs.neutral_name(stream))))
+    return Key(Kind.TWIN, digest_of((stream.folder, logs.neutral_name(stream))))
 
 
 def _model(stream: Stream, attempt: Attempt) -> str:
-    model = sorted(logs.model_of(attempt).items())
-    return _digest((stream.options.job, attempt.settings.get("trainer"), model))
+    return digest_of(chains.kind_of(stream, attempt))
 
 
 def _setup(attempt: Attempt) -> Key:
-    return Key(Kind.SETUP, _digest(sorted(logs.setup_of(attempt).items())))
-
-
-def _digest(value: object) -> str:
-    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
+    return Key(Kind.SETUP, digest_of(sorted(chains.setup_of(attempt).items())))

@@ -1,10 +1,12 @@
 """One incident of one node, and its words."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from flopledger.analytics.findings import DIRECT, INDIRECT, Finding
 from flopledger.core.places import Places
 from flopledger.core.remedies import describe, take_out
+from flopledger.core.shelf import digest_of
 from flopledger.core.xids import Blame, Meaning, Severity
 
 _MAX_NAMED_GPUS = 4
@@ -38,6 +40,11 @@ class Fault:
     def signature(self) -> tuple[object, ...]:
         """When it changes, the jobs that have this fault are redone."""
         return self.fault_id, self.end_us, self.records, self.gpus, self.gpu_indices, self.evidence
+
+    @cached_property
+    def digest(self) -> str:
+        """Of its signature."""
+        return digest_of(self.signature)
 
     @property
     def label(self) -> str:

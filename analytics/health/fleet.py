@@ -3,18 +3,17 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import polars as pl
 
 from flopledger.analytics.assembly.model import Stream
-from flopledger.analytics.findings import Finding, short_id
+from flopledger.analytics.findings import Finding
 from flopledger.analytics.health import checks
 from flopledger.analytics.health.book import FaultBook
 from flopledger.analytics.health.check_findings import check_findings
-from flopledger.analytics.health.fault import Fault
+from flopledger.analytics.health.fault_rows import FaultCase, FaultRows, Toll, finding_row
 from flopledger.analytics.health.history import whole_history
 from flopledger.analytics.health.holdings import holdings
 from flopledger.analytics.health.lemons import find_lemons
@@ -34,22 +33,14 @@ from flopledger.core.host_columns import short_hosts
 from flopledger.core.hosts import short_host
 from flopledger.core.places import Places
 from flopledger.core.results import FINDINGS
-from flopledger.core.xids import Blame, Severity
-
-Row = dict[str, Any]
-
-
-class _Toll(NamedTuple):
-    jobs: tuple[str, ...] = ()
-    attempts_ended: int = 0
-    lost_gpu_hours: float | None = None
+from flopledger.core.xids import Severity
 
 
 class Review(NamedTuple):
     """All that is worked out from the whole history of the jobs."""
 
     reliability: pl.DataFrame
-    lemons: list[Row]
+    lemons: pl.DataFrame
     hosts: pl.Series
 
 
@@ -63,10 +54,10 @@ class Fleet:
         self._book_version = -1
         self._critical: list[tuple[str, int]] = []
         self._review: Review | None = None
-        self._findings: dict[Table, list[Row]] = {}
+        self._findings: dict[Table, pl.DataFrame] = {}
         self._map: dict[str, int] = {}
         """What the map said of each host that a result names."""
-        self._worded: dict[tuple[Any, ...], tuple[Row, Row | None]] = {}
+        self._rows = FaultRows()
 
     def set_history(self, parts: Iterable[Frames]) -> None:
         """`parts` have the results of all the jobs between them."""
@@ -89,14 +80,14 @@ class Fleet:
 
     def set_ties(self, findings: pl.DataFrame) -> None:
         ties = JOB_PARTS[FINDINGS].conform(findings).drop_nulls(["job_id", "fault_id"])
-        if len(ties) or len(self._ties):
+        if not _are_same(ties, self._ties):
             self._ties = ties
             self._stale.add(FAULTS)
 
     def set_facts(self, facts: Frames) -> None:
         """All the rows of CHECK_RUNS, or of NODE_EVENTS and NODE_OUTAGES."""
         for table, rows in facts.items():
-            if rows.hash_rows().sort().equals(self._facts[table].hash_rows().sort()):
+            if _are_same(rows, self._facts[table]):
                 continue
             self._facts[table] = rows
             self._stale |= {CHECKS} if table is CHECK_RUNS else {FAULTS, RELIABILITY}
@@ -128,7 +119,7 @@ class Fleet:
             results[FAULTS] = self._faults(book, streams, places)
         if CHECKS in self._stale:
             trials = checks.judge(self._facts[CHECK_RUNS], streams, self._hosts)
-            self._findings[CHECKS] = _rows(check_findings(trials, places))
+            self._findings[CHECKS] = _frame(check_findings(trials, places))
             results[CHECKS] = CHECKS.from_rows(checks.check_rows(trials))
         if RELIABILITY in self._stale and not is_hurried:
             self._review = self.reviewer(streams, places)(self._history)
@@ -136,9 +127,8 @@ class Fleet:
             results[RELIABILITY], self._findings[RELIABILITY], _ = self._review
             self._review = None
         if results:
-            rows = [row for own in self._findings.values() for row in own]
-            results[FLEET_FINDINGS] = FLEET_FINDINGS.from_rows(rows)
-            named = {*book.by_node, *(host for row in rows for host in row["hosts"])}
+            results[FLEET_FINDINGS] = pl.concat(self._findings.values())
+            named = {*book.by_node, *_hosts_of(results[FLEET_FINDINGS])}
             self._map = {host: places.signature(host) for host in named}
         self._stale &= {RELIABILITY} if is_hurried else set()
         self._book_version = book.version
@@ -147,34 +137,33 @@ class Fleet:
     def _faults(
         self, book: FaultBook, streams: Mapping[int, Stream], places: Places
     ) -> pl.DataFrame:
-        tolls, returns_us = self._tolls(), self._returns_us()
-        worded, critical = {}, []
+        tolls, returns_us, no_toll = self._tolls(), self._returns_us(), Toll()
+        cases, critical = [], []
         for fault in book:
             host = short_host(fault.host(places) or "")
             later_us = returns_us.get(host, []) if fault.end_us else []
             repaired_us = next(iter(later_us[bisect_left(later_us, fault.end_us or 0) :]), None)
             is_live = any(streams[key].is_live for key in fault.streams if key in streams)
-            inputs = fault, tolls.get(fault.fault_id, _Toll()), repaired_us, is_live
-            key = (*inputs, places.signature(fault.node))
-            worded[key] = self._worded.get(key) or _fault_rows(*inputs, places)
+            toll, signature = tolls.get(fault.fault_id, no_toll), places.signature(fault.node)
+            cases.append(FaultCase(fault, toll, repaired_us, is_live, signature))
             is_failure = fault.meaning.severity is Severity.CRITICAL and not fault.is_standing
             if is_failure and host and fault.start_us:
                 critical.append((host, fault.start_us))
-        self._worded = worded
+        self._rows.update(cases, places)
         if sorted(critical) != self._critical:
             self._critical = sorted(critical)
             self._stale.add(RELIABILITY)
-        self._findings[FAULTS] = [finding for _, finding in worded.values() if finding]
-        return FAULTS.from_rows([row for row, _ in worded.values()])
+        self._findings[FAULTS] = self._rows.findings
+        return self._rows.faults
 
-    def _tolls(self) -> dict[str, _Toll]:
+    def _tolls(self) -> dict[str, Toll]:
         cost = pl.col("cost_gpu_hours")
         tolls = self._ties.group_by("fault_id").agg(
             pl.col("job_id").unique().sort(),
             pl.col("attempt").count(),
             pl.when(cost.count() > 0).then(cost.sort().sum()),
         )
-        return {key: _Toll(tuple(jobs), *rest) for key, jobs, *rest in tolls.iter_rows()}
+        return {key: Toll(tuple(jobs), *rest) for key, jobs, *rest in tolls.iter_rows()}
 
     def _returns_us(self) -> dict[str, list[int]]:
         returns_us = defaultdict(list)
@@ -193,44 +182,19 @@ def _review(
 ) -> Review:
     events, outages = without_snapshots(facts[NODE_EVENTS], facts[NODE_OUTAGES], streams)
     if history.is_empty() and events.is_empty():
-        return Review(RELIABILITY.empty(), [], _hosts_of(history))
+        return Review(RELIABILITY.empty(), FLEET_FINDINGS.empty(), _hosts_of(history))
     held = holdings(history, outages)
     rates = reliability(history, held, events, outages, critical)
-    return Review(rates, _rows(find_lemons(held, places)), _hosts_of(history))
+    return Review(rates, _frame(find_lemons(held, places)), _hosts_of(history))
 
 
-def _hosts_of(history: pl.DataFrame) -> pl.Series:
-    return history["hosts"].explode().drop_nulls().unique()
+def _are_same(rows: pl.DataFrame, others: pl.DataFrame) -> bool:
+    return rows.hash_rows().sort().equals(others.hash_rows().sort())
 
 
-def _fault_rows(
-    fault: Fault, toll: _Toll, repaired_us: int | None, is_live: bool, places: Places
-) -> tuple[Row, Row | None]:
-    """Its row, and its finding if no job has one for it and it is worth one."""
-    finding, meaning, host = fault.finding(places), fault.meaning, fault.host(places)
-    row = _row(fault.fault_id, finding) | toll._asdict()
-    row |= {name: getattr(fault, name) for name in ("kind", "code", "records", "is_standing")}
-    row |= {
-        "host": host and short_host(host),
-        "gpus": list(fault.gpus),
-        "codes": list(fault.codes),
-        "jobs": list(toll.jobs),
-        "blame": meaning.blame.value,
-        "severity": meaning.severity.value,
-        "is_live": is_live,
-        "repaired": min(filter(None, (repaired_us, fault.recovered_us)), default=None),
-    }
-    is_routine = meaning.severity is Severity.INFO and meaning.blame is not Blame.APPLICATION
-    return row, None if toll.jobs or is_routine else _row(fault.fault_id, finding)
+def _hosts_of(rows: pl.DataFrame) -> pl.Series:
+    return rows["hosts"].explode().drop_nulls().unique()
 
 
-def _rows(findings: Mapping[str, Finding]) -> list[Row]:
-    return [_row(key, finding) for key, finding in sorted(findings.items())]
-
-
-def _row(key: str, finding: Finding) -> Row:
-    return asdict(finding) | {
-        "finding_id": short_id(key),
-        "start": finding.start_us,
-        "end": finding.end_us,
-    }
+def _frame(findings: Mapping[str, Finding]) -> pl.DataFrame:
+    return FLEET_FINDINGS.from_rows([finding_row(*pair) for pair in sorted(findings.items())])
