@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 BENCHMARKS := command_line otlp_ingest storage inspector_files replay profiler_traces \
-	gpu_table sacct_import history pages live_cluster
+	gpu_table sacct_import history unshelved pages live_cluster
 
 .PHONY: install demo test test-system test-bounds docs lint pin released-files bench clean
 
