@@ -10,11 +10,12 @@ import polars as pl
 
 from flopledger.alerts.symptoms import Condition, Subject, Suspects
 from flopledger.alerts.wording import clock
-from flopledger.core.frames import TIME, US_PER_DAY, with_epoch_us
+from flopledger.core.frames import TIME, with_epoch_us
 from flopledger.core.hosts import short_host
 from flopledger.core.places import Place, Places
 from flopledger.core.remedies import drain_commands
 from flopledger.core.results import Cause, Entry
+from flopledger.sql.clauses import time_sql
 from flopledger.sql.place_reads import read_places
 from flopledger.sql.store import Store
 
@@ -87,10 +88,6 @@ def was_cancelled(attempt: Row) -> bool:
     return attempt["state"] in ("CANCELLED", "CANCELED") and not is_the_schedulers
 
 
-def time_literal(time_us: int) -> str:
-    return f"fromUnixTimestamp64Micro(toInt64({int(time_us)}))"
-
-
 class Scene:
     """The present reads live jobs that ran since `since_us`, or that have an open incident.
 
@@ -108,7 +105,7 @@ class Scene:
     ) -> None:
         self._store, self.since_us, self.now_us = store, since_us, now_us
         self.is_replay, self.listening_since_us = is_replay, listening_since_us
-        is_recent = f"end >= {time_literal(since_us)}"
+        is_recent = f"end >= {time_sql(since_us)}"
         is_open = f"job_id IN ({_WITH_AN_OPEN_INCIDENT})"
         self._wanted = is_recent if is_replay else f"is_live AND {is_recent} OR {is_open}"
         self._places: Places | None = None
@@ -134,7 +131,7 @@ class Scene:
             "findings": f"SELECT *, {_IS_FATAL} AS is_fatal FROM findings "
             f"WHERE {own} AND start IS NOT NULL",
             "periods": "SELECT job_id, entry, start, end, gpu_seconds FROM ledger_periods "
-            f"WHERE {dated} AND entry != 'unknown' AND end >= {time_literal(self.since_us)}",
+            f"WHERE {dated} AND entry != 'unknown' AND end >= {time_sql(self.since_us)}",
         }
         for name, sql in queries.items() if runs else ():
             for row in self.rows(sql, **ids):
@@ -178,8 +175,8 @@ class Scene:
     def _locate(self, host: str, time_us: int | None = None) -> Place:
         since_us = min(time_us or self.since_us, self.since_us)
         if self._places is None or since_us < self._placed_since_us:
-            # By whole days, so that each older finding does not read them again.
-            self._placed_since_us = since_us - since_us % US_PER_DAY
+            # Twice as far back, so that each older finding does not read them again.
+            self._placed_since_us = max(since_us - (self.now_us - since_us), 0)
             self._places = read_places(self._store, self._placed_since_us)
         return self._places.locate(host, time_us)
 

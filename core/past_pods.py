@@ -1,15 +1,18 @@
 """Where pods have been. There is a row for each GPU and day, and a pass asks about few of them."""
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 import numpy as np
 import polars as pl
 
 from flopledger.core.host_columns import short_hosts
-from flopledger.core.place_facts import PLACE_FACTS, Named
+from flopledger.core.place_facts import PLACE_FACTS
 from flopledger.core.place_rows import FOREVER_US, SLACK_US, Row, row_columns
 
 _TIMES = ("start_us", "end_us")
+_IDENTITY = ("kind", "name", "host", "start_us", "cluster", "pod", "gpu")
+_identity_of = attrgetter(*_IDENTITY)
 _STAY = [field for field in Row._fields if field not in _TIMES]
 # Each text is then held once.
 _CODED = pl.Categorical(pl.Categories.random())
@@ -24,6 +27,7 @@ class PastPods:
         self._numbers = {key: number for number, key in enumerate(keys["value"])}
         self._edges = np.append(0, keys["len"].to_numpy()).cumsum()
         self._asked: dict[str, list[Row]] = {}
+        self._marks: dict[str, frozenset[int]] = {}
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -36,10 +40,10 @@ class PastPods:
         new = [_joined(_coded(part)) for part in parts if len(part)]
         if not new:
             return self
-        begun = pl.concat(part.select("key", "start_us") for part in new)
+        begun = pl.concat(part.select(_IDENTITY) for part in new)
         is_open = pl.col("end_us") == FOREVER_US
         still_open = self._rows.filter(is_open).join(
-            begun, on=begun.columns, how="anti", maintain_order="left"
+            begun, on=_IDENTITY, how="anti", nulls_equal=True, maintain_order="left"
         )
         rows = _joined(pl.concat([self._rows.filter(~is_open), still_open, *new]))
         return PastPods(rows.sort(pl.col("key").to_physical(), "start_us", maintain_order=True))
@@ -48,13 +52,21 @@ class PastPods:
         """All the rows of a short name, by their start. A `newer` one can give a stay its end."""
         if key not in self:
             return newer
+        begun = {_identity_of(row) for row in newer}
+        kept = (r for r in self._of(key) if r.end_us != FOREVER_US or _identity_of(r) not in begun)
+        return sorted([*kept, *newer], key=attrgetter("start_us"))
+
+    def marks(self, key: str) -> frozenset[int]:
+        if key in self and key not in self._marks:
+            self._marks[key] = frozenset(map(Row.mark, self._of(key)))
+        return self._marks.get(key, frozenset())
+
+    def _of(self, key: str) -> list[Row]:
         if key not in self._asked:
             number = self._numbers[key]
             own = self._rows[self._edges[number] : self._edges[number + 1]].drop("key")
             self._asked[key] = list(map(Row._make, own.iter_rows()))
-        begun = {row.start_us for row in newer if row.kind == Named.POD}
-        kept = (r for r in self._asked[key] if r.end_us != FOREVER_US or r.start_us not in begun)
-        return sorted([*kept, *newer], key=lambda row: row.start_us)
+        return self._asked[key]
 
 
 def _coded(facts: pl.DataFrame) -> pl.DataFrame:

@@ -1,5 +1,6 @@
 """Rows of PLACE_FACTS, in the form in which `core.places` looks them up."""
 
+import zlib
 from typing import NamedTuple
 
 import polars as pl
@@ -28,6 +29,10 @@ class Row(NamedTuple):
     gpu: str | None
     gpu_index: int | None
     pid: int | None
+
+    def mark(self) -> int:
+        """A digest of all but its times."""
+        return zlib.crc32(repr(self._replace(start_us=0, end_us=0)).encode())
 
     def distance_us(self, time_us: int) -> int:
         return max(self.start_us - time_us, time_us - self.end_us, 0)

@@ -1,6 +1,5 @@
 """Who is where, and when: any name of a machine to all its others, and to its rack."""
 
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from flopledger.core.hosts import short_host
 from flopledger.core.past_pods import PastPods
 from flopledger.core.place_facts import PLACE_FACTS, Named
 from flopledger.core.place_rows import FOREVER_US, SLACK_US, Row, in_order_of_import, row_columns
+from flopledger.core.shelf import digest_of
 
 Level = Literal["rack", "switch", "nvlink_domain"]
 LEVELS: tuple[Level, ...] = ("nvlink_domain", "rack", "switch")
@@ -59,7 +59,9 @@ class Places:
         self._guests: dict[str, set[str]] = defaultdict(set)
         self._slurm_nodes: set[str] = set()
         self._signatures: dict[str, int] = {}
-        self._moves: dict[str, list[tuple[int, str]]] = {}
+        self._digests: dict[str, int] = {}
+        self._routes: dict[str, str | None] = {}
+        self._linked: dict[str, list[Row]] = {}
         self._gpus_on: dict[str, list[Row]] = defaultdict(list)
         self._processes: dict[tuple[str, int | None], list[Row]] = defaultdict(list)
         self._aliases: set[str] = set()
@@ -110,34 +112,38 @@ class Places:
         key = short_host(name)
         return key in self._aliases or (key in self._past and bool(self._links(key)))
 
+    def aliased_nodes(self) -> list[str]:
+        """Short names that a scheduler hands out, and that are not their machines'."""
+        nodes = (key for key, rows in self._named.items() if any(r.kind in _NODES for r in rows))
+        return list(filter(self.is_alias, nodes))
+
     def alias_since_us(self, name: str) -> int:
         """Before then, that alias leads nowhere."""
         rows = self._rows_of(short_host(name))
         is_pod = any(row.kind == Named.POD for row in rows)
         return max(min(row.start_us for row in self._links(name)) - SLACK_US, 0) if is_pod else 0
 
-    def moves(self, name: str) -> list[tuple[int, str]]:
-        """From each time on, the short name of the machine under it. The first time is 0.
+    def route(self, name: str) -> str | None:
+        """A digest of the stays under a name, which does not change as telemetry lengthens one.
 
         What only a trace says is left out, since it goes when the trace's job is shelved.
         """
-        if name not in self._moves:
-            self._moves[name] = self._find_moves(name)
-        return self._moves[name]
-
-    def _find_moves(self, name: str) -> list[tuple[int, str]]:
-        keys, starts_us = [short_host(name)], set[int]()
-        for key in keys:
-            links = (row for row in self._links(key) if row.kind != Named.HOSTNAME)
-            for host, own in groupby(links, lambda row: short_host(row.host)):
-                starts_us.add(max(next(own).start_us, 0))
-                keys += [host] * (host not in keys)
-        found = [(at_us, short_host(self.host_of(name, at_us))) for at_us in sorted(starts_us)]
-        return [(0, found[0][1] if found else keys[0]), *found[1:]]
+        if name not in self._routes:
+            keys, stays = [short_host(name)], set[object]()
+            for key in keys:
+                links = [row for row in self._links(key) if row.kind != Named.HOSTNAME]
+                told = [row for row in links if not row.gpu]
+                shown = groupby((row for row in links if row.gpu), lambda row: row.host)
+                stays.update((key, row.host, row.start_us, row.end_us) for row in told)
+                stays.update((key, host, next(own).start_us) for host, own in shown)
+                keys += {short_host(row.host) for row in links}.difference(keys)
+            self._routes[name] = digest_of(sorted(map(repr, stays))) if stays else None
+        return self._routes[name]
 
     def _links(self, name: str) -> list[Row]:
-        key = short_host(name)
-        return [row for row in self._rows_of(key) if short_host(row.host) != key]
+        if (key := short_host(name)) not in self._linked:
+            self._linked[key] = [row for row in self._rows_of(key) if short_host(row.host) != key]
+        return self._linked[key]
 
     def _rows_of(self, key: str) -> Sequence[Row]:
         if key not in self._with_past:
@@ -221,10 +227,15 @@ class Places:
             keys |= {
                 guest for one in keys for guest in self._guests.get(one, ())
             } & self._slurm_nodes
-            rows = (row for one in keys for row in self._rows_of(one))
-            known = sorted({repr(row._replace(start_us=0, end_us=0)) for row in rows})
-            self._signatures[key] = zlib.crc32("".join(known).encode())
+            self._signatures[key] = sum(map(self._digest, keys))
         return self._signatures[key]
+
+    def _digest(self, key: str) -> int:
+        if key not in self._digests:
+            self._digests[key] = sum(
+                self._past.marks(key).union(map(Row.mark, self._named.get(key, ())))
+            )
+        return self._digests[key]
 
     def gpus_of(self, name: str, time_us: int | None = None) -> list[str]:
         """The GPUs that telemetry shows a pod to hold, or else all those of the machine."""

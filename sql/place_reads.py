@@ -11,17 +11,24 @@ from flopledger.core.places import Places
 from flopledger.sql import inventory
 from flopledger.sql.clauses import time_sql
 from flopledger.sql.store import COMMITTED, Store
+from flopledger.sql.views import short_host_sql
 
 _IS_PROCESS = f"kind = '{Named.PROCESS}'"
 _IS_DATED_POD = f"kind = '{Named.POD}' AND stay != 0"
 _TELLING = f"SELECT stream FROM {PLACE_FACTS.name} WHERE {_IS_DATED_POD}"
+_IS_SLURMS = (
+    f"{short_host_sql('name')} IN (SELECT {short_host_sql('arrayJoin([name, host])')} "
+    f"FROM {PLACE_FACTS.name} WHERE kind = '{Named.SLURM_NODE}')"
+)
 _ROWS_IN_A_QUERY = 250_000
 
 
 def read_places(store: Store, since_us: int) -> Places:
-    """For questions about that time or a later one."""
+    """For questions about machines, at that time or later. Its only pods are Slurm's nodes."""
     facts = inventory.read_all(store, with_shelved=False)
-    pods = _read_stays(store, f"ifNull(end >= {time_sql(since_us - SLACK_US)}, 1)")
+    stays = _of_stays(f"ifNull(end >= {time_sql(since_us - SLACK_US)}, 1)")
+    # One of a pod's GPUs will do.
+    pods = _read(store, f"{_IS_SLURMS} AND {stays}", "LIMIT 1 BY name, host, pod, start, end")
     rows = pl.concat([read_others(store, set(facts[STREAMS]["stream"])), pods])
     return Places.from_facts({**facts, PLACE_FACTS: rows})
 
@@ -35,7 +42,7 @@ def read_others(store: Store, streams: Set[int]) -> pl.DataFrame:
 
 
 def read_pods_told_of(store: Store, since_us: int) -> pl.DataFrame:
-    return _read_stays(store, f"received >= {time_sql(since_us)}")
+    return _read(store, _of_stays(f"received >= {time_sql(since_us)}"))
 
 
 def read_all_pods(store: Store) -> Iterator[pl.DataFrame]:
@@ -60,11 +67,11 @@ def files_of_pods(store: Store) -> set[int]:
     return {stream for (stream,) in store.frame(sql).iter_rows()}
 
 
-def _read_stays(store: Store, condition: str) -> pl.DataFrame:
+def _of_stays(condition: str) -> str:
     """Whole stays, since a row that is not merged yet has only a part of one."""
     stays = f"SELECT stay FROM {PLACE_FACTS.name} WHERE {_IS_DATED_POD} AND {condition}"
-    return _read(store, f"{_IS_DATED_POD} AND stay IN ({stays})")
+    return f"{_IS_DATED_POD} AND stay IN ({stays})"
 
 
-def _read(store: Store, condition: str) -> pl.DataFrame:
-    return store.select(PLACE_FACTS, f"FINAL WHERE {condition} AND {COMMITTED}")
+def _read(store: Store, condition: str, ending: str = "") -> pl.DataFrame:
+    return store.select(PLACE_FACTS, f"FINAL WHERE {condition} AND {COMMITTED} {ending}")

@@ -1,6 +1,6 @@
 """Store and look up the keys of shelved jobs."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -15,6 +15,7 @@ from flopledger.sql.views import current_among, shelved
 _KEY = {"kind": TEXT, "name": TEXT, "low": ID, "high": ID}
 _KEYS = Table("shelf_keys", _KEY | {"job_id": TEXT})
 _KEYS_IN_A_QUERY = 5000
+_NAMES_IN_A_QUERY = 500
 
 
 class Taken(NamedTuple):
@@ -42,16 +43,23 @@ def read_names(store: Store, kind: Kind) -> set[str]:
     }
 
 
+def read_offers(store: Store, kind: Kind, names: list[str]) -> Iterator[tuple[Key, str]]:
+    """The keys of those names that shelved jobs have, each with its job."""
+    clauses = f"WHERE kind = '{kind}' AND name IN %(keys)s AND {current_among('is_shelved')}"
+    for keys in in_chunks(names, _NAMES_IN_A_QUERY):
+        for *key, job_id in store.select(_KEYS, clauses, keys=keys).iter_rows():
+            yield Key(*key), job_id
+
+
 def jobs_offering(store: Store, keys: Collection[Key]) -> set[str]:
     asked = pl.DataFrame(list(keys), _KEY, orient="row")
     jobs: set[str] = set()
     for (kind,), own in asked.partition_by("kind", as_dict=True).items():
         column = "low" if kind == Kind.STREAM else "name"
         clauses = f"WHERE kind = %(kind)s AND {column} IN %(keys)s"
-        if kind in (Kind.FOLDER, Kind.MACHINE):
-            clauses += f" AND {current_among('is_shelved')}"
         if kind == Kind.FOLDER:
-            clauses += f" ORDER BY job_id LIMIT {JOBS_OF_A_FOLDER} BY name"
+            clauses += f" AND {current_among('is_shelved')} ORDER BY job_id"
+            clauses += f" LIMIT {JOBS_OF_A_FOLDER} BY name"
         for some in own.iter_slices(_KEYS_IN_A_QUERY):
             rows = store.select(_KEYS, clauses, kind=kind, keys=some[column].unique().to_list())
             met = rows.join(some, on=column, suffix="_asked")

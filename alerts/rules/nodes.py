@@ -10,6 +10,7 @@ from flopledger.alerts.scene import Row, Scene
 from flopledger.alerts.symptoms import Symptom
 from flopledger.core.frames import US_PER_S
 from flopledger.core.hosts import short_host
+from flopledger.sql.clauses import time_sql
 
 _SAME_FAILURE_US = 300 * US_PER_S
 
@@ -48,11 +49,11 @@ class GpuFault(_NodeRule, frozen=True, kw_only=True):
         severities = "('critical', 'warning')" if self.includes_warnings else "('critical')"
         for fault in scene.rows(
             f"SELECT * FROM faults WHERE severity IN {severities} AND blame != 'application' "
-            "AND host IS NOT NULL AND start IS NOT NULL"
+            "AND host IS NOT NULL AND start IS NOT NULL "
+            f"AND coalesce(end, start) >= {time_sql(max(self.oldest_us(scene), 0))}"
         ):
-            if (fault["end_us"] or fault["start_us"]) >= self.oldest_us(scene):
-                times_us = fault["start_us"], fault["repaired_us"]
-                yield self.of_node(scene, fault["host"], fault, *times_us, fault["is_live"])
+            times_us = fault["start_us"], fault["repaired_us"]
+            yield self.of_node(scene, fault["host"], fault, *times_us, fault["is_live"])
 
 
 class LemonNode(_NodeRule, frozen=True, kw_only=True):

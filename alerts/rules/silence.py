@@ -8,11 +8,12 @@ from typing import Annotated, ClassVar, NamedTuple
 from msgspec import Meta, structs
 
 from flopledger.alerts.rules.base import Rule, Seconds, us
-from flopledger.alerts.scene import Run, Scene, ended_us, time_literal
+from flopledger.alerts.scene import Run, Scene, ended_us
 from flopledger.alerts.symptoms import Subject, Suspects, Symptom
 from flopledger.alerts.wording import clock, listed
 from flopledger.core.frames import US_PER_S
 from flopledger.core.hosts import short_host
+from flopledger.sql.clauses import time_sql
 
 _TOGETHER_US = 120 * US_PER_S
 _BOOT_US = 600 * US_PER_S
@@ -105,7 +106,7 @@ class TelemetrySilent(Rule, frozen=True, kw_only=True):
             if feed["usual_gap_s"] is not None:
                 yield _Gap(since_us, heard_us + wait_us(feed["usual_gap_s"]), None, feed["host"])
         if scene.is_replay:
-            since = time_literal(scene.since_us)
+            since = time_sql(scene.since_us)
             gaps = _PAST_GAPS.format(for_s=self.for_s, scrapes=_MISSED_SCRAPES, since=since)
             for row in scene.rows(f"WITH sampled AS ({_SAMPLED}) {gaps}"):
                 due_us = row["start_us"] + wait_us(row["usual_s"])

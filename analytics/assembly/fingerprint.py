@@ -18,6 +18,7 @@ def fingerprint_of(job: Job, options: Options) -> int:
         sorted(job.gpus),
         [fault.signature for fault in job.faults],
         [(a.start_us, a.end_us, a.state, len(a.steps), a.signs) for a in job.attempts],
+        [sorted(attempt.hosts) for attempt in job.attempts],
         placing.signature(job),
         options.to_json(),
     )

@@ -91,7 +91,7 @@ class FaultBook:
         if files := set(self._bursts.filter(~pl.col("has_host"))["node"]):
             held = {host for job in jobs for attempt in job.attempts for host in attempt.hosts}
             shelved = (place for place in self.shelved_spans if not place.startswith("/"))
-            known = {*self.gpu_hosts, *map(short_host, held), *shelved}
+            known = {*self.gpu_hosts, *map(short_host, held), *shelved, *places.aliased_nodes()}
             named = {path: host_in_path(path, known) for path in files}
             self._unread.update(path for path, _ in named.items() - self._file_hosts.items())
             self._file_hosts = named

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from flopledger.analytics.assembly import claims, machine_keys, shelf_keys, shelving
+from flopledger.analytics.assembly import claims, shelf_keys, shelving
 from flopledger.analytics.assembly.evidence import Evidence
 from flopledger.analytics.assembly.model import Job
 from flopledger.analytics.assembly.shelf_keys import Belongings
@@ -20,6 +20,7 @@ from flopledger.analytics.cost.prices import PriceList
 from flopledger.analytics.health.fault import Fault
 from flopledger.app.analysis.plain_batches import plain_batches
 from flopledger.app.analysis.shelf_index import ShelfIndex
+from flopledger.app.analysis.shelf_machines import ROUTES_STATE, ShelfMachines
 from flopledger.app.analysis.shelf_map import ShelfMap
 from flopledger.core.facts import ALLOCATIONS, GPU_SAMPLES, JOB_EVENTS, STREAMS
 from flopledger.core.frames import TEXT, US_PER_HOUR, Frames, Table, with_epoch_us
@@ -58,6 +59,7 @@ class Shelf:
         self._store, self._is_used = store, is_used
         self._has_begun = self._has_jobs = False
         self._index = ShelfIndex(store)
+        self._machines = ShelfMachines(store)
         self._resumes_us = 0
         self.map = ShelfMap(store)
         self._known_streams: set[int] = set()
@@ -97,6 +99,7 @@ class Shelf:
         if not self._has_begun and self._is_used and shelf.has_shelved(store):
             self._has_jobs = True
             self._index.open()
+            self._machines.open(state.get(ROUTES_STATE, "{}"))
             self.map.note_attempts(shelf.read_shelved_hosts(store))
             self.map.note_folders(evidence)
         # The last writes are followed again after a restart, and a large file must not be.
@@ -239,12 +242,14 @@ class Shelf:
         keys, by_logs = set[Key](), set[tuple[int, Key]]()
         if self._index.is_filled:
             keys = {Key(Kind.ID, name) for name in ids} | news.name_keys() | news.folder_keys()
-            keys |= machine_keys.asked(self._index.machines, places)
             written = set(changes.filter(source=STREAMS.name)["stream"])
             by_logs = set(shelf_keys.asked_by_logs(news.evidence, self.map.latest_us, written))
         names |= self._index.newly_offering(keys, by_logs, faults)
+        self._owed |= names - self._taken
+        moved, routes = self._machines.moved(places)
+        self._state |= routes
         self._ids, self._stretches, self._is_bulk_unchecked = ids, stretches, False
-        self._take(names - self._taken, grouping.evidence)
+        self._take(moved - self._taken, grouping.evidence)
         if not (self._unread or self._unread_streams):
             return None
         return Wanted(dict.fromkeys((ALLOCATIONS, JOB_EVENTS), self._unread), self._unread_streams)
@@ -325,6 +330,7 @@ class Shelf:
         needed.update(job.job_id for job in over if not ids.isdisjoint({job.job_id, *job.aliases}))
         alone = whole.keys() - needed - shelving.kept_for_folders(rest, offered)
         self._index.put({name: offered[name] for name in alone if offered[name]})
+        self._machines.note(key for name in alone for key in offered[name])
         publishing.mark_shelved(self._store, alone)
         self.map.note_attempts(attempts.filter(pl.col("job_id").is_in(list(alone))))
         self._unshelvable = tried - alone

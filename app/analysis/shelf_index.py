@@ -20,25 +20,17 @@ class ShelfIndex:
         self._asked_by_logs: set[tuple[int, Key]] = set()
         self._faults: set[Key] = set()
         self._down: set[str] = set()
-        self.machines: set[str] = set()
-        """The names of all keys of that kind."""
 
     def open(self) -> None:
         self.is_filled = shelf_keys.has_any(self._store)
-        if self.is_filled:
-            self._faults = {Key(Kind.FAULT, name) for name in self._names(Kind.FAULT)}
-            self.machines = self._names(Kind.MACHINE)
-
-    def _names(self, kind: Kind) -> set[str]:
-        return shelf_keys.read_names(self._store, kind)
+        names = shelf_keys.read_names(self._store, Kind.FAULT) if self.is_filled else ()
+        self._faults = {Key(Kind.FAULT, name) for name in names}
 
     def put(self, offered: Mapping[str, Collection[Key]]) -> None:
         if offered:
             shelf_keys.write(self._store, offered)
             self.is_filled = True
             self._down -= offered.keys()
-            keys = (key for own in offered.values() for key in own)
-            self.machines.update(key.name for key in keys if key.kind == Kind.MACHINE)
             # What they asked for themselves is news again when another does.
             self._asked = set()
 

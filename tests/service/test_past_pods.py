@@ -35,7 +35,8 @@ def history(chance):
             host, start_us = chance.choice(HOSTS), first * US_PER_DAY + 1
             if chance.random() < 0.6:
                 yield stay(name, host, start_us)
-                yield stay(name, host, start_us, last * US_PER_DAY - US_PER_HOUR)
+                if chance.random() < 0.7:
+                    yield stay(name, host, start_us, last * US_PER_DAY - US_PER_HOUR)
             for day in range(first, last):
                 from_us, gpu = day * US_PER_DAY + 1, f"GPU-{host}"
                 yield stay(name, host, from_us, from_us + US_PER_HOUR, gpu)
@@ -44,7 +45,7 @@ def history(chance):
 
 def answers(places):
     asked = [(name, at_us) for name in (*PODS, *HOSTS) for at_us in TIMES_US]
-    return [(places.locate(*one), places.gpus_of(*one), places.moves(one[0])) for one in asked]
+    return [(places.locate(*one), places.gpus_of(*one), places.route(one[0])) for one in asked]
 
 
 class Site:

@@ -81,8 +81,8 @@ class Site:
         points = [point("DCGM_FI_DEV_GPU_UTIL", at_s, 90.0, gpu="0") for at_s in times_s]
         self.send(metrics_request(points, host))
 
-    def place(self, pod, host, from_s):
-        told = {"kind": "pod", "name": pod, "host": host, "pod": f"ml/{pod}"}
+    def place(self, pod, host, from_s, **more):
+        told = {"kind": "pod", "name": pod, "host": host, "pod": f"ml/{pod}", **more}
         self.send(events_request([event("place", from_s, "") | told]))
 
     def run_pass(self):
@@ -91,8 +91,9 @@ class Site:
         return outcome
 
     def restart(self):
-        """Long enough after the last change that none is followed again."""
+        """Long enough after the last change that none is followed again, and the upkeep has run."""
         self.store.command("TRUNCATE TABLE changes")
+        self.store.command(f"DELETE FROM result_attempts WHERE NOT {current_among()}")
         self.analyst = Analyst(self.store)
 
     def check(self):
@@ -320,12 +321,29 @@ def test_jobs_on_nodes_that_are_pods_are_shelved_until_their_machine_changes(sit
     ):
         site.place("w1", host, slot_s(slot) - 900)
         if restarts:
-            # As the upkeep does in time. Until then, a start takes down their jobs in vain.
-            site.store.command(f"DELETE FROM result_attempts WHERE NOT {current_among()}")
             site.restart()
         assert (jobs_in_a_pass(), machines()) == (1 + taken_down, expected)
     assert jobs_in_a_pass() == 1
     site.check()
+
+
+def test_what_comes_late_about_a_node_that_is_a_pod_reaches_its_job(site):
+    def hosts():
+        site.check()
+        return site.store.read_job_rows(ATTEMPTS, ["6000"])["hosts"].item().to_list()
+
+    start = event("start", slot_s(51), "6000", gpus=8, hosts="w1")
+    site.send(events_request([start, event("end", slot_s(51) + 200, "6000", state="FAILED")]))
+    site.place("w1", "metal-1", slot_s(49))
+    assert hosts() == ["metal-1"]
+    site.place("w1", "metal-1", slot_s(49), end=T0 + slot_s(50))
+    assert hosts() == ["w1"]
+    for host, later_s in (("metal-2", 100), ("metal-3", 200)):
+        site.place("w1", host, slot_s(50) + later_s)
+        assert hosts() == [host]
+    site.add("k/l/w1/dmesg.log", f"{stamp(slot_s(51) + 190)}Z {XID}\n")
+    site.check()
+    assert site.store.frame("SELECT host, jobs FROM faults").rows() == [("metal-3", ["6000"])]
 
 
 def test_the_keys_of_replaced_results_are_deleted(site, monkeypatch):
