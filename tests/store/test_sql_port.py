@@ -6,6 +6,7 @@ import json
 import select
 import socket
 import stat
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from urllib.parse import urlencode
@@ -19,7 +20,7 @@ from servers import sql_port
 
 from flopledger.core.errors import StoreError
 from flopledger.sql.connection import Service, announce_service, connect, running_service
-from flopledger.sql.http import sql_app
+from flopledger.sql.http import sql_app, zstd
 from flopledger.sql.limits import Limits
 
 from support import only_job, run, worked_example, write, write_events
@@ -96,11 +97,13 @@ def test_curl_style_requests(url, post):
     assert post("SELECT name FROM disks", database="system").status == 404
 
 
-@pytest.mark.parametrize("encoding", ["gzip", "deflate", "zstd"])
-def test_compression(post, encoding):
+@pytest.mark.parametrize(("encoding", "codec"), [("gzip", gzip), ("deflate", zlib), ("zstd", zstd)])
+def test_compression(url, encoding, codec):
     headers = {**KEY, "Accept-Encoding": f"br, {encoding}", "Content-Encoding": "gzip"}
-    answer = post(gzip.compress(b"SELECT 7"), headers)
-    assert (answer.headers["Content-Encoding"], answer.data) == (encoding, b"7\n")
+    body = gzip.compress(b"SELECT 7")
+    # Older releases of urllib3 would not unpack zstd.
+    answer = urllib3.request("POST", url, body=body, headers=headers, decode_content=False)
+    assert (answer.headers["Content-Encoding"], codec.decompress(answer.data)) == (encoding, b"7\n")
 
 
 def test_native_blocks_are_framed_for_clickhouse_go(post):
