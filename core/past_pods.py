@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
-import numpy as np
 import polars as pl
 
 from flopledger.core.host_columns import short_hosts
@@ -25,7 +24,7 @@ class PastPods:
         self._rows = _coded(PLACE_FACTS.empty()) if rows is None else rows
         keys = self._rows["key"].rle().struct.unnest()
         self._numbers = {key: number for number, key in enumerate(keys["value"])}
-        self._edges = np.append(0, keys["len"].to_numpy()).cumsum()
+        self._lengths, self._ends = keys["len"], keys["len"].cum_sum()
         self._asked: dict[str, list[Row]] = {}
         self._marks: dict[str, frozenset[int]] = {}
 
@@ -64,7 +63,8 @@ class PastPods:
     def _of(self, key: str) -> list[Row]:
         if key not in self._asked:
             number = self._numbers[key]
-            own = self._rows[self._edges[number] : self._edges[number + 1]].drop("key")
+            length = self._lengths[number]
+            own = self._rows.slice(self._ends[number] - length, length).drop("key")
             self._asked[key] = list(map(Row._make, own.iter_rows()))
         return self._asked[key]
 
