@@ -19,7 +19,7 @@ from flopledger.core.facts import (
     RECORDER_ENTRIES,
     STREAMS,
 )
-from flopledger.core.frames import S_PER_HOUR, US_PER_S
+from flopledger.core.frames import US_PER_DAY
 from flopledger.core.options import ANNOTATION, Options
 from flopledger.core.traces import NCCL_LINES, TRACE_EVENTS
 from flopledger.dashboards.wording import counted, printable
@@ -82,7 +82,7 @@ def _require_telemetry(store: Store, ids: Collection[str], now_us: int) -> None:
             "toUnixTimestamp64Micro(end) AS end_us "
             "FROM jobs WHERE job_id = %(job)s AND end_us < %(before_us)s AND "
             "(goodput_source != 'steps' OR ranks IS NOT NULL OR energy_kwh IS NOT NULL)",
-            {"job": job_id, "before_us": now_us - days * 24 * S_PER_HOUR * US_PER_S},
+            {"job": job_id, "before_us": now_us - days * US_PER_DAY},
         )
         for span in spans.drop_nulls().iter_rows(named=True):
             during = "toUnixTimestamp64Micro(time) BETWEEN %(start_us)s AND %(end_us)s"

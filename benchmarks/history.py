@@ -201,6 +201,18 @@ def passes(folder: Path, jobs: int) -> Passes:
         return Passes(start_s, first_s, reviewed_s, Runs(costs), server.peak_mb())
 
 
+def show_passes(after: str, later: Passes, few: Passes) -> None:
+    row(
+        f"A pass and its alerts for one new job, after {after}",
+        later.runs,
+        peak_mb=later.peak_mb,
+        baseline=f"{few.runs} after {FEW_JOBS} from sacct",
+        result=f"{(ratio := later.runs.wall_s / few.runs.wall_s):.2f} times",
+        target="about the same (1.5 times)",
+        is_met=ratio < 1.5,
+    )
+
+
 def await_review(server: Server) -> None:
     """A long history is reviewed beside the passes, at the start and then each quarter hour."""
     for _ in range(300):
@@ -317,15 +329,7 @@ def main() -> None:
             small, jobs + PASSES + traced
         )
         for after, later in histories.items():
-            row(
-                f"A pass and its alerts for one new job, after {after}",
-                later.runs,
-                peak_mb=later.peak_mb,
-                baseline=f"{few.runs} after {FEW_JOBS} from sacct",
-                result=f"{(ratio := later.runs.wall_s / few.runs.wall_s):.2f} times",
-                target="about the same (1.5 times)",
-                is_met=ratio < 1.5,
-            )
+            show_passes(after, later, few)
         for held, started in (("", many), (f" and {pods:,} pods", with_pods)):
             row(
                 f"`serve` starts on {truth.jobs:,} jobs{held}",

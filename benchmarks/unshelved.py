@@ -10,12 +10,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from fleet_year import NODES, YEAR_S
-from history import FEW_JOBS, build, passes
+from history import FEW_JOBS, build, passes, show_passes
 
 from flopledger.core.frames import S_PER_DAY
 from flopledger.simulator.formats.megatron_log import MegatronLog
 
-from harness import FLOPLEDGER, HEADER, parser, row, run
+from harness import FLOPLEDGER, HEADER, parser, run
 
 FROM_S = 1_700_000_000
 XIDS = (13, 31, 43, 79, 94)
@@ -72,16 +72,7 @@ def main() -> None:
             (files := store.with_suffix(".files") / "far" / "off").mkdir(parents=True)
             jobs = write(files, count := round(usual * flags.scale))
             run(FLOPLEDGER, "import", files, "--tz", "UTC", "--store", store)
-            later = passes(store, FEW_JOBS + jobs)
-            row(
-                f"A pass and its alerts for one new job, after {count:,} {name}",
-                later.runs,
-                peak_mb=later.peak_mb,
-                baseline=f"{few.runs} without them",
-                result=f"{(ratio := later.runs.wall_s / few.runs.wall_s):.2f} times",
-                target="about the same (1.5 times)",
-                is_met=ratio < 1.5,
-            )
+            show_passes(f"{count:,} {name}", passes(store, FEW_JOBS + jobs), few)
 
 
 if __name__ == "__main__":

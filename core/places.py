@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import polars as pl
 
+from flopledger.core.digests import digest_of
 from flopledger.core.facts import GPU_DEVICES, SPANS, STREAMS
 from flopledger.core.frames import Frames
 from flopledger.core.host_columns import short_hosts
@@ -15,7 +16,6 @@ from flopledger.core.hosts import short_host
 from flopledger.core.past_pods import PastPods
 from flopledger.core.place_facts import PLACE_FACTS, Named
 from flopledger.core.place_rows import FOREVER_US, SLACK_US, Row, in_order_of_import, row_columns
-from flopledger.core.shelf import digest_of
 
 Level = Literal["rack", "switch", "nvlink_domain"]
 LEVELS: tuple[Level, ...] = ("nvlink_domain", "rack", "switch")

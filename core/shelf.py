@@ -1,6 +1,5 @@
 """The keys by which a shelved job with logs or traces of its own is found again."""
 
-import hashlib
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -38,8 +37,3 @@ class Key(NamedTuple):
     name: str = ""
     low: int = 0
     high: int = 0
-
-
-def digest_of(value: object) -> str:
-    """A key's name for something long."""
-    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()

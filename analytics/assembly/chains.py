@@ -90,9 +90,7 @@ def _follows(later: Logged, chain: list[Logged]) -> bool:
     if attempt.first_step is None or not trained:
         return same_file
     earlier = trained[-1]
-    if earlier.settings.get("trainer") != attempt.settings.get("trainer"):
-        return False
-    if model_of(earlier) != model_of(attempt):
+    if kind_of(previous.stream, earlier) != kind_of(later.stream, attempt):
         return False
     # With no model to go by, only their place says that two logs are of one run.
     if not model_of(attempt) and not _are_neighbours(previous.stream, later.stream):

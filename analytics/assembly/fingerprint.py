@@ -1,9 +1,8 @@
 """A digest of what grouping made of a job."""
 
-import hashlib
-
 from flopledger.analytics.assembly import placing
 from flopledger.analytics.assembly.model import Job
+from flopledger.core.digests import digest_of
 from flopledger.core.options import Options
 from flopledger.core.results import DEFINITIONS
 
@@ -22,4 +21,4 @@ def fingerprint_of(job: Job, options: Options) -> int:
         placing.signature(job),
         options.to_json(),
     )
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) | 1
+    return int(digest_of(parts), 16) | 1

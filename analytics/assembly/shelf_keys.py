@@ -15,8 +15,9 @@ from flopledger.analytics.assembly.matching import words_in
 from flopledger.analytics.assembly.model import Attempt, Job, Stream
 from flopledger.analytics.assembly.telemetry import Piece
 from flopledger.analytics.health.fault import Fault
+from flopledger.core.digests import digest_of
 from flopledger.core.options import ANNOTATION
-from flopledger.core.shelf import Key, Kind, digest_of
+from flopledger.core.shelf import Key, Kind
 
 _ALL_STEPS = 0, 2**62
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from flopledger.analytics.findings import DIRECT, INDIRECT, Finding
+from flopledger.core.digests import digest_of
 from flopledger.core.places import Places
 from flopledger.core.remedies import describe, take_out
-from flopledger.core.shelf import digest_of
 from flopledger.core.xids import Blame, Meaning, Severity
 
 _MAX_NAMED_GPUS = 4

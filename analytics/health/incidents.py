@@ -1,11 +1,11 @@
 """Group one node's symptoms into faults, so that a storm of lines is one incident."""
 
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from flopledger.analytics.health.fault import Fault
 from flopledger.analytics.health.symptoms import DATED, Symptom
+from flopledger.core.digests import digest_of
 from flopledger.core.frames import US_PER_HOUR, US_PER_S
 from flopledger.core.xids import CLEANUP_XID, Blame, Severity
 
@@ -44,7 +44,7 @@ def incidents(symptoms: Iterable[Symptom], indices: Mapping[str, int]) -> list[F
         for incident in _spread(bursts):
             first = min(incident, key=lambda symptom: symptom.start_us)
             name = (first.node, family, clock, is_standing, first.start_us // US_PER_S)
-            fault_id = hashlib.blake2b(repr(name).encode(), digest_size=8).hexdigest()
+            fault_id = digest_of(name)
             faults.append(_fault(fault_id, incident, indices))
     return sorted(faults, key=lambda fault: (fault.start_us or 0, fault.fault_id))
 

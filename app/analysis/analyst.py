@@ -32,7 +32,7 @@ from flopledger.core.facts import (
     SPANS,
     STREAMS,
 )
-from flopledger.core.frames import S_PER_HOUR, Frames, with_epoch_us
+from flopledger.core.frames import S_PER_DAY, Frames, with_epoch_us
 from flopledger.core.options import Options
 from flopledger.core.patience import Patience
 from flopledger.core.places import Places
@@ -43,7 +43,7 @@ from flopledger.sql.publishing import DEFAULTS_STATE, PATIENCE_STATE
 from flopledger.sql.store import Store
 
 _NO_PRICES = PriceList(CONTRACTS.empty()).digest
-_NS_PER_DAY = 24 * S_PER_HOUR * 10**9
+_NS_PER_DAY = S_PER_DAY * 10**9
 
 log = logging.getLogger(__name__)
 

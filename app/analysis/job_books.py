@@ -20,7 +20,7 @@ from flopledger.analytics.spans import Span
 from flopledger.analytics.stragglers.witnesses import READ_COLUMNS, gpu_readings
 from flopledger.app.analysis.news import pooled
 from flopledger.app.analysis.recent_samples import RecentSamples
-from flopledger.core.frames import S_PER_HOUR, US_PER_S, with_epoch_us
+from flopledger.core.frames import US_PER_DAY, US_PER_S, with_epoch_us
 from flopledger.sql.store import Store
 from flopledger.sql.telemetry_reads import read_samples, read_traced_seconds
 
@@ -28,7 +28,7 @@ from flopledger.sql.telemetry_reads import read_samples, read_traced_seconds
 _DELIVERY_US = 10 * US_PER_S
 _STAND_IN_US = 5 * US_PER_S
 # One record from a clock that was never set makes the news reach back for decades.
-_LONGEST_STAND_IN_US = 30 * 24 * S_PER_HOUR * US_PER_S
+_LONGEST_STAND_IN_US = 30 * US_PER_DAY
 
 
 class Sampled(NamedTuple):

@@ -2,10 +2,9 @@
 
 import polars as pl
 
-from flopledger.core.frames import INT, S_PER_HOUR, US_PER_S
+from flopledger.core.frames import INT, US_PER_DAY
 from flopledger.core.place_facts import PLACE_FACTS, Named
 
-_DAY_US = 24 * S_PER_HOUR * US_PER_S
 # These stand in for a node's name where the exporter does not know it.
 _NOT_A_NODE = r"(dcgm|metrics)-exporter|^localhost|^[0-9.]+$|^\["
 
@@ -20,7 +19,7 @@ def pod_places(seen: pl.DataFrame) -> pl.DataFrame:
     time_us = pl.when(pl.col("page") == 0).then(pl.col("time").cast(INT))
     stays = (
         pods.select("gpu", "host", pod="holder", time=time_us)
-        .group_by("gpu", "host", "pod", stay=pl.col("time") // _DAY_US)
+        .group_by("gpu", "host", "pod", stay=pl.col("time") // US_PER_DAY)
         .agg(start=pl.col("time").min(), end=pl.col("time").max())
         .with_columns(kind=pl.lit(Named.POD), name=pl.col("pod").str.split("/").list.last())
     )
@@ -31,7 +30,7 @@ def pod_places(seen: pl.DataFrame) -> pl.DataFrame:
 def joined_places(parts: list[pl.DataFrame]) -> pl.DataFrame:
     """The `pod_places` of all the samples, from those of each part."""
     places = pl.concat(parts)
-    stay = pl.col("start").cast(INT) // _DAY_US
+    stay = pl.col("start").cast(INT) // US_PER_DAY
     stays = (
         places.filter(kind=Named.POD)
         .group_by("kind", "name", "gpu", "host", "pod", stay=stay)
